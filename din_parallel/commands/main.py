@@ -1,0 +1,33 @@
+"""The `din-parallel` command."""
+
+import argparse
+from typing import Optional, Sequence
+
+from din_parallel import __version__
+from din_parallel.commands import setup
+from din_parallel.errors import ToolkitError, say
+
+
+def main(argv: Optional[Sequence[str]] = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="din-parallel",
+        description="Train an unmodified TensorFlow 1 script on N devices, with the result of one.",
+    )
+    parser.add_argument("--version", action="version", version=f"din-parallel {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (setup,):
+        subparser = commands.add_parser(
+            command.__name__.rpartition(".")[2],
+            help=(command.__doc__ or "").splitlines()[0],
+            description=command.__doc__,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        command.add_arguments(subparser)
+        subparser.set_defaults(execute=command.execute)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.execute(arguments))
+    except ToolkitError as error:
+        say(f"error: {error}")
+        return error.status

@@ -1,0 +1,33 @@
+"""Failures that the user can act on, and how the toolkit speaks."""
+
+import sys
+
+EXIT_FAILED = 1
+EXIT_USAGE = 2
+EXIT_REFUSED = 3
+
+
+class ToolkitError(Exception):
+    """A problem whose message names the cause and the cure. Shown without a traceback."""
+
+    status = EXIT_FAILED
+
+
+class UsageError(ToolkitError):
+    """The command line asks for something that cannot be done."""
+
+    status = EXIT_USAGE
+
+
+class Refusal(BaseException):
+    """Training cannot go on with the single-device result.
+
+    Not an `Exception`, so that a script's `except Exception` does not swallow it.
+    """
+
+
+def say(message: str) -> None:
+    """Print on the real standard error, since scripts replace `sys.stderr` with loggers."""
+    stream = sys.__stderr__
+    if stream is not None and not stream.closed:
+        print(f"din-parallel: {message}", file=stream, flush=True)

@@ -1,0 +1,1 @@
+"""Building Horovod for an environment, and checking that environment."""

@@ -1,0 +1,22 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+(VERSION,) = re.findall(r'__version__ = "(.+)"', (ROOT / "din_parallel/__init__.py").read_text())
+
+setup(
+    name="din-parallel",
+    version=VERSION,
+    description="Train an unmodified TensorFlow 1 script on N devices, with the result of one.",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    packages=find_packages(include=["din_parallel", "din_parallel.*"]),
+    python_requires=">=3.7",
+    # TensorFlow is the user's choice. Horovod and mpi4py must be compiled against it and
+    # against the system's MPI, which `din-parallel setup` does.
+    install_requires=["psutil>=5.6", "wrapt>=1.11"],
+    extras_require={"test": ["pytest>=7"]},
+    entry_points={"console_scripts": ["din-parallel = din_parallel.commands.main:main"]},
+)
