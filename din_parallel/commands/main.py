@@ -4,7 +4,7 @@ import argparse
 from typing import Optional, Sequence
 
 from din_parallel import __version__
-from din_parallel.commands import setup
+from din_parallel.commands import run, setup
 from din_parallel.errors import ToolkitError, say
 
 
@@ -12,10 +12,11 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
     parser = argparse.ArgumentParser(
         prog="din-parallel",
         description="Train an unmodified TensorFlow 1 script on N devices, with the result of one.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"din-parallel {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (setup,):
+    for command in (run, setup):
         subparser = commands.add_parser(
             command.__name__.rpartition(".")[2],
             help=(command.__doc__ or "").splitlines()[0],

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
-from typing import Iterable, NamedTuple, Optional, Tuple
+from typing import Iterable, List, NamedTuple, Optional, Tuple
 
 from din_parallel.errors import ToolkitError
 from din_parallel.runtime import gpus
@@ -54,7 +54,7 @@ class Toolchain(NamedTuple):
     def key(self) -> str:
         """Names a build. pip's own cache would hand one wheel to every TensorFlow."""
         python = f"py{sys.version_info[0]}.{sys.version_info[1]}"
-        facts = [self, platform.machine(), platform.libc_ver()]
+        facts: List[object] = [self, platform.machine(), platform.libc_ver()]
         if self.nccl:
             facts += [self.nccl.cuda_home.resolve(), self.nccl.library.resolve()]
         digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:10]

@@ -1,0 +1,162 @@
+"""Give a script TensorFlow 1 when it imports TensorFlow 2.
+
+    tf1_names.install()
+    import tensorflow as tf  # tf.placeholder, tf.Session, graph mode
+
+`sys.modules` keeps the real module, which TensorFlow's own libraries need. What an import
+returns depends on who asks.
+"""
+
+import builtins
+import functools
+import importlib
+import importlib.util
+import logging
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any, List, Mapping, Optional, Sequence, Tuple
+
+import wrapt
+
+_WRITTEN_FOR_TF2 = {"tensorflow", "keras", "tensorboard", "horovod", "din_parallel"}
+# Such as tensorflow_estimator and tf_keras, but not a script's own tf_utils.py.
+_INSTALLED_COMPANIONS = ("tensorflow_", "tensorboard_", "tf_", "keras_")
+
+_real_import = builtins.__import__
+_real_import_module = importlib.import_module
+
+
+@functools.lru_cache(maxsize=None)
+def install() -> None:
+    """Take effect when TensorFlow 2 is imported, without importing it. Idempotent."""
+    if not _tensorflow_2_is_installed():
+        return
+    if importlib.util.find_spec("tf_keras"):
+        # Keras 3, the default since TensorFlow 2.16, has neither graph mode nor tf.layers.
+        os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+    builtins.__import__ = _import
+    importlib.import_module = _import_module
+    wrapt.register_post_import_hook(_disable_v2_behavior, "tensorflow")
+    wrapt.register_post_import_hook(_extend_to_spawned_children, "multiprocessing.spawn")
+
+
+class _TensorFlow1(ModuleType):
+    """The script's `tensorflow`. Names that `compat.v1` lacks belong in `__getattr__`."""
+
+    def __getattr__(self, name: str) -> Any:
+        real = sys.modules["tensorflow"]
+        if name == "__all__":
+            return [name for name in dir(self) if not name.startswith("_")]
+        if name in ("compat", "__file__", "__path__"):
+            return getattr(real, name)
+        if hasattr(real.compat.v1, name):
+            return getattr(real.compat.v1, name)
+        if f"tensorflow.{name}" in sys.modules:  # Such as `python` and `core`.
+            return sys.modules[f"tensorflow.{name}"]
+        raise AttributeError(f"module 'tensorflow' has no attribute {name!r}")
+
+    def __dir__(self) -> List[str]:
+        return sorted({*vars(self), *dir(sys.modules["tensorflow"].compat.v1)})
+
+
+_tensorflow_1 = _TensorFlow1("tensorflow")
+
+
+def _import(
+    name: str,
+    globals: Optional[Mapping[str, Any]] = None,
+    locals: Optional[Mapping[str, Any]] = None,
+    fromlist: Optional[Sequence[str]] = (),
+    level: int = 0,
+) -> ModuleType:
+    try:
+        if level or not _is_tensorflow(name) or not _wants_tf1(globals or _callers_globals()):
+            return _real_import(name, globals, locals, fromlist, level)  # type: ignore[arg-type]
+        module = _find(name, fromlist or ())
+        return module if fromlist else _tensorflow_1
+    except BaseException as error:
+        _drop_own_frame(error)
+        raise
+
+
+def _import_module(name: str, package: Optional[str] = None) -> ModuleType:
+    try:
+        if _is_tensorflow(name) and _wants_tf1(_callers_globals()):
+            return _find(name, ())
+        return _real_import_module(name, package)
+    except BaseException as error:
+        _drop_own_frame(error)
+        raise
+
+
+def _is_tensorflow(name: str) -> bool:
+    return str(name).partition(".")[0] == "tensorflow"
+
+
+def _callers_globals() -> Mapping[str, Any]:
+    hook = sys._getframe(1)
+    return hook.f_back.f_globals if hook.f_back else {}
+
+
+def _wants_tf1(importer: Mapping[str, Any]) -> bool:
+    package = str(importer.get("__name__")).partition(".")[0]
+    installed = {"site-packages", "dist-packages"} & set(Path(str(importer.get("__file__"))).parts)
+    if package in _WRITTEN_FOR_TF2 or (installed and package.startswith(_INSTALLED_COMPANIONS)):
+        return False
+    # A library that TensorFlow itself imports finds it half built.
+    return not getattr(_real_import("tensorflow").__spec__, "_initializing", False)
+
+
+def _find(name: str, fromlist: Sequence[str]) -> ModuleType:
+    """The public module that TensorFlow 1 had under this name, or else the real one."""
+    parts = name.split(".")[1:]
+    public: Any = _tensorflow_1
+    if not parts or hasattr(sys.modules["tensorflow"].compat.v1, parts[0]):
+        for part in parts:
+            public = getattr(public, part, None)
+        if isinstance(public, ModuleType):
+            missing = [item for item in fromlist if item != "*" and not hasattr(public, item)]
+            if missing:  # They may be submodules that are not imported yet.
+                _real_import(name, fromlist=missing)
+            return public
+    _real_import(name, fromlist=fromlist)
+    return sys.modules[name]
+
+
+def _drop_own_frame(error: BaseException) -> None:
+    if error.__traceback__:
+        error.__traceback__ = error.__traceback__.tb_next
+
+
+def _tensorflow_2_is_installed() -> bool:
+    spec = importlib.util.find_spec("tensorflow")
+    if spec is None or spec.origin is None:
+        return False
+    packages = Path(spec.origin).parents[1]
+    return not any(Path(packages, n, "contrib").is_dir() for n in ("tensorflow", "tensorflow_core"))
+
+
+def _disable_v2_behavior(tensorflow: Any) -> None:
+    # The script did not make this call, so its deprecation notice would only puzzle.
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        tensorflow.compat.v1.disable_v2_behavior()
+    finally:
+        logging.disable(disabled)
+
+
+class _InstallWhenUnpickled:
+    def __reduce__(self) -> Tuple[Any, ...]:
+        return install, ()
+
+
+def _extend_to_spawned_children(spawn: Any) -> None:
+    """A spawned child imports the script anew, just after unpickling this data."""
+    describe_parent = spawn.get_preparation_data
+    spawn.get_preparation_data = lambda name: {
+        **describe_parent(name),
+        "tf1_names": _InstallWhenUnpickled(),
+    }

@@ -1,0 +1,1 @@
+"""Starting the ranks, and running a script on the first as `python` would."""

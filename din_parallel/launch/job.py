@@ -1,0 +1,20 @@
+"""What the user asked to run."""
+
+import base64
+import json
+from typing import List, NamedTuple, Optional
+
+
+class Job(NamedTuple):
+    script: str
+    arguments: List[str]
+    unsplittable: str = "refuse"
+    report: Optional[str] = None
+
+    def encode(self) -> str:
+        """One word for a command line, since mpirun reads meaning into arguments such as `:`."""
+        return base64.b64encode(json.dumps(self).encode()).decode()
+
+    @classmethod
+    def decode(cls, word: str) -> "Job":
+        return cls(*json.loads(base64.b64decode(word)))

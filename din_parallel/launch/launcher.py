@@ -1,0 +1,39 @@
+"""Choose how a job's ranks come to be."""
+
+import os
+from typing import Optional, Sequence
+
+from din_parallel.errors import UsageError
+from din_parallel.launch import environment, local, rank, remote
+from din_parallel.launch.hosts import Host
+from din_parallel.launch.job import Job
+from din_parallel.runtime import world
+
+
+def run(job: Job, hosts: Optional[Sequence[Host]]) -> int:
+    """Start one rank for each slot of `hosts`; with none, be a rank of whoever started us."""
+    if hosts is None:
+        launched = world.announced(os.environ) is not None
+        return rank.run(job, environment.without_mpi(os.environ) if launched else dict(os.environ))
+    _require_no_launcher("-np, -H and --hostfile start ranks", "these options")
+    if not hosts[0].is_this_machine():
+        return remote.run(job, hosts)
+    if sum(host.slots for host in hosts) == 1:
+        return rank.run(job, dict(os.environ))
+    world.require_packages()
+    return local.run(job, hosts)
+
+
+def run_plain(job: Job) -> int:
+    _require_no_launcher("--plain runs one process", "--plain")
+    return rank.run_plain(job)
+
+
+def _require_no_launcher(purpose: str, option: str) -> None:
+    announcement = world.announced(os.environ)
+    # A Slurm step of one task is just a shell on a node, but mpirun cannot be nested.
+    if announcement and (announcement.size > 1 or announcement.variable.startswith("OMPI")):
+        raise UsageError(
+            f"{purpose}, but this is already a rank of a job ({announcement}). "
+            f"Drop either {option} or the outer launcher."
+        )

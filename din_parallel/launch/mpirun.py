@@ -1,0 +1,93 @@
+"""The mpirun process: its command line, and a life that ends with ours."""
+
+import ctypes
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, List, Sequence
+
+import din_parallel
+from din_parallel.errors import ToolkitError
+from din_parallel.install import toolchain
+from din_parallel.launch.hosts import Host
+
+# Open MPI's parameters, unless the user sets OMPI_MCA_<name>.
+_PARAMETERS = {
+    "pml": "ob1",
+    "btl": "^openib",
+    # Workers have nothing to save, so they need no grace period.
+    "odls_base_sigkill_timeout": "0",
+}
+_OF_ONE_HOST = re.compile(
+    r"HOSTNAME|DISPLAY|PWD|OLDPWD|TMPDIR|XDG_RUNTIME_DIR|(SSH|SLURM)_.*|.*_VISIBLE_DEVICES"
+)
+_PR_SET_PDEATHSIG = 1
+_STOP_SECONDS = 10
+
+
+def python_command(module: str, *arguments: str) -> List[str]:
+    """Call a module's `main`, without the working directory on the path to shadow imports."""
+    home = str(Path(din_parallel.__file__).resolve().parents[1])
+    # The path's first entry is a filler, which the script's directory replaces.
+    code = (
+        f"import sys; sys.path[:] = [sys.prefix, *filter(None, sys.path), {home!r}]; "
+        f"from {module} import main; sys.exit(main(*sys.argv[1:]))"
+    )
+    return [sys.executable, "-c", code, *arguments]
+
+
+def command(hosts: Sequence[Host], program: Sequence[str], *options: str) -> List[str]:
+    """Run `program` once for each slot of `hosts`, with ranks in their order."""
+    version = toolchain.mpi_version()
+    if "Open MPI" not in version and "OpenRTE" not in version:
+        raise ToolkitError(
+            f"-np needs Open MPI, but mpirun is {version!r}. Start the ranks with that launcher: "
+            "`mpirun -np N din-parallel run SCRIPT`."
+        )
+    words = ["mpirun", "--oversubscribe", "-bind-to", "none", "-map-by", "slot", *options]
+    if os.geteuid() == 0:
+        words.append("--allow-run-as-root")
+    for name, value in _PARAMETERS.items():
+        if f"OMPI_MCA_{name}" not in os.environ:
+            words += ["-mca", name, value]
+    exports = [word for name in _forwarded_variables() for word in ("-x", name)]
+    # Given one list, mpirun would move this machine to the front of it.
+    for host in hosts:
+        words += ["-np", str(host.slots), "-H", f"{host.name}:{host.slots}"]
+        words += [*exports, *program, ":"]
+    return words[:-1]
+
+
+def start(words: Sequence[str], **streams: Any) -> "subprocess.Popen[bytes]":
+    """Start mpirun out of reach of the terminal's Ctrl-C. Call this on the main thread."""
+    prctl = ctypes.CDLL(None).prctl
+    parent = os.getpid()
+
+    def end_with_parent() -> None:
+        prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
+        if os.getppid() != parent:
+            os._exit(1)
+
+    return subprocess.Popen(words, start_new_session=True, preexec_fn=end_with_parent, **streams)
+
+
+def stop(process: "subprocess.Popen[bytes]") -> None:
+    process.terminate()
+    try:
+        process.wait(_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _forwarded_variables() -> List[str]:
+    names = [
+        name for name in os.environ if name.isidentifier() and not _OF_ONE_HOST.fullmatch(name)
+    ]
+    # GPUs are granted host by host, but asking for none holds everywhere.
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        names.append("CUDA_VISIBLE_DEVICES")
+    return sorted(names)

@@ -1,0 +1,131 @@
+"""The life of one rank: join the others, then run the script (rank 0) or serve it."""
+
+import faulthandler
+import logging
+import os
+import sys
+import threading
+import traceback
+import warnings
+from typing import Callable, Mapping, NoReturn, Optional
+
+from din_parallel.compat import tf1_names
+from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, ToolkitError, say
+from din_parallel.launch import environment
+from din_parallel.launch.job import Job
+from din_parallel.launch.report_file import ReportFile
+from din_parallel.launch.script import Script
+from din_parallel.runtime import devices
+from din_parallel.runtime.tuning import Tuning, before_mpi
+from din_parallel.runtime.world import World, join
+
+_MPI_MANNERS = {
+    "OMPI_MCA_mpi_warn_on_fork": "0",
+    # Open MPI would add its own backtrace to a crash of the script.
+    "OMPI_MCA_opal_signal": "",
+}
+
+
+def run(
+    job: Optional[Job],
+    original_environment: Mapping[str, str],
+    after_leaving: Callable[[], None] = lambda: None,
+) -> int:
+    """Play this process's part, and return its exit status. Only rank 0 needs the job."""
+    for name, value in _MPI_MANNERS.items():
+        os.environ.setdefault(name, value)
+    before_mpi()
+    world = join()
+    environment.restore(original_environment)
+
+    def leave() -> None:
+        world.leave()
+        after_leaving()
+
+    try:
+        device = devices.claim(world)
+    except ToolkitError:
+        leave()
+        if world.rank == 0:
+            raise
+        return 0  # A worker's failure would have mpirun kill rank 0 before it has said why.
+    tuning = Tuning(world, uses_gpu=device.gpu is not None)
+    tuning.before_session.append(device.before_session)
+    tf1_names.install()
+    if world.rank > 0:
+        _serve(world, tuning)
+        leave()
+        return 0
+    assert job is not None
+    return _lead(job, world, tuning, leave)
+
+
+def run_plain(job: Job) -> int:
+    """The baseline: the script with the TF1 names and nothing else."""
+    script = Script(job.script, job.arguments)
+    tf1_names.install()
+    script.execute()
+    script.wind_down()
+    return script.exit_status()
+
+
+def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> int:
+    from din_parallel.split.chief import Chief
+
+    chief = Chief(world, tuning, job.unsplittable)
+    try:
+        script = Script(job.script, job.arguments)
+        report_file = None if job.report is None else ReportFile(job.report)
+    except ToolkitError:
+        chief.close()
+        leave()
+        raise
+    chief.install()
+    _hide_refusals_in_threads()
+    rank_process = os.getpid()
+    script.execute()
+    # Said at once, since threads that wait for the next step may keep the script alive.
+    refusal = script.refusal or chief.refusal
+    if refusal:
+        say(f"error: {refusal}")
+    script.wind_down()
+    if os.getpid() != rank_process:
+        return script.exit_status()
+    if chief.refusal and not refusal:
+        say(f"error: {chief.refusal}")
+    report = chief.close()
+    try:
+        say(report.summary())
+        if report_file:
+            report_file.write(report.to_json())
+    finally:
+        leave()
+    return EXIT_REFUSED if refusal or chief.refusal else script.exit_status()
+
+
+def _hide_refusals_in_threads() -> None:
+    if sys.version_info >= (3, 8):
+        show = threading.excepthook
+        threading.excepthook = lambda failure: failure.exc_type is Refusal or show(failure)
+
+
+def _serve(world: World, tuning: Tuning) -> None:
+    # Rank 0 already shows TensorFlow's notices. A worker speaks only of its failures.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    faulthandler.enable()
+    try:
+        from din_parallel.split.worker import serve
+
+        serve(world, tuning)
+    except ToolkitError as error:
+        _abort(f"error on rank {world.rank}: {error}")
+    except BaseException:
+        _abort(f"rank {world.rank} failed:\n{traceback.format_exc()}")
+
+
+def _abort(message: str) -> NoReturn:
+    """Have the launcher end the job. Exit handlers would wait for the other ranks."""
+    say(message)
+    os._exit(EXIT_FAILED)

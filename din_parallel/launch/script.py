@@ -1,0 +1,95 @@
+"""Run a script in this process as `python SCRIPT` would, up to and including its exit."""
+
+import atexit
+import builtins
+import os
+import sys
+import threading
+import traceback
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+from typing import NoReturn, Optional, Sequence
+
+from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, ToolkitError, UsageError, say
+
+
+class Script:
+    """One run of a Python file: `execute`, then `wind_down`, then `exit_status`."""
+
+    def __init__(self, path: str, arguments: Sequence[str]) -> None:
+        try:
+            with open(path, "rb") as file:
+                self._source = file.read()
+        except OSError as error:
+            raise UsageError(f"cannot open the script {path}: {error.strerror}.") from None
+        self._path = path
+        self._arguments = arguments
+        self._status = 0
+        self._interrupted = False
+        self.refusal: Optional[str] = None
+
+    def execute(self) -> None:
+        """Run the file as `__main__`, and print how it failed, if it did."""
+        file = os.path.join(os.getcwd(), self._path) if sys.version_info >= (3, 9) else self._path
+        main = ModuleType("__main__")
+        vars(main).update(
+            __file__=file,
+            __loader__=SourceFileLoader("__main__", file),
+            __builtins__=builtins,
+            __cached__=None,
+            __annotations__={},
+        )
+        self._own_main = sys.modules["__main__"]
+        sys.modules["__main__"] = main
+        sys.argv = [self._path, *self._arguments]
+        if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+            sys.path[0] = os.path.dirname(os.path.realpath(self._path))
+        try:
+            exec(compile(self._source, file, "exec", dont_inherit=True), vars(main))
+        except BaseException as error:
+            ending = error
+        else:
+            return
+        self._status = self._explain(ending)
+
+    def wind_down(self) -> None:
+        """Wait for the script's threads and run its exit handlers, which may still train."""
+        try:
+            threading._shutdown()  # type: ignore[attr-defined]
+        except KeyboardInterrupt:
+            traceback.print_exc(limit=0)
+        atexit._run_exitfuncs()
+
+    def exit_status(self) -> int:
+        if self._interrupted:
+            _exit_as_interrupted()
+        return self._status
+
+    def _explain(self, ending: BaseException) -> int:
+        if isinstance(ending, SystemExit):
+            if ending.code is None or isinstance(ending.code, int):
+                return ending.code or 0
+            print(ending.code, file=sys.stderr)
+            return EXIT_FAILED
+        if isinstance(ending, Refusal):
+            self.refusal = str(ending)
+            return EXIT_REFUSED
+        if isinstance(ending, ToolkitError):
+            say(f"error: {ending}")
+            return ending.status
+        self._interrupted = isinstance(ending, KeyboardInterrupt)
+        from_script = ending.__traceback__ and ending.__traceback__.tb_next
+        try:
+            sys.excepthook(type(ending), ending.with_traceback(from_script), from_script)
+        except SystemExit as request:
+            return self._explain(request)
+        except Exception:
+            traceback.print_exc()
+            sys.__excepthook__(type(ending), ending, from_script)
+        return EXIT_FAILED
+
+
+def _exit_as_interrupted() -> NoReturn:
+    """Leave the status to the interpreter: since 3.8 it dies of SIGINT, so that shells stop."""
+    sys.excepthook = lambda *_: None
+    raise KeyboardInterrupt

@@ -1,0 +1,113 @@
+"""The ranks of this job, and how a process joins and leaves them."""
+
+import importlib.util
+import os
+import socket
+from typing import Any, List, Mapping, NamedTuple, Optional, TypeVar
+
+from din_parallel.errors import ToolkitError, UsageError
+
+T = TypeVar("T")
+
+# The innermost launcher first: mpirun is often started inside a Slurm step.
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "HOROVOD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+class World(NamedTuple):
+    """This process's place in the job. `comm` is an mpi4py communicator, or None when alone."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    comm: Any = None
+
+    def exchange(self, value: T) -> List[T]:
+        """Every rank's value, in rank order. Collective."""
+        return [value] if self.comm is None else self.comm.allgather(value)
+
+    def leave(self) -> None:
+        """Shut MPI down, after Horovod. Collective: exiting without it aborts the job."""
+        if self.comm is not None:
+            from mpi4py import MPI
+
+            MPI.Finalize()
+
+
+class Announcement(NamedTuple):
+    """A launcher's word on how many ranks it started."""
+
+    variable: str
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.variable}={self.size}"
+
+
+def announced(environment: Mapping[str, str]) -> Optional[Announcement]:
+    for variable in _SIZE_VARIABLES:
+        if environment.get(variable, "").isdecimal():
+            return Announcement(variable, int(environment[variable]))
+    return None
+
+
+def require_packages() -> None:
+    missing = [name for name in ("horovod", "mpi4py") if not importlib.util.find_spec(name)]
+    if missing:
+        raise ToolkitError(
+            f"not installed on {socket.gethostname()}: {', '.join(missing)}. "
+            "Run `din-parallel setup` there."
+        )
+
+
+def join() -> World:
+    """Join the ranks that a launcher started. A process alone never loads MPI."""
+    announcement = announced(os.environ)
+    if announcement is None or announcement.size <= 1:
+        return World()
+    if os.environ.get("HOROVOD_CONTROLLER", "").lower() == "gloo":
+        raise UsageError(
+            "Horovod's Gloo controller cannot be used: rank 0 sends graphs and rows to the "
+            "workers over MPI. Use `horovodrun --mpi` or `din-parallel run -np N`, and leave "
+            "HOROVOD_CONTROLLER unset."
+        )
+    mpi = start_mpi()
+    if mpi.COMM_WORLD.size == 1:
+        mpi.Finalize()
+        raise ToolkitError(
+            f"the launcher started {announcement.size} ranks ({announcement}), but MPI says that "
+            "this one is alone, so each would train its own copy. The launcher does not belong "
+            f"to the MPI that mpi4py loaded ({library_name(mpi)}). Use that MPI's mpirun, "
+            "`srun --mpi=pmix`, or `din-parallel run -np N` from a single process."
+        )
+    comm = mpi.COMM_WORLD.Dup()
+    host = comm.Split_type(mpi.COMM_TYPE_SHARED, key=comm.rank)
+    world = World(comm.rank, comm.size, host.rank, host.size, comm)
+    host.Free()
+    return world
+
+
+def start_mpi() -> Any:
+    """Initialise MPI so that Horovod's thread can share it, and return `mpi4py.MPI`."""
+    require_packages()
+    import mpi4py
+
+    mpi4py.rc.thread_level = "multiple"
+    # An exit handler would hang a forked child, and a failing rank, in a barrier.
+    mpi4py.rc.finalize = False
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise ToolkitError(
+            f"mpi4py cannot load MPI ({error}). Run `din-parallel setup --rebuild`."
+        ) from None
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise ToolkitError(
+            f"{library_name(MPI)} does not grant MPI_THREAD_MULTIPLE, which Horovod needs to "
+            "share it. Install Open MPI 4 or later, then run `din-parallel setup`."
+        )
+    return MPI
+
+
+def library_name(mpi: Any) -> str:
+    return " ".join(mpi.Get_library_version().strip("\0").splitlines()[0].split(",")[0].split())
