@@ -1,5 +1,7 @@
 """The SavedModel that serves a trained network."""
 
+from __future__ import annotations
+
 import tempfile
 from pathlib import Path
 

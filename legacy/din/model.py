@@ -3,7 +3,7 @@
 Variable names and shapes are those of Apache BlueMarlin's lookalike checkpoints.
 """
 
-from typing import Dict
+from __future__ import annotations
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +12,11 @@ from records import Rows
 WIDTH = 128
 MAX_GRADIENT_NORM = 5.0
 MASKED_SCORE = -(2.0**32)
-EMBEDDING_STDDEV = 1.0
+
+# Initial values that let a few hundred SGD steps learn how a history and a candidate interact.
+EMBEDDING_STDDEV = 0.5
+POOLED_GAIN = 4.0  # Averaging shrinks the GRU's states, and frozen statistics cannot undo that.
+DICE_SHARPNESS = 3.0  # At 0 Dice is linear, and a linear network sees no interaction.
 
 
 class DeepInterestNetwork:
@@ -63,7 +67,7 @@ class DeepInterestNetwork:
         """Return each row's probability of being positive."""
         return session.run(self.scores, feed_dict=self._feeds(batch))[:, 0]
 
-    def _feeds(self, batch: Rows) -> Dict[tf.Tensor, object]:
+    def _feeds(self, batch: Rows) -> dict[tf.Tensor, object]:
         return {
             self.users: batch.users.tolist(),
             self.candidates: batch.candidates.tolist(),
@@ -98,7 +102,7 @@ def _summarise_history(candidate: tf.Tensor, history: tf.Tensor, lengths: tf.Ten
     pooled = _attend(candidate, states, lengths)
     # Nothing reads this layer either; it is built for its four checkpoint variables.
     _frozen_batch_norm(pooled, "hist_bn")
-    normalised = _frozen_batch_norm(pooled, "batch_normalization")
+    normalised = _frozen_batch_norm(pooled, "batch_normalization", gain=POOLED_GAIN)
     return tf.layers.dense(normalised, WIDTH, name="hist_fcn")
 
 
@@ -129,13 +133,22 @@ def _dice(inputs: tf.Tensor, name: str) -> tf.Tensor:
     """The paper's activation: a PReLU whose switch is a learned, smooth gate."""
     shape = inputs.shape[-1:]
     leak = tf.get_variable(f"alpha{name}", shape, initializer=tf.zeros_initializer())
-    sharpness = tf.get_variable(f"beta{name}", shape, initializer=tf.ones_initializer())
+    sharpness = tf.get_variable(
+        f"beta{name}", shape, initializer=tf.constant_initializer(DICE_SHARPNESS)
+    )
     gate = tf.sigmoid(sharpness * _frozen_batch_norm(inputs, name, affine=False))
     return inputs * (gate + leak * (1.0 - gate))
 
 
-def _frozen_batch_norm(inputs: tf.Tensor, name: str, affine: bool = True) -> tf.Tensor:
+def _frozen_batch_norm(
+    inputs: tf.Tensor, name: str, affine: bool = True, gain: float = 1.0
+) -> tf.Tensor:
     """Normalise by the stored statistics, which training never updates."""
     return tf.layers.batch_normalization(
-        inputs, center=affine, scale=affine, training=False, name=name
+        inputs,
+        center=affine,
+        scale=affine,
+        gamma_initializer=tf.constant_initializer(gain),
+        training=False,
+        name=name,
     )

@@ -1,7 +1,8 @@
 """Turns a purchase log into labelled rows, split by time.
 
 A row asks whether a user's basket holds a candidate keyword, given what they bought before it.
-Rows come in pairs that share a history: a keyword in the basket, then one that is not.
+A sampled basket gives two adjacent rows that share a history: one of its keywords, then a keyword
+that it lacks.
 """
 
 from typing import NamedTuple
@@ -29,7 +30,7 @@ class Samples(NamedTuple):
     test: Rows
     user_ids: np.ndarray
     keyword_ids: np.ndarray
-    popularity: np.ndarray  # For each keyword, the baskets before the cut that hold it.
+    popularity: np.ndarray  # Baskets before the cut, each shared equally among its keywords.
 
 
 def sample_rows(
@@ -51,7 +52,10 @@ def sample_rows(
     )
     log = _Log(renumbered, len(keyword_ids))
     before_cut = log.purchases.times < cut
-    popularity = np.bincount(log.purchases.keywords[before_cut], minlength=len(keyword_ids))
+    # Weighted as positives are drawn, or a model could win by learning the difference alone.
+    popularity = np.bincount(
+        log.purchases.keywords[before_cut], 1 / log.basket_size[before_cut], len(keyword_ids)
+    )
 
     random = np.random.RandomState(seed)
     train = log.draw("training", before_cut, train_rows, history, popularity, random)
@@ -71,6 +75,7 @@ class _Log:
         # By time and not by basket, so that two baskets of one moment cannot see each other.
         self._history_end = _run_start(users, times)
         self._basket_start = _run_start(users, times, baskets)
+        self.basket_size = np.bincount(self._basket_start)[self._basket_start]
         self._contents = self._basket_start * keyword_count + keywords
 
     def draw(
@@ -82,15 +87,16 @@ class _Log:
         popularity: np.ndarray,
         random: np.random.RandomState,
     ) -> Rows:
-        """Return `count` rows, made from distinct purchases among `in_split`."""
+        """Return `count` rows, made from distinct baskets among the purchases marked `in_split`."""
         has_history = self._history_end > self._user_start
-        has_negative = np.bincount(self._basket_start)[self._basket_start] < self._keyword_count
-        usable = np.flatnonzero(in_split & has_history & has_negative)
+        has_negative = self.basket_size < self._keyword_count
+        usable = np.unique(self._basket_start[in_split & has_history & has_negative])
         if count > 2 * len(usable):
             raise DataError(
                 f"Asked for {count} {split} rows, but the purchases give at most {2 * len(usable)}."
             )
-        positives = random.choice(usable, (count + 1) // 2, replace=False)
+        baskets = random.choice(usable, (count + 1) // 2, replace=False)
+        positives = baskets + random.randint(self.basket_size[baskets])
         sources = np.repeat(positives, 2)[:count]
         labels = 1 - np.arange(count) % 2
         candidates = self.purchases.keywords[sources]

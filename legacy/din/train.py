@@ -3,11 +3,14 @@
 python train.py --data_dir DIR
 """
 
+from __future__ import annotations
+
 import itertools
+import logging
 import sys
 import time
 from pathlib import Path
-from typing import Iterable, List
+from typing import Iterable
 
 import numpy as np
 import tensorflow as tf
@@ -111,10 +114,11 @@ def train(data_dir: Path, model_dir: Path) -> None:
         export_saved_model(session, model, model_dir / "export")
 
 
-def main(argv: List[str]) -> None:
+def main(argv: list[str]) -> None:
     if argv[1:]:
         raise app.UsageError(f"Unexpected arguments: {' '.join(argv[1:])}")
-    tf.logging.set_verbosity(tf.logging.ERROR)
+    # Deprecation notices for TensorFlow 1 names would bury the progress lines.
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)
     try:
         train(Path(FLAGS.data_dir), Path(FLAGS.model_dir).resolve())
     except (DataError, OSError) as error:
