@@ -4,5 +4,16 @@ import pytest
 
 pytest.register_assert_rewrite("launching")
 
+import launching  # noqa: E402
+
 # Tests start more ranks than most machines have GPUs. Those about GPUs set their own value.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture
+def three_gpus(tmp_path):
+    """Variables under which a fake nvidia-smi shows three GPUs, all granted."""
+    listing = r"printf '0, GPU-aaaa\n1, GPU-bbbb\n2, GPU-cccc\n'"
+    fake = launching.write_program(tmp_path / "driver/nvidia-smi", listing)
+    path = os.pathsep.join([str(fake.parent), str(launching.BIN), os.environ["PATH"]])
+    return {"PATH": path, "CUDA_VISIBLE_DEVICES": None}

@@ -90,8 +90,14 @@ def mpi_version() -> str:
     return (answer.stdout or answer.stderr).strip().partition("\n")[0]
 
 
-def find_tensorflow() -> TensorFlowBuild:
-    answer = subprocess.run([sys.executable, "-c", _ASK_TENSORFLOW], capture_output=True, text=True)
+def find_tensorflow(timeout: Optional[float] = None) -> TensorFlowBuild:
+    question = [sys.executable, "-c", _ASK_TENSORFLOW]
+    try:
+        answer = subprocess.run(question, capture_output=True, text=True, timeout=timeout)
+    except subprocess.TimeoutExpired:
+        raise ToolkitError(
+            f"TensorFlow did not import within {timeout:g} s. Try `python -c 'import tensorflow'`."
+        ) from None
     if answer.returncode != 0:
         cause = answer.stderr.strip().rpartition("\n")[2] or f"status {answer.returncode}"
         raise ToolkitError(

@@ -5,7 +5,15 @@ import itertools
 import os
 from typing import Dict, Mapping
 
-_FROM_MPI = ("OMPI_", "ORTE_", "PMIX_", "PMI_", "HFI_NO_BACKTRACE", "IPATH_NO_BACKTRACE")
+_FROM_MPI = (
+    "OPAL_OUTPUT_",
+    "OMPI_",
+    "ORTE_",
+    "PMIX_",
+    "PMI_",
+    "HFI_NO_BACKTRACE",
+    "IPATH_NO_BACKTRACE",
+)
 
 
 def without_mpi(environment: Mapping[str, str]) -> Dict[str, str]:

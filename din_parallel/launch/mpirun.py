@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any, List, Sequence
+from typing import IO, Any, List, Sequence
 
 import din_parallel
 from din_parallel.errors import ToolkitError
@@ -17,7 +17,8 @@ from din_parallel.launch.hosts import Host
 # Open MPI's parameters, unless the user sets OMPI_MCA_<name>.
 _PARAMETERS = {
     "pml": "ob1",
-    "btl": "^openib",
+    # Merely probing the last two takes a second.
+    "btl": "^openib,ofi,uct",
     # Workers have nothing to save, so they need no grace period.
     "odls_base_sigkill_timeout": "0",
 }
@@ -26,6 +27,7 @@ _OF_ONE_HOST = re.compile(
 )
 _PR_SET_PDEATHSIG = 1
 _STOP_SECONDS = 10
+_SHOWN_LINES = 30
 
 
 def python_command(module: str, *arguments: str) -> List[str]:
@@ -39,7 +41,7 @@ def python_command(module: str, *arguments: str) -> List[str]:
     return [sys.executable, "-c", code, *arguments]
 
 
-def command(hosts: Sequence[Host], program: Sequence[str], *options: str) -> List[str]:
+def command(hosts: Sequence[Host], program: Sequence[str]) -> List[str]:
     """Run `program` once for each slot of `hosts`, with ranks in their order."""
     version = toolchain.mpi_version()
     if "Open MPI" not in version and "OpenRTE" not in version:
@@ -47,7 +49,7 @@ def command(hosts: Sequence[Host], program: Sequence[str], *options: str) -> Lis
             f"-np needs Open MPI, but mpirun is {version!r}. Start the ranks with that launcher: "
             "`mpirun -np N din-parallel run SCRIPT`."
         )
-    words = ["mpirun", "--oversubscribe", "-bind-to", "none", "-map-by", "slot", *options]
+    words = ["mpirun", "--oversubscribe", "-bind-to", "none", "-map-by", "slot"]
     if os.geteuid() == 0:
         words.append("--allow-run-as-root")
     for name, value in _PARAMETERS.items():
@@ -81,6 +83,15 @@ def stop(process: "subprocess.Popen[bytes]") -> None:
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def last_words(log: IO[bytes]) -> str:
+    """A log, without mpirun's ruled lines, indented to follow a message."""
+    log.seek(0)
+    lines = [line for line in log.read().decode(errors="replace").splitlines() if line.strip("- ")]
+    if len(lines) > 2 * _SHOWN_LINES:  # The cause may be at either end.
+        lines[_SHOWN_LINES:-_SHOWN_LINES] = ["..."]
+    return "".join(f"\n  {line}" for line in lines)
 
 
 def _forwarded_variables() -> List[str]:

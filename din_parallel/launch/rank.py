@@ -75,7 +75,7 @@ def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> 
     chief = Chief(world, tuning, job.unsplittable)
     try:
         script = Script(job.script, job.arguments)
-        report_file = None if job.report is None else ReportFile(job.report)
+        report_file = None if job.report is None else ReportFile(job.report, job.script)
     except ToolkitError:
         chief.close()
         leave()

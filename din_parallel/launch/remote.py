@@ -2,21 +2,34 @@
 
 import os
 import signal
+import tempfile
 from typing import Sequence
 
+from din_parallel.errors import say
 from din_parallel.launch import environment, mpirun, rank
 from din_parallel.launch.hosts import Host
 from din_parallel.launch.job import Job
 
 # SIGINT would make mpirun kill the job. This one it passes on to the ranks.
 _INTERRUPT = signal.SIGUSR2
+# Names the descriptor for mpirun's own messages, which keeps them out of the script's stderr.
+_NOTICES = "OPAL_OUTPUT_STDERR_FD"
 
 
 def run(job: Job, hosts: Sequence[Host]) -> int:
-    program = mpirun.python_command(__name__, job.encode())
-    process = mpirun.start(mpirun.command(hosts, program, "--quiet"))
-    signal.signal(signal.SIGINT, lambda *_: process.send_signal(_INTERRUPT))
-    status = process.wait()
+    program = ["-x", f"{_NOTICES}=2", *mpirun.python_command(__name__, job.encode())]
+    with tempfile.TemporaryFile() as log:
+        process = mpirun.start(
+            mpirun.command(hosts, program),
+            env={**os.environ, _NOTICES: str(log.fileno())},
+            pass_fds=[log.fileno()],
+        )
+        signal.signal(signal.SIGINT, lambda *_: process.send_signal(_INTERRUPT))
+        status = process.wait()
+        notices = mpirun.last_words(log)
+    # The script's own exit needs no comment, and a worker that exits has said why.
+    if status and notices and "exited with non-zero status" not in notices:
+        say(f"error: a rank died or could not start. mpirun ended with status {status}.{notices}")
     return status if status >= 0 else 128 - status
 
 

@@ -10,9 +10,11 @@ from din_parallel.errors import ToolkitError, UsageError
 class ReportFile:
     """Emptied before training, so that a bad path costs no run and no stale report survives."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, script: str) -> None:
         self._path = Path(path).absolute()  # The script may change directory.
         try:
+            if self._path.exists() and self._path.samefile(script):
+                raise UsageError(f"--report {path} would overwrite the script.")
             self._path.write_text("")
         except OSError as error:
             raise UsageError(f"cannot write the report {path}: {error.strerror}.") from None

@@ -1,0 +1,33 @@
+STACK ?= tf2.15
+DATA ?= data/complete-journey
+TESTS ?= tests
+BIN = .venv/$(STACK)/bin
+READY = .venv/$(STACK)/.ready
+
+.PHONY: env test lint data demo speed
+.PRECIOUS: .venv/%/.ready
+
+env: $(READY)
+
+.venv/%/.ready: setup.py $(wildcard requirements/*.txt)
+	@bash scripts/make-env.sh $*
+
+test: $(READY)
+	$(BIN)/python -m pytest $(TESTS)
+
+lint: .venv/tools/.ready
+	.venv/tools/bin/ruff check .
+	.venv/tools/bin/ruff format --check .
+	.venv/tools/bin/mypy
+
+data: $(DATA)/baseline.json
+
+$(DATA)/baseline.json: | $(READY)
+	@echo "==> Preparing the Complete Journey purchases in $(DATA)"
+	@TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/din-parallel run --plain legacy/din/prepare.py --out_dir $(DATA)
+
+demo: $(READY) data
+	@$(BIN)/python benchmarks/demo.py --data_dir $(DATA)
+
+speed: $(READY) data
+	@$(BIN)/python benchmarks/speed.py --data_dir $(DATA)

@@ -1,0 +1,172 @@
+"""The one place where `tf.Session` is patched.
+
+`Session.run`, queue runners and Keras all end in the few private methods replaced here. The module
+is patched while TensorFlow is still being imported, so this file must not import it.
+"""
+
+import functools
+from typing import Any, Callable, ContextManager, Dict, List, Optional, Sequence
+
+from din_parallel.errors import ToolkitError
+
+_REPLACED = (
+    "_extend_graph",
+    "_call_tf_sessionrun",
+    "_call_tf_sessionprun",
+    "_make_callable_from_options",
+)
+_STAND_IN = "_din_parallel"
+
+
+class StandIn:
+    """What a patched session hands its work to."""
+
+    # The graph and the configuration that the real session is opened with.
+    private_graph: Any
+    config: Any
+
+    def opening(self) -> ContextManager[None]:
+        raise NotImplementedError
+
+    def opened(self, session: Any) -> None:
+        raise NotImplementedError
+
+    def catch_up(self) -> None:
+        """Copy the script's new ops into the private graph."""
+        raise NotImplementedError
+
+    def run(
+        self,
+        fetches: Sequence[str],
+        targets: Sequence[str],
+        feeds: Dict[str, Any],
+        unsplit: Callable[[], List[Any]],
+    ) -> List[Any]:
+        raise NotImplementedError
+
+    def run_partially(self, fetches: Sequence[str], targets: Sequence[str]) -> None:
+        """Called before each stage of a `partial_run`."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+
+def original(session: Any, method: str) -> Callable[..., Any]:
+    """A private method of `session` as TensorFlow wrote it."""
+    bound = getattr(session, method)
+    return functools.partial(getattr(bound, "__wrapped__", bound.__func__), session)
+
+
+def install(module: Any, open_stand_in: Callable[[Any, Any, Any], StandIn]) -> bool:
+    """Patch the `BaseSession` of `module`. False if that was done before."""
+    base = module.BaseSession
+    if hasattr(base, _STAND_IN):
+        return False
+    missing = [name for name in _REPLACED if not hasattr(base, name)]
+    if missing:
+        raise ToolkitError(
+            f"this TensorFlow's Session has no {missing[0]}, so its steps cannot be split. "
+            "Use TensorFlow 1.15, 2.15 or 2.21."
+        )
+    setattr(base, _STAND_IN, None)
+    c_api = module.tf_session
+
+    def replaces(name: str) -> Callable[[Callable[..., Any]], None]:
+        """Replace a method, for sessions that have a stand-in."""
+        unpatched = getattr(base, name)
+
+        def patch(replacement: Callable[..., Any]) -> None:
+            @functools.wraps(unpatched)
+            def method(session: Any, *arguments: Any) -> Any:
+                stand_in = getattr(session, _STAND_IN)
+                as_written = functools.partial(unpatched, session, *arguments)
+                return replacement(stand_in, as_written, *arguments) if stand_in else as_written()
+
+            setattr(base, name, method)
+
+        return patch
+
+    def tensor_name(output: Any) -> str:
+        return f"{c_api.TF_OperationName(output.oper)}:{output.index}"
+
+    unpatched_init = base.__init__
+
+    @functools.wraps(unpatched_init)
+    def init(session: Any, target: Any = "", graph: Any = None, config: Any = None) -> None:
+        graph = module.ops.get_default_graph() if graph is None else graph
+        well_formed = isinstance(graph, module.ops.Graph) and (
+            config is None or isinstance(config, module.config_pb2.ConfigProto)
+        )
+        if not well_formed or getattr(graph, _STAND_IN, False):
+            unpatched_init(session, target, graph, config)
+            return
+        wished = module.context.context().config if config is None else config
+        stand_in = open_stand_in(target, graph, wished)
+        with stand_in.opening():
+            unpatched_init(session, target, stand_in.private_graph, stand_in.config)
+        session._graph = graph
+        setattr(session, _STAND_IN, stand_in)
+        stand_in.opened(session)
+
+    base.__init__ = init
+
+    @replaces("close")
+    def close(stand_in: StandIn, as_written: Callable[[], None]) -> None:
+        stand_in.close()
+        as_written()
+
+    @replaces("_extend_graph")
+    def extend(stand_in: StandIn, as_written: Callable[[], None]) -> None:
+        stand_in.catch_up()
+        as_written()
+
+    @replaces("_call_tf_sessionrun")
+    def run(
+        stand_in: StandIn,
+        as_written: Callable[[], List[Any]],
+        options: Any,
+        feeds: Dict[Any, Any],
+        fetches: List[Any],
+        targets: List[Any],
+        metadata: Any,
+    ) -> List[Any]:
+        # The C API looks tensors up by name, so those of the script's graph serve as they are.
+        return stand_in.run(
+            [tensor_name(output) for output in fetches],
+            [c_api.TF_OperationName(operation) for operation in targets],
+            {tensor_name(output): value for output, value in feeds.items()},
+            as_written,
+        )
+
+    @replaces("_call_tf_sessionprun")
+    def run_partially(
+        stand_in: StandIn, as_written: Callable[[], Any], handle: Any, feeds: Any, fetches: Any
+    ) -> Any:
+        stand_in.run_partially([tensor_name(output) for output in fetches], [])
+        return as_written()
+
+    @replaces("_make_callable_from_options")
+    def make_callable(stand_in: StandIn, as_written: Callable[[], Any], options: Any) -> Any:
+        return _Callable(stand_in, as_written(), options)
+
+    return True
+
+
+class _Callable:
+    """Stands in for the handle that Keras runs its steps through."""
+
+    def __init__(self, stand_in: StandIn, unsplit: Any, options: Any) -> None:
+        def tensor_name(name: str) -> str:
+            return name if ":" in name else f"{name}:0"
+
+        self._stand_in = stand_in
+        self._unsplit = unsplit
+        self._feeds = [tensor_name(name) for name in options.feed]
+        self._fetches = [tensor_name(name) for name in options.fetch]
+        self._targets = [name.partition(":")[0] for name in options.target]
+
+    def __call__(self, *values: Any, run_metadata: Optional[Any] = None) -> List[Any]:
+        unsplit = functools.partial(self._unsplit, *values, run_metadata=run_metadata)
+        feeds = dict(zip(self._feeds, values))
+        return self._stand_in.run(self._fetches, self._targets, feeds, unsplit)

@@ -1,0 +1,98 @@
+"""Messages between rank 0 and the workers, over MPI."""
+
+import io
+import os
+import pickle
+import time
+from typing import Any, Callable, List, Optional, Sequence, Tuple
+
+import numpy as np
+
+# Larger arrays travel as buffers, twenty times faster than inside a pickle.
+_INLINE_BYTES = 1 << 15
+# MPI counts in 32 bits.
+_PIECE_BYTES = 1 << 30
+# Within a step, answers come in milliseconds, and a sleep would add to each of them.
+_EAGER_SECONDS = 0.05
+_LONGEST_NAP_SECONDS = 0.005
+
+
+class Channel:
+    """Sends any picklable object. Use it from one thread at a time."""
+
+    def __init__(self, comm: Any) -> None:
+        from mpi4py import MPI
+
+        self._comm = comm
+        self._mpi = MPI
+
+    def send(self, messages: Sequence[Tuple[int, Any]]) -> None:
+        """Send each (rank, message), all at once."""
+        pieces = [(rank, piece) for rank, message in messages for piece in _encode(message)]
+        self._finish([self._comm.Isend([piece, self._mpi.BYTE], rank) for rank, piece in pieces])
+
+    def tell_workers(self, message: Any) -> None:
+        pieces = _encode(message)
+        workers = range(1, self._comm.size)
+        self._finish([self._comm.Isend([p, self._mpi.BYTE], r) for r in workers for p in pieces])
+
+    def hear_workers(self) -> List[Any]:
+        return [self.receive(rank) for rank in range(1, self._comm.size)]
+
+    def receive(self, rank: int) -> Any:
+        status = self._mpi.Status()
+        _poll(lambda: self._comm.Iprobe(rank, status=status))
+        envelope = np.empty(status.Get_count(self._mpi.BYTE), np.uint8)
+        self._fill(envelope, rank)
+        channel = self
+
+        class Reader(pickle.Unpickler):
+            def persistent_load(self, description: Any) -> np.ndarray:
+                array = np.empty(*description)
+                channel._fill(array, rank)
+                return array
+
+        return Reader(io.BytesIO(envelope.data)).load()
+
+    def _fill(self, array: np.ndarray, rank: int) -> None:
+        self._finish([self._comm.Irecv([piece, self._mpi.BYTE], rank) for piece in _pieces(array)])
+
+    def _finish(self, requests: List[Any]) -> None:
+        # A transfer advances only while both ends call MPI, so never sleep through one.
+        while not self._mpi.Request.Testall(requests):
+            os.sched_yield()
+
+
+class _Writer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.buffers: List[np.ndarray] = []
+
+    def persistent_id(self, value: Any) -> Optional[Tuple[Any, ...]]:
+        if type(value) is np.ndarray and value.nbytes > _INLINE_BYTES and value.dtype != object:
+            self.buffers += _pieces(np.ascontiguousarray(value))
+            return value.shape, value.dtype
+        return None
+
+
+def _encode(message: Any) -> List[np.ndarray]:
+    envelope = io.BytesIO()
+    writer = _Writer(envelope)
+    writer.dump(message)
+    return [np.frombuffer(envelope.getbuffer(), np.uint8), *writer.buffers]
+
+
+def _pieces(array: np.ndarray) -> List[np.ndarray]:
+    flat = array.reshape(-1).view(np.uint8)
+    return [flat[start : start + _PIECE_BYTES] for start in range(0, flat.size, _PIECE_BYTES)]
+
+
+def _poll(ready: Callable[[], bool]) -> None:
+    """Wait without MPI's blocking calls, which burn a core however long the wait is."""
+    started = time.monotonic()
+    while not ready():
+        waited = time.monotonic() - started
+        if waited < _EAGER_SECONDS:
+            os.sched_yield()
+        else:
+            time.sleep(min(waited / 200, _LONGEST_NAP_SECONDS))

@@ -1,0 +1,57 @@
+"""Horovod's life cycle on one rank."""
+
+import atexit
+import os
+from typing import Any
+
+from din_parallel.errors import ToolkitError
+
+# Each round of collectives waits for the next cycle, which by default comes after 1 ms.
+_DEFAULTS = {
+    "HOROVOD_CYCLE_TIME": "0.1",
+    # Plans fuse their own tensors, and one rank may be slow for as long as it likes.
+    "HOROVOD_FUSION_THRESHOLD": "0",
+    "HOROVOD_STALL_CHECK_DISABLE": "1",
+    "HOROVOD_LOG_LEVEL": "fatal",
+}
+
+
+class Collectives:
+    """Starts Horovod when a step needs it. All ranks must start and stop it together."""
+
+    def __init__(self, comm: Any) -> None:
+        self._comm = comm
+        self._horovod: Any = None
+        self.running = False
+
+    def load(self) -> None:
+        """Register Horovod's ops with TensorFlow."""
+        if self._horovod is None:
+            try:
+                import horovod.tensorflow as horovod
+            except Exception as error:
+                raise ToolkitError(
+                    f"Horovod does not load ({error}). Run `din-parallel setup`."
+                ) from None
+            self._horovod = horovod
+
+    def start(self) -> None:
+        if self.running:
+            return
+        self.load()
+        added = {name: value for name, value in _DEFAULTS.items() if name not in os.environ}
+        os.environ.update(added)
+        try:
+            self._horovod.init(self._comm)
+        finally:
+            for name in added:
+                del os.environ[name]
+        # A forked child would hang in this handler, waiting for a thread that it does not have.
+        atexit.unregister(self._horovod.shutdown)
+        self.running = True
+
+    def stop(self) -> None:
+        """Free the core that an idle Horovod burns, and fail the collectives that others await."""
+        if self.running:
+            self.running = False
+            self._horovod.shutdown()

@@ -1,0 +1,100 @@
+"""Allocator, MPI and thread settings that make ranks share a machine well.
+
+Every setting is a default: one that the user made, in the environment or in a `ConfigProto`, wins.
+"""
+
+import contextlib
+import ctypes
+import os
+from typing import TYPE_CHECKING, Any, Callable, Iterator, List, Sequence, Set
+
+if TYPE_CHECKING:
+    from din_parallel.runtime.world import World
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+# One arena lets every thread reuse what another freed, but many threads would queue for it.
+_FEW_CORES = 4
+
+
+def before_mpi() -> None:
+    """Apply what must be in place before MPI starts its threads."""
+    # Otherwise Horovod's background thread spins inside Open MPI, on a third of a core.
+    os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+    # Every step frees and allocates the same large tensors. Handing them back to the kernel in
+    # between costs a page fault for each 4 kB.
+    _set_allocator(_M_MMAP_MAX, 0, "MMAP")
+    _set_allocator(_M_TRIM_THRESHOLD, -1, "TRIM")
+    if len(os.sched_getaffinity(0)) <= _FEW_CORES:
+        _set_allocator(_M_ARENA_MAX, 1, "ARENA")
+
+
+def _set_allocator(parameter: int, value: int, topic: str) -> None:
+    chosen = any(name.startswith(f"MALLOC_{topic}") for name in os.environ)
+    chosen |= f"malloc.{topic.lower()}" in os.environ.get("GLIBC_TUNABLES", "")
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and not chosen:
+        mallopt(parameter, value)
+
+
+def share_of_cores(cores: Sequence[int], position: int, ranks: int) -> Set[int]:
+    """The cores of the rank at `position`, among `ranks` that were all granted `cores`.
+
+    Shares are equal, since the slowest rank sets the pace.
+    """
+    each = len(cores) // ranks
+    return set(cores[position * each : (position + 1) * each] if each else cores)
+
+
+def _siblings_together(cores: Set[int]) -> List[int]:
+    """Order cores so that a share holds whole physical cores of one socket."""
+
+    def place(core: int) -> List[int]:
+        try:
+            numbers = []
+            for name in ("physical_package_id", "core_id"):
+                with open(f"/sys/devices/system/cpu/cpu{core}/topology/{name}") as file:
+                    numbers.append(int(file.read()))
+            return [*numbers, core]
+        except (OSError, ValueError):
+            return [0, core, core]
+
+    return sorted(cores, key=place)
+
+
+class Tuning:
+    """A rank's share of its host. Every rank must make one, at the same point."""
+
+    def __init__(self, world: "World", uses_gpu: bool) -> None:
+        self.before_session: List[Callable[[], None]] = []
+        self.uses_gpu = uses_gpu
+        granted = os.sched_getaffinity(0)
+        # A launcher that bound ranks to different cores has divided them already.
+        claim = (os.uname().nodename, granted)
+        claims = world.comm.allgather(claim) if world.comm is not None else [claim]
+        rivals = [rank for rank, other in enumerate(claims) if other == claim]
+        position = rivals.index(world.rank)
+        self.cores = share_of_cores(_siblings_together(granted), position, len(rivals))
+        self.threads = max(1, len(granted) // len(rivals))
+        self.oversubscribed = len(rivals) > len(granted)
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Keep this thread, and for good the threads that it starts, on this rank's cores.
+
+        The script's own threads stay free, and so its child processes get all the cores.
+        """
+        before = os.sched_getaffinity(0)
+        if not self.uses_gpu:
+            os.sched_setaffinity(0, self.cores & before or before)
+        try:
+            yield
+        finally:
+            os.sched_setaffinity(0, before)
+
+    def fill_in(self, config: Any) -> None:
+        """Size the thread pools that a `ConfigProto` leaves open."""
+        if not config.intra_op_parallelism_threads and "TF_NUM_INTRAOP_THREADS" not in os.environ:
+            config.intra_op_parallelism_threads = self.threads
+        if not config.inter_op_parallelism_threads and "TF_NUM_INTEROP_THREADS" not in os.environ:
+            # With one thread, a `py_func` that waits for another op would wait for ever.
+            config.inter_op_parallelism_threads = max(2, self.threads)

@@ -1,0 +1,74 @@
+"""Split mode on rank 0, from before the script starts until it has ended."""
+
+import os
+from typing import TYPE_CHECKING, Any, Optional, Set
+
+import wrapt
+
+from din_parallel.errors import Refusal, say
+from din_parallel.runtime.memory import peak_memory_bytes
+from din_parallel.runtime.tuning import Tuning
+from din_parallel.split.messages import WarmUp
+from din_parallel.split.report import Report
+
+if TYPE_CHECKING:
+    from din_parallel.runtime.world import World
+    from din_parallel.split.team import Team
+
+
+class Chief:
+    """What all of a script's sessions share: the workers, the report and the policy."""
+
+    def __init__(self, world: "World", tuning: Tuning, unsplittable: str = "refuse") -> None:
+        self.tuning = tuning
+        self.report = Report(world.size)
+        self.refusal: Optional[str] = None
+        self._unsplittable = unsplittable
+        self._warned: Set[str] = set()
+        self._process = os.getpid()
+        self._team: Optional[Team] = None
+        if world.size > 1:
+            from din_parallel.split import team
+
+            self._team = team.Team(world.comm, tuning)
+
+    @property
+    def team(self) -> Optional["Team"]:
+        """The workers. A forked child of the script has none."""
+        return self._team if os.getpid() == self._process else None
+
+    def install(self) -> None:
+        """Take over sessions as soon as the script imports TensorFlow."""
+        # TensorFlow 1.15 loads its modules under two names, and either may come first.
+        for package in ("tensorflow", "tensorflow_core"):
+            wrapt.register_post_import_hook(self._take_over, f"{package}.python.client.session")
+
+    def cannot_split(self, reason: str) -> None:
+        """Refuse a training step, or warn that it runs on rank 0 alone."""
+        if self._unsplittable == "single":
+            if reason not in self._warned:
+                self._warned.add(reason)
+                say(f"warning: a training step runs on rank 0 alone. {reason}")
+            return
+        self.refusal = (
+            f"a training step cannot be split. {reason}\n"
+            "  Or pass --unsplittable=single to run such steps on rank 0 alone: the same result, "
+            "with no speed-up."
+        )
+        raise Refusal(self.refusal)
+
+    def close(self) -> Report:
+        workers = self._team.take_turn(self._team.dismiss) if self._team else []
+        self.report.finish([peak_memory_bytes(), *workers])
+        return self.report
+
+    def _take_over(self, module: Any) -> None:
+        from din_parallel.compat import seam
+
+        if seam.install(module, self._open_session) and self.team:
+            self.team.post(WarmUp())
+
+    def _open_session(self, target: Any, graph: Any, config: Any) -> Any:
+        from din_parallel.split.session import SplitSession
+
+        return SplitSession(self, target, graph, config)

@@ -1,0 +1,61 @@
+"""What rank 0 tells the workers, and what they answer."""
+
+from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional
+
+if TYPE_CHECKING:
+    from din_parallel.graph.plan import Plan, Share
+    from din_parallel.split.variables import Parcel
+
+
+class LoadPlan(NamedTuple):
+    session: int
+    config: bytes
+    plan: "Plan"
+
+
+class StoreVariables(NamedTuple):
+    session: int
+    parcel: "Parcel"
+
+
+class Checksum(NamedTuple):
+    session: int
+    variables: List[str]
+
+
+class RunStep(NamedTuple):
+    session: int
+    plan: str
+    share: "Share"
+    feeds: Dict[str, Any]
+    probing: bool
+
+
+class CloseSession(NamedTuple):
+    session: int
+
+
+class WarmUp(NamedTuple):
+    """The script has imported TensorFlow, so the workers had better do so too."""
+
+
+class Rest(NamedTuple):
+    """Stop Horovod until a step needs it again."""
+
+
+class Exit(NamedTuple):
+    pass
+
+
+class Failure(NamedTuple):
+    """An exception, in a form that can travel."""
+
+    rank: int
+    # TensorFlow's status code, or None for any other exception.
+    code: Optional[int]
+    message: str
+
+
+class Reply(NamedTuple):
+    value: Any = None
+    failure: Optional[Failure] = None

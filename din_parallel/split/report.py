@@ -1,0 +1,95 @@
+"""What a run did, for the closing summary and for `--report`."""
+
+import contextlib
+import threading
+import time
+from typing import Any, Dict, Iterator, List
+
+FORMAT_VERSION = 1
+
+_ACTIVITIES = {
+    "compute": "computing",
+    "collectives": "in collectives",
+    "dealing": "dealing and collecting rows",
+    "variables": "copying variables",
+    "planning": "planning",
+    "single": "in runs on rank 0 alone",
+    "script": "in the script's own Python",
+}
+
+
+class Report:
+    """Counts steps, rows and rank 0's seconds. Any thread may add to it."""
+
+    def __init__(self, world_size: int) -> None:
+        self.world_size = world_size
+        self.train_steps = {"split": 0, "single": 0}
+        self.other_runs = {"split": 0, "single": 0}
+        self.rows_per_rank = [0] * world_size
+        self.variables_sent: Dict[str, int] = {}
+        self.drift_repairs = 0
+        self.peak_memory_bytes: List[int] = []
+        self._seconds = dict.fromkeys(_ACTIVITIES, 0.0)
+        self._started = time.monotonic()
+        self._lock = threading.Lock()
+
+    def count_single(self, training: bool, rows: int) -> None:
+        with self._lock:
+            (self.train_steps if training else self.other_runs)["single"] += 1
+            self.rows_per_rank[0] += rows if training else 0
+
+    def count_split(self, training: bool, rows: List[int]) -> None:
+        with self._lock:
+            (self.train_steps if training else self.other_runs)["split"] += 1
+            if training:
+                self.rows_per_rank = [sum(pair) for pair in zip(self.rows_per_rank, rows)]
+
+    def add_seconds(self, activity: str, seconds: float) -> None:
+        with self._lock:
+            self._seconds[activity] += seconds
+
+    @contextlib.contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.add_seconds(activity, time.monotonic() - started)
+
+    def finish(self, peak_memory_bytes: List[int]) -> None:
+        self.peak_memory_bytes = peak_memory_bytes
+        total = time.monotonic() - self._started
+        self._seconds["script"] = max(0.0, total - sum(self._seconds.values()))
+        self._seconds["total"] = total
+
+    def to_json(self) -> Dict[str, Any]:
+        return {
+            "version": FORMAT_VERSION,
+            "mode": "split",
+            "world_size": self.world_size,
+            "train_steps": self.train_steps,
+            "other_runs": self.other_runs,
+            "rows_per_rank": self.rows_per_rank,
+            "seconds": {name: round(value, 4) for name, value in self._seconds.items()},
+            "variable_bytes_sent": self.variables_sent,
+            "drift_repairs": self.drift_repairs,
+            "peak_memory_bytes": self.peak_memory_bytes,
+        }
+
+    def summary(self) -> str:
+        split, single = self.train_steps["split"], self.train_steps["single"]
+        if self.world_size == 1:
+            steps = f"{single} training steps ran on one rank; pass -np to split them"
+        else:
+            steps = (
+                f"{split} of {split + single} training steps and {self.other_runs['split']} other "
+                f"runs were split over {self.world_size} ranks; training rows by rank: "
+                + ", ".join(map(str, self.rows_per_rank))
+            )
+        spent = sorted(_ACTIVITIES, key=lambda name: -self._seconds[name])
+        parts = [
+            f"{self._seconds[name]:.1f} {_ACTIVITIES[name]}"
+            for name in spent
+            if self._seconds[name] >= 0.05
+        ]
+        return f"{steps}.\n  Of {self._seconds['total']:.1f} s: {', '.join(parts) or 'all idle'}."

@@ -1,0 +1,77 @@
+"""Split mode on the ranks that do not run the script."""
+
+import contextlib
+import traceback
+from typing import TYPE_CHECKING, Any, Dict, Optional
+
+from din_parallel.runtime.channel import Channel
+from din_parallel.runtime.collectives import Collectives
+from din_parallel.runtime.memory import peak_memory_bytes
+from din_parallel.runtime.tuning import Tuning
+from din_parallel.split import messages
+from din_parallel.split.messages import Failure, Reply
+
+if TYPE_CHECKING:
+    from din_parallel.runtime.world import World
+    from din_parallel.split.replica import Replica
+
+
+def serve(world: "World", tuning: Tuning) -> None:
+    """Do as rank 0 says, until its script has ended."""
+    channel = Channel(world.comm)
+    worker = _Worker(world, tuning)
+    with tuning.pinned():
+        while True:
+            message = channel.receive(0)
+            reply = worker.handle(message)
+            if reply is not None:
+                channel.send([(0, reply)])
+            if isinstance(message, messages.Exit):
+                return
+
+
+class _Worker:
+    def __init__(self, world: "World", tuning: Tuning) -> None:
+        self._rank = world.rank
+        self._tuning = tuning
+        self._collectives = Collectives(world.comm)
+        self._replicas: Dict[int, Replica] = {}
+
+    def handle(self, message: Any) -> Optional[Reply]:
+        if isinstance(message, messages.Rest):
+            self._collectives.stop()
+        elif isinstance(message, messages.CloseSession):
+            if message.session in self._replicas:
+                self._replicas.pop(message.session).close()
+        elif isinstance(message, messages.WarmUp):
+            # A fault will come up again, and be reported, if a plan needs Horovod.
+            with contextlib.suppress(Exception):
+                self._collectives.load()
+        else:
+            try:
+                return Reply(self._answer(message))
+            except Exception:
+                return Reply(failure=Failure(self._rank, None, traceback.format_exc()))
+        return None
+
+    def _answer(self, message: Any) -> Any:
+        if isinstance(message, messages.Exit):
+            return peak_memory_bytes()
+        if isinstance(message, messages.LoadPlan):
+            return self._load(message)
+        replica = self._replicas[message.session]
+        if isinstance(message, messages.StoreVariables):
+            return replica.variables.store(message.parcel)
+        if isinstance(message, messages.Checksum):
+            return replica.variables.checksums(message.variables)
+        return replica.run(message)
+
+    def _load(self, message: messages.LoadPlan) -> None:
+        from din_parallel.split.replica import Replica
+
+        self._collectives.load()
+        if message.session not in self._replicas:
+            self._replicas[message.session] = Replica.for_worker(
+                self._rank, self._tuning, self._collectives, message.config
+            )
+        self._replicas[message.session].load(message.plan)
