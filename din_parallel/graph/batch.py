@@ -1,0 +1,89 @@
+"""Which feeds are the batch."""
+
+from __future__ import annotations
+
+from typing import Iterator, Mapping, NamedTuple
+
+import numpy as np
+
+from din_parallel.graph.dims import BATCH, Dim
+from din_parallel.graph.subgraph import Subgraph
+
+Feeds = Mapping[str, np.ndarray]
+
+
+class Batch(NamedTuple):
+    """One reading of a run's feeds. Every reading gives the right result; some divide more work."""
+
+    # The feeds that are dealt out, and along which axis.
+    axes: dict[str, int]
+    # Scalar feeds that give the number of rows.
+    counts: tuple[str, ...]
+    # The number of rows, if the graph only works with that number.
+    baked_rows: int | None
+    ranks: dict[str, int]
+
+    @property
+    def size(self) -> Dim:
+        return BATCH if self.baked_rows is None else self.baked_rows
+
+    def rows(self, feeds: Feeds) -> int | None:
+        """The number of rows, or None if these feeds cannot be read in this way."""
+        if any(np.ndim(feeds[name]) != rank for name, rank in self.ranks.items()):
+            return None
+        sizes = {feeds[name].shape[axis] for name, axis in self.axes.items()}
+        sizes.update(int(feeds[name]) for name in self.counts)
+        if self.baked_rows is not None:
+            sizes.add(self.baked_rows)
+        return sizes.pop() if len(sizes) == 1 else None
+
+    def cut(self, feeds: Feeds, start: int, count: int) -> dict[str, np.ndarray]:
+        """Some rows of the feeds that are dealt out."""
+        return {
+            name: feeds[name][(slice(None),) * axis + (slice(start, start + count),)]
+            for name, axis in self.axes.items()
+        }
+
+    def head(self, feeds: Feeds, count: int) -> Feeds:
+        """The feeds that a batch of only the first rows would have."""
+        counts = {name: np.array(count, feeds[name].dtype) for name in self.counts}
+        return {**feeds, **self.cut(feeds, 0, count), **counts}
+
+
+def readings(subgraph: Subgraph, feeds: Feeds) -> Iterator[Batch]:
+    """The ways to read the feeds as a batch, the likeliest first."""
+    feeds = {name: value for name, value in feeds.items() if subgraph.consumers[name]}
+    ranks = {name: value.ndim for name, value in feeds.items()}
+
+    def is_open(name: str, axis: int) -> bool:
+        shape = subgraph.static_shape(name)
+        return shape is None or shape[axis] is None
+
+    def reading(rows: int, first_axis: int, baked: bool) -> Batch:
+        axes = {}
+        for name, value in feeds.items():
+            order = sorted(range(value.ndim), key=lambda axis: axis != first_axis)
+            fitting = [a for a in order if value.shape[a] == rows and (baked or is_open(name, a))]
+            if fitting:
+                axes[name] = fitting[0]
+        counts = tuple(
+            name
+            for name, value in feeds.items()
+            if not value.ndim and value.dtype.kind == "i" and value == rows
+        )
+        return Batch(axes, counts, rows if baked else None, ranks)
+
+    # Time-major feeds have their rows on axis 1.
+    candidates = {(v.shape[a], a) for v in feeds.values() for a in range(min(v.ndim, 2))}
+
+    def likelihood(candidate: tuple[int, int]) -> tuple[int, int, int]:
+        rows, axis = candidate
+        return sum(rows in value.shape for value in feeds.values()), -axis, rows
+
+    seen = []
+    for rows, axis in sorted(candidates, key=likelihood, reverse=True):
+        for baked in (False, True):
+            batch = reading(rows, axis, baked)
+            if batch.axes and rows > baked and batch not in seen:
+                seen.append(batch)
+                yield batch

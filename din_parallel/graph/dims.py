@@ -1,0 +1,116 @@
+"""Sizes that are not known until a step runs, as products of symbols."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Iterable, Mapping, Optional, Tuple, Union
+
+_BATCH = "batch"
+# What an estimate takes for a size that no feed shows.
+TYPICAL_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Product:
+    """A coefficient times powers of symbols. Equal products are equal numbers in every step."""
+
+    coefficient: Fraction
+    powers: tuple[tuple[str, int], ...]
+
+
+Dim = Union[int, Product]
+Shape = Tuple[Dim, ...]
+# While a shape is being worked out, None stands for a size that gets a symbol of its own.
+OpenShape = Tuple[Optional[Dim], ...]
+
+
+def symbol(name: str) -> Product:
+    return Product(Fraction(1), ((name, 1),))
+
+
+BATCH = symbol(_BATCH)
+
+
+def _as_product(dim: Dim) -> Product:
+    return dim if isinstance(dim, Product) else Product(Fraction(dim), ())
+
+
+def _simplified(coefficient: Fraction, powers: Mapping[str, int]) -> Dim:
+    kept = tuple(sorted(item for item in powers.items() if item[1]))
+    if not coefficient or (not kept and coefficient.denominator == 1):
+        return int(coefficient)
+    return Product(coefficient, kept)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    coefficient = Fraction(1)
+    powers: dict[str, int] = {}
+    for dim in map(_as_product, dims):
+        coefficient *= dim.coefficient
+        for name, power in dim.powers:
+            powers[name] = powers.get(name, 0) + power
+    return _simplified(coefficient, powers)
+
+
+def ratio(top: Dim, bottom: Dim) -> Dim | None:
+    """The exact quotient, which need not be an integer."""
+    if bottom == 0:
+        return None
+    divisor = _as_product(bottom)
+    inverse = Product(1 / divisor.coefficient, tuple((name, -n) for name, n in divisor.powers))
+    return product([top, inverse])
+
+
+def quotient(top: Dim, bottom: Dim) -> Dim | None:
+    """The quotient, if it is an integer whatever the symbols are."""
+    result = ratio(top, bottom)
+    if isinstance(result, Product) and (
+        result.coefficient.denominator != 1 or any(power < 0 for _, power in result.powers)
+    ):
+        return None
+    return result
+
+
+def may_divide(top: Dim, bottom: Dim) -> bool:
+    """Whether the quotient is an integer, or could be one for any batch size."""
+    result = ratio(top, bottom)
+    if isinstance(result, Product):
+        others = [name for name, _ in result.powers if name != _BATCH]
+        fits = bool(others) or result.coefficient.denominator == 1
+        return fits and dict(result.powers).get(_BATCH, 0) >= 0
+    return result is not None
+
+
+def total(dims: Iterable[Dim]) -> Dim | None:
+    """The sum, if it is a product."""
+    terms = [_as_product(dim) for dim in dims if dim != 0]
+    if any(term.powers != terms[0].powers for term in terms):
+        return None
+    powers = dict(terms[0].powers) if terms else {}
+    return _simplified(sum((term.coefficient for term in terms), Fraction(0)), powers)
+
+
+def has_batch(dim: Dim | None) -> bool:
+    return isinstance(dim, Product) and dict(dim.powers).get(_BATCH, 0) > 0
+
+
+def cannot_broadcast(dim: Dim) -> bool:
+    """Whether an axis of this size is sure not to be stretched to another size.
+
+    A batch of one row may be, but then rank 0 holds everything and any layout is right.
+    """
+    return has_batch(dim) or (dim != 1 if isinstance(dim, int) else dim.coefficient > 1)
+
+
+def most_telling(dims: Iterable[Dim]) -> Dim:
+    """Of several names for one size, the one that says most."""
+    return max(dims, key=lambda dim: (has_batch(dim), isinstance(dim, int)))
+
+
+def estimate(dim: Dim, known: Mapping[Product, int]) -> float:
+    value = _as_product(dim)
+    result = float(value.coefficient)
+    for name, power in value.powers:
+        result *= max(1, known.get(symbol(name), TYPICAL_SIZE)) ** power
+    return result

@@ -1,0 +1,126 @@
+"""What a run does besides computing its fetches, and whether workers could do it too."""
+
+from __future__ import annotations
+
+import re
+from typing import Iterable
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.graph import ops
+from din_parallel.graph.signatures import HEAVY
+from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable
+
+_PASSING = ops.FORWARDING | {"Merge"}
+_GRADIENT_SCOPE = re.compile(r"_grad(_\d+)?/|(^|/)gradient_tape/|/grad_ys_\d+")
+_OPTIMIZER = re.compile(r"(Resource)?(Sparse)?Apply[A-Z]")
+_UPDATE = re.compile(r"Resource|Assign\w*VariableOp")
+
+_FEED_IT = "Compute its result in a separate run, and pass it in through feed_dict."
+# The first pattern that matches the type of a stateful op says what is wrong with it.
+_OBSTACLES = [
+    ("PyFunc", "calls Python code, which only rank 0 has", _FEED_IT),
+    (
+        "Iterator|Queue|Reader|Dataset|Stage",
+        "reads input inside the graph",
+        "Fetch each batch in a separate run, and pass it in through feed_dict.",
+    ),
+    (
+        "Random|TruncatedNormal|Multinomial|Sampler",
+        "draws random numbers, and the ranks would not draw what one device does",
+        "Draw them with NumPy, and pass them in through feed_dict.",
+    ),
+    ("Table", "uses a lookup table, which only rank 0 has", _FEED_IT),
+    ("", "depends on state that only rank 0 has", _FEED_IT),
+]
+
+
+def storage(variable: tf.NodeDef) -> str:
+    """The name of a variable's memory, which several nodes may share."""
+    container, shared = (variable.attr.get(name) for name in ("container", "shared_name"))
+    place = container.s.decode() if container else ""
+    return f"{place}/{(shared and shared.s.decode()) or variable.name}"
+
+
+class Effects:
+    """Variables go by the names of their nodes."""
+
+    def __init__(self, subgraph: Subgraph) -> None:
+        self._subgraph = subgraph
+        self._written = {node.name: self._written_by(node) for node in subgraph}
+        self.writers = [node for node in subgraph if self._written[node.name]]
+        self.writes = self.written_by(self.writers)
+        self.reads = {
+            node.name for node in subgraph if node.op in ops.VARIABLES and self._is_read(node)
+        }
+        # An input pipeline may write these later, in runs that do not mention them.
+        self.captured = self.written_by(node for node in self.writers if "Dataset" in node.op)
+        self.heavy = any(node.op in HEAVY for node in subgraph)
+        self.trains = self._trains()
+
+    def written_by(self, nodes: Iterable[Node]) -> set[str]:
+        return {variable for node in nodes for variable in self._written[node.name]}
+
+    def require_portable(self) -> None:
+        """Raise if an op could behave differently on a worker than on rank 0."""
+        graph = self._subgraph.graph
+        # The op nearest the input is the one that a reader will recognise.
+        order = {op.name: position for position, op in enumerate(graph.get_operations())}
+        blocked = [(node, self._obstacle(node)) for node in self._subgraph]
+        found = [(node, obstacle) for node, obstacle in blocked if obstacle]
+        if found:
+            node, obstacle = min(found, key=lambda pair: (not pair[0].inputs, order[pair[0].name]))
+            raise Unsplittable(node.name, *obstacle)
+
+    def _obstacle(self, node: Node) -> tuple[str, str] | None:
+        definition = node.operation.op_def
+        is_function = node.op in self._subgraph.graph._functions
+        if is_function or any("func" in attr.type for attr in definition.attr):
+            if "Iterator" not in node.op:
+                return "calls a graph function", "Build that part from ordinary ops."
+        elif node.op not in ops.HOST_BOUND:
+            updates = self._written[node.name] and _UPDATE.match(node.op)
+            if not definition.is_stateful or node.op in ops.SELF_CONTAINED or updates:
+                return None
+        return next(rest for pattern, *rest in _OBSTACLES if re.search(pattern, node.op))  # type: ignore[return-value]
+
+    def _trains(self) -> bool:
+        if self.heavy and any(_OPTIMIZER.match(node.op) for node in self.writers):
+            return True
+        sources = self._subgraph.ancestry(node.name for node in self.writers)
+        return any(_GRADIENT_SCOPE.search(node.name) for node in sources)
+
+    def _is_read(self, variable: Node) -> bool:
+        tensor = variable.outputs[0]
+        return tensor in self._subgraph.fetches or any(
+            user.op not in ops.OVERWRITING or user.inputs[1] == tensor
+            for user in self._subgraph.consumers[tensor]
+        )
+
+    def _written_by(self, node: Node) -> set[str]:
+        """The variables that an op may write. When in doubt, all that it can reach."""
+        if node.kind in _PASSING or node.op in ops.VARIABLE_READERS:
+            return set()
+        takes_reference = any(argument.is_ref for argument in node.operation.op_def.input_arg)
+        found: set[str] = set()
+        seen: set[str] = set()
+        pending = [
+            tensor
+            for tensor in node.inputs
+            if self._is_handle(tensor) or (takes_reference and self._is_reference(tensor))
+        ]
+        while pending:
+            source = self._subgraph.producer(pending.pop())
+            if source is not None and source.name not in seen:
+                seen.add(source.name)
+                if source.op in ops.VARIABLES:
+                    found.add(source.name)
+                pending += [t for t in source.inputs if self._is_handle(t) or self._is_reference(t)]
+        return found
+
+    def _is_handle(self, tensor: str) -> bool:
+        return bool(self._subgraph.dtype(tensor) == tf.resource)
+
+    def _is_reference(self, tensor: str) -> bool:
+        dtype = self._subgraph.dtype(tensor)
+        return bool(dtype.as_datatype_enum != dtype.base_dtype.as_datatype_enum)

@@ -1,0 +1,140 @@
+"""The collectives of a plan: as few as possible, and in one order on every rank.
+
+Each round of collectives costs a Horovod cycle, so all sums that do not wait for one another
+travel as one tensor. Collectives are chained, since two ranks that failed with different ones
+outstanding would wait for each other for ever.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.graph.builder import Builder, Output
+from din_parallel.graph.flow import Guard
+from din_parallel.graph.local import Local
+
+_HOROVOD_SUM = 1
+_NATIVE = (tf.float32, tf.float64, tf.int32, tf.int64)
+
+
+class _Request(NamedTuple):
+    summed: bool
+    source: Output
+    # The name that the result has been promised under.
+    result: str
+    guard: Guard
+
+
+def _on_the_wire(dtype: tf.DType) -> tf.DType:
+    return dtype if dtype in _NATIVE else tf.float32 if dtype.is_floating else tf.int64
+
+
+class Exchange:
+    """Takes requests while a plan is written, and writes the collectives at the end."""
+
+    def __init__(self, builder: Builder, local: Local) -> None:
+        self._builder = builder
+        self._local = local
+        self._requests: list[_Request] = []
+        self._durations: list[Output] = []
+        # The node that runs once all collectives so far have run or been skipped.
+        self.last: str | None = None
+
+    def sum(self, term: Output, guard: Guard) -> Output:
+        return self._request(True, term, guard)
+
+    def join(self, part: Output, axis: int, rank: int, guard: Guard) -> Output:
+        """The ranks' parts, concatenated along `axis`."""
+        if axis == 0:
+            return self._request(False, self._local.real_rows(part), guard)
+        order = list(range(rank))
+        order[0], order[axis] = axis, 0
+        joined = self.join(self._builder.op("Transpose", part, order), 0, rank, guard)
+        return self._builder.op("Transpose", joined, order)
+
+    def reduce(self, term: Output, reduction: str, guard: Guard) -> Output:
+        if reduction == "Sum":
+            return self.sum(term, guard)
+        # TensorFlow's own op treats NaN and booleans as it would on one device; MPI's does not.
+        terms = self._request(False, self._builder.op("ExpandDims", term, 0), guard)
+        typed = {"T": None} if reduction in ("All", "Any") else {}
+        return self._builder.op(reduction, terms, 0, **typed)  # type: ignore[arg-type]
+
+    def finish(self) -> Output | None:
+        """Write the collectives. Returns the seconds that they take in a step."""
+        groups = defaultdict(list)
+        rounds = self._rounds()
+        for index, request in enumerate(self._requests):
+            wire = _on_the_wire(request.source.dtype).name
+            kind = (wire, sorted(request.guard)) if request.summed else index
+            groups[rounds[request.result], repr(kind)].append(request)
+        for key in sorted(groups, key=lambda key: key[0]):
+            if groups[key][0].summed:
+                self._allreduce(groups[key])
+            else:
+                self._allgather(groups[key][0])
+        if not self._durations:
+            return None
+        return self._builder.op("AddN", *self._durations, N=len(self._durations))
+
+    def _request(self, summed: bool, source: Output, guard: Guard) -> Output:
+        name = self._builder.fresh_name("exchanged")
+        self._requests.append(_Request(summed, source, name, guard))
+        return Output(f"{name}:0", source.dtype)
+
+    def _rounds(self) -> dict[str, int]:
+        """For each result: the longest chain of collectives that ends in it."""
+        followers = defaultdict(list)
+        for node in self._builder.graph_def.node:
+            for source in node.input:
+                followers[source.lstrip("^").partition(":")[0]].append(node.name)
+        rounds: dict[str, int] = defaultdict(int)
+        # A request is made after all those that it waits for.
+        for request in self._requests:
+            depth = rounds[request.source.node] + 1
+            pending = [request.result]
+            while pending:
+                name = pending.pop()
+                if rounds[name] < depth:
+                    rounds[name] = depth
+                    pending += followers[name]
+        return rounds
+
+    def _allreduce(self, requests: Sequence[_Request]) -> None:
+        build = self._builder
+        wire = _on_the_wire(requests[0].source.dtype)
+        flat = [build.op("Reshape", build.cast(r.source, wire), [-1]) for r in requests]
+        fused = build.zeros_unless(self._local.active, build.concat(flat))
+        total = self._collective("HorovodAllreduce", fused, requests[0], reduce_op=_HOROVOD_SUM)
+        sizes = build.pack(*(build.op("Size", part, returns=tf.int32) for part in flat))
+        parts = build.op("SplitV", total, sizes, 0, num_split=len(flat), Tlen=tf.int32)
+        for index, request in enumerate(requests):
+            part = build.cast(parts.sibling(index), request.source.dtype)
+            build.op("Reshape", part, build.shape(request.source), name=request.result)
+
+    def _allgather(self, request: _Request) -> None:
+        build = self._builder
+        part = build.cast(request.source, _on_the_wire(request.source.dtype))
+        joined = self._collective("HorovodAllgather", part, request)
+        build.op("Identity", build.cast(joined, request.source.dtype), name=request.result)
+
+    def _collective(self, op: str, x: Output, request: _Request, **attrs: int) -> Output:
+        build = self._builder
+        earlier = [self.last] if self.last else []
+        if request.guard:
+            result = build.op(op, x, after=earlier, **attrs)  # type: ignore[arg-type]
+            # Runs even when the branch is not taken.
+            self.last = build.node("ControlTrigger", [f"^{result.node}"]).name
+            return result
+        began = self._timestamp([x.node, *earlier])
+        result = build.op(op, x, after=[began.node], **attrs)  # type: ignore[arg-type]
+        self._durations.append(build.op("Sub", self._timestamp([result.node]), began))
+        self.last = result.node
+        return result
+
+    def _timestamp(self, after: Sequence[str]) -> Output:
+        node = self._builder.node("Timestamp", [f"^{name}" for name in after])
+        return Output(f"{node.name}:0", tf.float64)

@@ -1,0 +1,63 @@
+"""The ways in which the ranks together hold one tensor of the unsplit graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Optional, Tuple, Union
+
+from din_parallel.graph.dims import Dim
+
+# An axis is a sequence of blocks, of which each rank holds its own rows. An entry is
+# (how many blocks, their size); the size is None when it is the only entry.
+Order = Tuple[Tuple[Dim, Optional[Dim]], ...]
+# One block: the ranks' parts, one after the other, are the tensor.
+IN_SEQUENCE: Order = ((1, None),)
+# The tensor is the same all along the axis, so its parts fit any order.
+UNIFORM: Order = ()
+
+
+@dataclass(frozen=True)
+class Whole:
+    """Every rank has all of it."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Each rank has the part of one axis that belongs to its rows of the batch."""
+
+    axis: int
+    order: Order = IN_SEQUENCE
+    # The ops that brought about any other order. Running them whole undoes it.
+    origins: frozenset[str] = field(default=frozenset(), compare=False)
+
+    def on(self, axis: int) -> Rows:
+        return Rows(axis, self.order, self.origins)
+
+
+@dataclass(frozen=True)
+class Partial:
+    """Each rank has a term of the full shape. The op named by `reduction` combines them."""
+
+    reduction: str = "Sum"
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A shape, or one size, in which the marked elements count only this rank's rows."""
+
+    local: tuple[bool, ...]
+
+
+Layout = Union[Whole, Rows, Partial, Sizes]
+WHOLE = Whole()
+SUMMED = Partial()
+
+
+def serves_as(have: Layout, want: Layout) -> bool:
+    if isinstance(have, Rows) and isinstance(want, Rows) and have.order == UNIFORM:
+        return have.axis == want.axis
+    return have == want
+
+
+def sizes_at(position: int, length: int) -> Sizes:
+    return Sizes(tuple(index == position for index in range(length)))

@@ -1,0 +1,71 @@
+"""The conversions that a rank makes by itself, knowing only its share of the batch."""
+
+from __future__ import annotations
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.graph.builder import Builder, Output
+from din_parallel.graph.layouts import Sizes
+from din_parallel.graph.plan import Share
+
+
+class Local:
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._factors: dict[tuple[Sizes, bool], tuple[Output, Output]] = {}
+        count = len(Share._fields) + 1
+        self.input = builder.placeholder(tf.int64, [count])
+        fields = builder.op("Unpack", self.input, num=count)
+        self._start, self._count, self._total, *flags = map(fields.sibling, range(count))
+        # `speaks` is whether print ops print.
+        self.first, self.active, self.speaks = (builder.cast(flag, tf.bool) for flag in flags)
+
+    def own_rows(self, whole: Output, axis: int) -> Output:
+        build = self._builder
+        size = build.size_of_axis(whole, axis)
+        start = self._scaled(size, self._start, self._total)
+        stop = self._scaled(size, build.op("Add", self._start, self._count), self._total)
+        # An axis of size 1 is about to be broadcast, so every rank needs it.
+        return build.cut(whole, axis, start, build.op("Maximum", stop, build.op("Add", start, 1)))
+
+    def own_term(self, whole: Output) -> Output:
+        """Make a whole tensor count once in a sum over the ranks."""
+        return self._builder.zeros_unless(self.first, whole)
+
+    def own_sizes(self, sizes: Output, layout: Sizes, scalar: bool) -> Output:
+        return self._scaled(sizes, *self._counts(layout, scalar))
+
+    def whole_sizes(self, sizes: Output, layout: Sizes, scalar: bool) -> Output:
+        own, total = self._counts(layout, scalar)
+        return self._scaled(sizes, total, own)
+
+    def weighted(self, mean: Output, name: str) -> Output:
+        """Turn the mean of this rank's rows into its term of the batch's mean."""
+        build = self._builder
+        own, total = (build.cast(count, tf.float64) for count in (self._count, self._total))
+        weight = build.cast(build.op("RealDiv", own, total), mean.dtype)
+        return build.op("Mul", mean, weight, name=name)
+
+    def real_rows(self, x: Output) -> Output:
+        """`x`, or none of its first axis on a rank that only stands in."""
+        build = self._builder
+        stop = build.op("Mul", build.size_of_axis(x, 0), build.cast(self.active, tf.int32))
+        return build.cut(x, 0, 0, stop)
+
+    def _scaled(self, size: Output, times: Output, over: Output) -> Output:
+        build = self._builder
+        # The product of two row counts can pass 32 bits.
+        wide = build.op("Mul", build.cast(size, tf.int64), times)
+        return build.cast(build.op("FloorDiv", wide, over), size.dtype)
+
+    def _counts(self, layout: Sizes, scalar: bool) -> tuple[Output, Output]:
+        if scalar:
+            return self._count, self._total
+        if (layout, scalar) not in self._factors:
+            one = self._builder.constant(1, tf.int64)
+            own, total = (
+                self._builder.pack(*(count if local else one for local in layout.local))
+                for count in (self._count, self._total)
+            )
+            self._factors[layout, scalar] = own, total
+        return self._factors[layout, scalar]

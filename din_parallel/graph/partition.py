@@ -1,0 +1,224 @@
+"""Chooses a layout for every tensor, such that all the conversions between them can be made.
+
+Where one cannot, such as a sum over the ranks inside a loop, the op, loop or cell to blame is
+pinned: it runs whole, and the pass starts again.
+"""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.graph import ops, rules
+from din_parallel.graph.batch import Batch
+from din_parallel.graph.flow import Block, Flow
+from din_parallel.graph.layouts import (
+    IN_SEQUENCE,
+    SUMMED,
+    UNIFORM,
+    WHOLE,
+    Layout,
+    Partial,
+    Rows,
+    serves_as,
+)
+from din_parallel.graph.rules import Decision, Site, padded
+from din_parallel.graph.shapes import Shapes, forward_cell
+from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, producer_name
+
+_MOST_LOOP_PASSES = 12
+_CELL_USERS = {*ops.CELL_WRITERS, *ops.CELL_READERS, *ops.CELL_CONCATENATING}
+
+
+def can_travel(dtype: tf.DType) -> bool:
+    dtype = dtype.base_dtype
+    return dtype.is_floating or dtype.is_bool or (dtype.is_integer and dtype != tf.uint64)
+
+
+class Partition:
+    def __init__(self, subgraph: Subgraph, flow: Flow, shapes: Shapes, batch: Batch) -> None:
+        self.subgraph = subgraph
+        self.flow = flow
+        self.shapes = shapes
+        self.batch = batch
+        self._pinned: set[str] = set()
+        while True:
+            self._assign()
+            blamed = set(self._blame())
+            if not blamed:
+                return
+            if blamed <= self._pinned:
+                raise Unsplittable(
+                    min(blamed).partition(" ")[0],
+                    "needs rows from other ranks where they cannot be exchanged",
+                    "Move it out of the loop or branch.",
+                )
+            self._pinned |= blamed
+
+    def fetched_layout(self, tensor: str) -> Layout:
+        """Rows go straight to rank 0, which joins them."""
+        layout = self.layouts[tensor]
+        plain = isinstance(layout, Rows) and layout.order == IN_SEQUENCE
+        return layout if plain else WHOLE
+
+    def _assign(self) -> None:
+        axes = self.batch.axes
+        self.layouts: dict[str, Layout] = {
+            name: Rows(axes[name]) if name in axes else WHOLE for name in self.subgraph.feeds
+        }
+        self.decisions: dict[str, Decision] = {}
+        self.cells: dict[str, Layout] = {}
+        self._loop_variables: dict[str, Layout] = {}
+        self._unsettled: set[str] = set()
+        for block in self.flow.blocks:
+            if block.loop is None:
+                self._decide(block.nodes[0], None)
+            else:
+                self._assign_loop(block)
+
+    def _assign_loop(self, block: Block) -> None:
+        """Start each loop variable as it enters, and widen it to what the body makes of it."""
+        cells_before = dict(self.cells)
+        for _ in range(_MOST_LOOP_PASSES):
+            self.cells = dict(cells_before)
+            for node in block.nodes:
+                self._decide(node, block.loop)
+            merges = [node for node in block.nodes if node.name in self.flow.back_edges]
+            widened = [self._widen(merge) for merge in merges]
+            if not any(widened):
+                return
+        self._unsettled.add(f"{block.loop} (loop)")
+
+    def _widen(self, merge: Node) -> bool:
+        step = self.subgraph.nodes[producer_name(self.flow.back_edges[merge.name])].inputs[0]
+        tensors = [merge.outputs[0], step]
+        current = self.layouts[tensors[0]]
+        shapes = [self.shapes[tensor] for tensor in (*self.flow.forward_inputs(merge), step)]
+        wanted = rules.common_layout([self.layouts[tensor] for tensor in tensors], shapes)
+        if wanted == current or self._loop_variables.get(merge.name) == WHOLE:
+            return False
+        self._loop_variables[merge.name] = wanted
+        return True
+
+    def _decide(self, node: Node, loop: str | None) -> None:
+        pinned = node.name in self._pinned or f"{loop} (loop)" in self._pinned
+        if node.op in _CELL_USERS:
+            decision = self._through_cell(node, pinned)
+        elif pinned:
+            decision = padded(node)
+        else:
+            decision = self._on_loop_variable(node) or rules.decide(self._site(node, loop))
+        self.decisions[node.name] = decision
+        for tensor, layout in zip(node.outputs, decision.outputs):
+            if tensor not in self.subgraph.feeds:
+                self.layouts[tensor] = layout
+
+    def _site(self, node: Node, loop: str | None) -> Site:
+        def is_sole_user(tensor: str) -> bool:
+            users = [user for user in self.subgraph.consumers[tensor] if user.op not in ops.MEASURING]
+            return len(users) == 1 and tensor not in self.subgraph.fetches
+
+        return Site(
+            node,
+            self.shapes.signatures[node.name],
+            self.shapes.inputs(node),
+            [self.shapes[tensor] for tensor in node.outputs],
+            [self.layouts[tensor] for tensor in node.inputs],
+            self.batch.size,
+            loop is not None,
+            [is_sole_user(tensor) for tensor in node.inputs],
+        )
+
+    def _on_loop_variable(self, node: Node) -> Decision | None:
+        """A loop variable is converted before it enters, and before it goes round."""
+        if node.name in self.flow.back_edges:
+            layout = self.layouts[self.flow.forward_inputs(node)[0]]
+            return padded(node, [layout] * len(node.inputs), [layout])
+        if node.kind not in ("Enter", "NextIteration"):
+            return None
+        users = self.subgraph.consumers[node.outputs[0]]
+        merge = next((user for user in users if user.name in self.flow.back_edges), None)
+        if merge is None:
+            return None
+        if node.kind == "NextIteration":
+            layout = self.layouts[merge.outputs[0]]
+        else:
+            layout = self.layouts[node.inputs[0]]
+            layout = layout if isinstance(layout, Rows) or layout == SUMMED else WHOLE
+            layout = self._loop_variables.get(merge.name, layout)
+        return Decision([layout], [layout])
+
+    def _through_cell(self, node: Node, pinned: bool) -> Decision:
+        """The first op to use a stack or TensorArray sets the layout of its elements."""
+        cell = self.shapes[node.inputs[0]].cell
+        if cell is None:
+            raise Unsplittable(
+                node.name,
+                "uses a TensorArray that is chosen while the step runs",
+                "Choose between its results instead.",
+            )
+        key = f"{forward_cell(cell)} (cell)"
+        index = ops.CELL_WRITERS.get(node.op)
+        stacked = node.op in ops.CELL_STACKING
+        offered = WHOLE if index is None or pinned else self.layouts[node.inputs[index]]
+        if key in self._pinned:
+            self.cells[cell] = WHOLE
+        layout = self.cells.setdefault(cell, self._storable(node, cell, offered))
+        uneven = index is not None and isinstance(layout, Rows) and offered == WHOLE
+        if uneven and not self._fits_cell(node.inputs[index or 0], cell, layout, stacked):
+            self._unsettled.add(key)
+        if layout != WHOLE and (pinned or node.op in ops.CELL_CONCATENATING):
+            self._unsettled.add(key)
+        if stacked and isinstance(layout, Rows):
+            layout = layout.on(layout.axis + 1)
+        if index is None:
+            return padded(node, outputs=[layout] if node.op in ops.CELL_READERS else [])
+        return padded(node, [*[WHOLE] * index, layout], [layout] * (node.op == "StackPushV2"))
+
+    def _storable(self, node: Node, cell: str, offered: Layout) -> Layout:
+        if node.op == "StackPushV2":
+            return offered
+        if cell != forward_cell(cell):
+            # Elements that get no gradient are read as zeros shaped like the forward ones.
+            forward = self.cells.get(forward_cell(cell))
+            return forward if isinstance(forward, Rows) else SUMMED if offered == SUMMED else WHOLE
+        if isinstance(offered, Rows):
+            axis = offered.axis - (node.op in ops.CELL_STACKING)
+            if axis >= 0:
+                return Rows(axis) if offered.order == UNIFORM else offered.on(axis)
+        return SUMMED if offered == SUMMED else WHOLE
+
+    def _fits_cell(self, tensor: str, cell: str, layout: Layout, stacked: bool) -> bool:
+        """Whether a whole tensor is as long as the cell's other elements."""
+        assert isinstance(layout, Rows)
+        shape, element = self.shapes[tensor].shape, self.shapes.content(cell).shape
+        return bool(shape and element and shape[layout.axis + stacked] == element[layout.axis])
+
+    def _blame(self) -> Iterator[str]:
+        yield from self._unsettled
+        for node in self.subgraph:
+            for tensor, want in zip(node.inputs, self.decisions[node.name].inputs):
+                yield from self._hindrances(tensor, want)
+        for tensor in self.subgraph.fetches:
+            yield from self._hindrances(tensor, self.fetched_layout(tensor))
+
+    def _hindrances(self, tensor: str, want: Layout) -> Iterator[str]:
+        """What to pin, if the tensor cannot be converted. All conversions go by way of whole."""
+        have = self.layouts[tensor]
+        if serves_as(have, want):
+            return
+        if isinstance(want, Rows) and want.order != IN_SEQUENCE:
+            yield from want.origins
+        producer = self.subgraph.producer(tensor)
+        if producer is None or not isinstance(have, (Rows, Partial)):
+            return
+        frame = self.flow.frame(tensor)
+        if isinstance(have, Rows) and have.order != IN_SEQUENCE:
+            yield from have.origins
+        elif frame:
+            # Ranks could go round a loop in different orders, so no collective may sit in one.
+            from_outside = producer.kind == "Enter" and producer.attr("is_constant")
+            yield producer.name if from_outside else f"{frame[0]} (loop)"
+        elif not can_travel(self.subgraph.dtype(tensor)):
+            yield producer.name

@@ -1,0 +1,49 @@
+"""Finds the plan that divides the most of a run."""
+
+from __future__ import annotations
+
+import itertools
+
+from din_parallel.graph.batch import Batch, Feeds, readings
+from din_parallel.graph.cost import divided_share
+from din_parallel.graph.effects import Effects
+from din_parallel.graph.flow import Flow
+from din_parallel.graph.partition import Partition
+from din_parallel.graph.plan import Plan
+from din_parallel.graph.rewrite import rewrite
+from din_parallel.graph.shapes import Shapes
+from din_parallel.graph.subgraph import Subgraph, Unsplittable
+
+_MOST_READINGS = 6
+_GOOD_SHARE = 0.9
+# A plan for one batch size is made again for each other size, so it must be clearly better.
+_WORTH_CHANGING = 0.1
+
+
+def make_plan(name: str, subgraph: Subgraph, effects: Effects, feeds: Feeds) -> Plan:
+    """A plan for feeds like these. Raises `Unsplittable`."""
+    effects.require_portable()
+    flow = Flow(subgraph)
+    best, best_share = None, 0.0
+    for batch in itertools.islice(readings(subgraph, feeds), _MOST_READINGS):
+        partition = Partition(subgraph, flow, Shapes(subgraph, flow, batch, feeds), batch)
+        share = divided_share(partition)
+        if share > best_share + (_WORTH_CHANGING if best else 0.0):
+            best, best_share = partition, share
+        if best_share >= _GOOD_SHARE:
+            break
+    if best is None:
+        raise Unsplittable(
+            (effects.writers or list(subgraph))[0].name,
+            "depends on no batch of rows that could be divided among the ranks",
+            "Pass the examples in through feed_dict, with one row for each.",
+        )
+    return rewrite(name, best, effects)
+
+
+def make_whole_plan(name: str, subgraph: Subgraph, feeds: Feeds) -> Plan:
+    """A plan that one rank runs by itself."""
+    flow = Flow(subgraph)
+    batch = Batch({}, (), None, {})
+    partition = Partition(subgraph, flow, Shapes(subgraph, flow, batch, feeds), batch)
+    return rewrite(name, partition, Effects(subgraph))

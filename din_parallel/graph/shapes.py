@@ -1,0 +1,210 @@
+"""Works out every tensor's shape in the unsplit graph, in terms of the batch size."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from din_parallel.graph import dims, ops, values
+from din_parallel.graph.batch import Batch, Feeds
+from din_parallel.graph.dims import Dim, OpenShape, Product, Shape
+from din_parallel.graph.flow import Block, Flow
+from din_parallel.graph.signatures import Signature, signature_of
+from din_parallel.graph.subgraph import Node, Subgraph
+from din_parallel.graph.values import Info
+
+_INDEX_TYPES = (tf.int32, tf.int64)
+_UNKNOWN = Info(None)
+_GRADIENT_OF = " gradient "
+
+
+def forward_cell(cell: str) -> str:
+    """The TensorArray that `cell` holds gradients for, or else `cell`."""
+    return cell.partition(_GRADIENT_OF)[0]
+
+
+class Shapes:
+    def __init__(self, subgraph: Subgraph, flow: Flow, batch: Batch, feeds: Feeds) -> None:
+        self.signatures: dict[str, Signature | None] = {}
+        self._subgraph = subgraph
+        self._flow = flow
+        self._infos: dict[str, Info] = {}
+        # What each writer puts into a cell, and the lengths of TensorArrays.
+        self._contents: dict[str, dict[str, Info]] = {}
+        self._lengths: dict[str, Info] = {}
+        # The sizes of the feeds at hand. Good for estimates only, since the next may differ.
+        self._examples: dict[Product, int] = {dims.BATCH: batch.rows(feeds) or 1}
+        for name in subgraph.feeds:
+            self._read_feed(name, feeds[name], batch)
+        for block in flow.blocks:
+            self._infer_block(block)
+
+    def __getitem__(self, tensor: str) -> Info:
+        return self._infos[tensor]
+
+    def inputs(self, node: Node) -> list[Info]:
+        infos = [self._infos.get(tensor, _UNKNOWN) for tensor in node.inputs]
+        if node.op == "ResourceGather":
+            infos[0] = self.content(infos[0].cell)
+        return infos
+
+    def content(self, cell: str | None) -> Info:
+        """A variable's value, or one element of a stack or TensorArray."""
+        if cell is None:
+            return _UNKNOWN
+        written = self._contents.get(forward_cell(cell), {})
+        content = _join(cell, list(written.values())) if written else _UNKNOWN
+        return content if cell == forward_cell(cell) else Info(content.shape)
+
+    def estimate(self, sizes: Sequence[Dim]) -> float:
+        return dims.estimate(dims.product(sizes), self._examples)
+
+    def _read_feed(self, name: str, value: np.ndarray, batch: Batch) -> None:
+        if name not in batch.ranks:
+            self._infos[name] = _UNKNOWN
+            return
+        shape = [batch.size if batch.axes.get(name) == a else None for a in range(value.ndim)]
+        elements = (batch.size,) if name in batch.counts else None
+        self._record(name, Info(tuple(shape), elements))  # type: ignore[arg-type]
+        for size, example in zip(self._infos[name].shape or (), value.shape):
+            if isinstance(size, Product):
+                self._examples[size] = example
+
+    def _infer_block(self, block: Block) -> None:
+        if block.loop is None:
+            self._infer(block.nodes[0])
+            return
+        # A pass only ever turns sizes into symbols of their own, so this ends.
+        tensors = [tensor for node in block.nodes for tensor in node.outputs]
+        before = None
+        while before != [self._infos.get(tensor) for tensor in tensors]:
+            before = [self._infos.get(tensor) for tensor in tensors]
+            for node in block.nodes:
+                self._infer(node)
+
+    def _infer(self, node: Node) -> None:
+        inputs = self.inputs(node)
+        signature = self.signatures[node.name] = signature_of(node, inputs)
+        outputs = self._special(node, inputs) or self._computed(node, inputs)
+        if not outputs and signature:
+            outputs = [Info(shape) for shape in signature.output_shapes(inputs)]  # type: ignore[arg-type]
+        for index, tensor in enumerate(node.outputs):
+            if tensor not in self._subgraph.feeds:
+                self._record(tensor, outputs[index] if index < len(outputs) else _UNKNOWN)
+
+    def _computed(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
+        if node.outputs and self._subgraph.dtype(node.outputs[0]) in _INDEX_TYPES:
+            return [Info(a.shape, tuple(a.flat)) for a in values.evaluate(node, inputs) or ()]
+        return []
+
+    def _special(self, node: Node, inputs: Sequence[Info]) -> list[Any]:
+        """The outputs of the ops that neither a signature nor a value describes."""
+        if node.kind in ops.FORWARDING or node.op == "EnsureShape":
+            return [inputs[0]] * len(node.outputs)
+        if node.kind == "Merge":
+            # With its own earlier result, so that what a loop has made unknown stays so.
+            known = [self._infos[t] for t in (*node.inputs, node.outputs[0]) if t in self._infos]
+            return [_join(node.outputs[0], known)]
+        if node.op == "Reshape" and inputs[0].value is None:
+            return [Info(_reshaped(inputs[0].shape, inputs[1].value))]  # type: ignore[arg-type]
+        if node.op == "Range" and inputs[0].value == (0,) and inputs[2].value == (1,):
+            return self._computed(node, inputs) or [Info(inputs[1].value)]
+        if node.op == "BroadcastGradientArgs":
+            return [
+                Info(None, unbroadcasts_to=shape.value if self._only_unbroadcasts(axes) else None)
+                for shape, axes in zip(inputs, node.outputs)
+            ]
+        return self._through_cell(node, inputs)
+
+    def _only_unbroadcasts(self, axes: str) -> bool:
+        """Whether these axes go only to sums that are reshaped at once."""
+        consumers = self._subgraph.consumers
+        return all(
+            total.op == "Sum"
+            and total.outputs[0] not in self._subgraph.fetches
+            and all(user.op == "Reshape" for user in consumers[total.outputs[0]])
+            for total in consumers[axes]
+        )
+
+    def _through_cell(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
+        if node.op in ("StackV2", "TensorArrayV3", "VarHandleOp"):
+            if node.op == "VarHandleOp":
+                declared = tf.TensorShape(node.attr("shape"))
+                if declared.is_fully_defined():
+                    self._contents[node.name] = {node.name: Info(tuple(declared.as_list()))}
+            elif node.op == "TensorArrayV3" and not node.attr("dynamic_size"):
+                self._lengths[node.name] = inputs[0]
+            return [Info(None, cell=node.name)]
+        cell = inputs[0].cell if inputs else None
+        if cell is None:
+            return []
+        if node.op == "TensorArrayGradV3":
+            return [Info(None, cell=f"{cell}{_GRADIENT_OF}{node.attr('source')}")]
+        if node.op == "TensorArraySizeV3":
+            return [self._lengths.get(forward_cell(cell), _UNKNOWN)]
+        if node.op in ops.CELL_WRITERS:
+            stored = inputs[ops.CELL_WRITERS[node.op]]
+            if node.op in ops.CELL_STACKING:
+                stored = Info(stored.shape and stored.shape[1:])
+            self._contents.setdefault(cell, {})[node.name] = stored
+            return [stored] if node.op == "StackPushV2" else []
+        if node.op in ops.CELL_CONCATENATING:
+            self._contents.setdefault(cell, {})[node.name] = _UNKNOWN
+        elif node.op == "TensorArrayGatherV3":
+            element, count = self.content(cell).shape, inputs[1].shape
+            return [Info(count + element)] if element is not None and count else []
+        elif node.op == "StackPopV2":
+            return [self.content(cell)]
+        elif node.op == "TensorArrayReadV3":
+            return [Info(self.content(cell).shape)]
+        return []
+
+    def _record(self, tensor: str, info: Info) -> None:
+        shape = _completed(tensor, info.shape, self._subgraph.static_shape(tensor))
+        value = None
+        if shape is not None and self._subgraph.dtype(tensor).base_dtype in _INDEX_TYPES:
+            count = dims.product(shape)
+            if isinstance(count, int) and 0 <= count <= values.MOST_ELEMENTS:
+                value = _named(f"{tensor} element", info.value or (None,) * count)
+        self._infos[tensor] = info._replace(shape=shape, value=value)
+
+
+def _named(owner: str, sizes: OpenShape) -> Shape:
+    return tuple(dims.symbol(f"{owner} {i}") if s is None else s for i, s in enumerate(sizes))
+
+
+def _completed(tensor: str, ours: OpenShape | None, static: Sequence | None) -> Shape | None:
+    """Add what TensorFlow knows of a shape, and name the sizes that neither side knows."""
+    if ours is None or static is None or len(ours) != len(static):
+        known = static if ours is None else ours
+        return None if known is None else _named(tensor, tuple(known))
+    return _named(
+        tensor, tuple(a if b is None or dims.has_batch(a) else b for a, b in zip(ours, static))
+    )
+
+
+def _join(owner: str, infos: Sequence[Info]) -> Info:
+    """What is known of a tensor that may be any of several."""
+
+    def common(name: str, options: Sequence[Shape | None]) -> Shape | None:
+        known = [option for option in options if option is not None]
+        if len(known) < len(options) or len(set(map(len, known))) > 1:
+            return None
+        return _named(name, tuple(s[0] if len(set(s)) == 1 else None for s in zip(*known)))
+
+    cells = {info.cell for info in infos}
+    return Info(
+        common(owner, [info.shape for info in infos]),
+        common(f"{owner} element", [info.value for info in infos]),
+        cells.pop() if len(cells) == 1 else None,
+    )
+
+
+def _reshaped(shape: Shape | None, wanted: Shape | None) -> OpenShape | None:
+    if wanted is None or -1 not in wanted:
+        return wanted
+    others = dims.product(size for size in wanted if size != -1)
+    rest = None if shape is None else dims.ratio(dims.product(shape), others)
+    return tuple(rest if size == -1 else size for size in wanted)

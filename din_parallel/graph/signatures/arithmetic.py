@@ -1,0 +1,126 @@
+"""Elementwise ops, reductions and matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from din_parallel.graph import dims, ops
+from din_parallel.graph.dims import Shape
+from din_parallel.graph.signatures.signature import (
+    Rules,
+    Signature,
+    all_but,
+    broadcast,
+    labels,
+    rank,
+)
+from din_parallel.graph.subgraph import Node
+from din_parallel.graph.values import Info, Unknown, constants, shape_of, value_of
+
+
+def _elementwise(node: Node, *inputs: Info) -> Signature:
+    operands, result = broadcast([shape_of(info) for info in inputs])
+    return Signature(operands, [result], broadcasts=True)
+
+
+def _select(node: Node, condition: Info, chosen: Info, other: Info) -> Signature:
+    axes = labels(rank(chosen))
+    return Signature([axes[: rank(condition)], axes, axes], [axes])
+
+
+def _reduce(node: Node, x: Info, along: Info) -> Signature:
+    if along.unbroadcasts_to is not None:
+        return _unbroadcast(shape_of(x), along.unbroadcasts_to)
+    axes = labels(rank(x))
+    reduced = {axes[axis] for axis in constants(along)}
+    result = [1 if axis in reduced else axis for axis in axes]
+    if not node.attr("keep_dims"):
+        result = [axis for axis in result if axis != 1]
+    # The mean of integers is rounded, and a rank's stand-in row would spoil a product.
+    whole = node.op == "Prod" or (node.op == "Mean" and not node.attr("T").is_floating)
+    return Signature([axes], [result], reduction=None if whole else node.op)
+
+
+def _unbroadcast(shape: Shape, target: Shape) -> Signature:
+    """The sum that takes a gradient back to its operand's shape, over axes found at run time."""
+    if len(target) > len(shape):
+        raise Unknown
+    axes: list[Any] = labels(len(shape))
+    result = list(axes)
+    for axis, size in enumerate((1,) * (len(shape) - len(target)) + target):
+        if size == 1:
+            result[axis] = 1
+        elif size != shape[axis] and not dims.cannot_broadcast(size):
+            axes[axis], result[axis] = None, size
+    # Otherwise the rank of the result would depend on which sizes happen to be 1.
+    return Signature([axes], [result], reduction="Sum", attrs={"keep_dims": True})
+
+
+def _arg_extreme(node: Node, x: Info, along: Info) -> Signature:
+    (axis,) = constants(along)
+    axes = all_but(x, [axis])
+    return Signature([axes], [[label for label in axes if isinstance(label, str)]])
+
+
+def _cumulative(node: Node, x: Info, along: Info) -> Signature:
+    axes = all_but(x, constants(along))
+    return Signature([axes], [axes])
+
+
+def _segment_sum(node: Node, data: Info, ids: Info, count: Info) -> Signature:
+    axes = labels(rank(data))
+    result = [value_of(count)[0], *axes[rank(ids) :]]
+    return Signature([axes, axes[: rank(ids)]], [result], reduction="Sum")
+
+
+def _matmul(node: Node, a: Info, b: Info) -> Signature:
+    (left, right), result = broadcast([shape_of(a)[:-2], shape_of(b)[:-2]])
+    flip_a = node.attr("transpose_a") or node.attr("adj_x")
+    flip_b = node.attr("transpose_b") or node.attr("adj_y")
+    longer = max(shape_of(a), shape_of(b), key=len)
+    return Signature(
+        [[*left, *("ki" if flip_a else "ik")], [*right, *("jk" if flip_b else "kj")]],
+        [[*result, "i", "j"]],
+        reduction="Sum",
+        broadcasts=len(longer) > 2,
+        work=[*longer[:-2], *shape_of(a)[-2:], shape_of(b)[-2 if flip_b else -1]],
+    )
+
+
+def _einsum(node: Node, *inputs: Info) -> Signature:
+    left, _, right = node.attr("equation").partition("->")
+    terms = left.split(",")
+    spare = max(rank(info) - len(term.replace("...", "")) for term, info in zip(terms, inputs))
+
+    def spelled(term: str, count: int | None = None) -> list[str]:
+        before, dots, after = term.partition("...")
+        axes = [*before, *(labels(spare) if dots else ()), *after]
+        # Neither a diagonal nor a broadcast of the unnamed axes.
+        if len(set(axes)) < len(axes) or count not in (None, len(axes)):
+            raise Unknown
+        return axes
+
+    operands = [
+        [1 if size == 1 and len(axis) > 1 else axis for axis, size in zip(axes, shape_of(info))]
+        for axes, info in ((spelled(term, rank(info)), info) for term, info in zip(terms, inputs))
+    ]
+    signature = Signature(operands, [spelled(right)], reduction="Sum", broadcasts=True)
+    signature.work = [size or 1 for size in signature.label_sizes(inputs).values()]
+    return signature
+
+
+PRODUCTS: Rules = {
+    **dict.fromkeys(["BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "MatMul"], _matmul),
+    "Einsum": _einsum,
+}
+
+RULES: Rules = {
+    **dict.fromkeys(ops.ELEMENTWISE, _elementwise),
+    **dict.fromkeys(["All", "Any", "Max", "Mean", "Min", "Prod", "Sum"], _reduce),
+    **dict.fromkeys(["ArgMax", "ArgMin"], _arg_extreme),
+    **dict.fromkeys(["Cumprod", "Cumsum"], _cumulative),
+    **PRODUCTS,
+    "L2Loss": lambda node, x: Signature([labels(rank(x))], [[]], reduction="Sum"),
+    "Select": _select,
+    "UnsortedSegmentSum": _segment_sum,
+}

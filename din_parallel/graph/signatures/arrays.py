@@ -1,0 +1,229 @@
+"""Ops that make, cut and rearrange tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from din_parallel.graph import dims
+from din_parallel.graph.dims import Shape
+from din_parallel.graph.signatures.signature import (
+    Axes,
+    Rules,
+    Signature,
+    aligned,
+    all_but,
+    labels,
+    rank,
+)
+from din_parallel.graph.subgraph import Node
+from din_parallel.graph.values import Info, Unknown, constants, shape_of, slice_spec, value_of
+
+
+def _inserted(axes: Axes, position: int, size: Any) -> Axes:
+    position %= len(axes) + 1
+    return [*axes[:position], size, *axes[position:]]
+
+
+def _replaced(axes: Axes, position: int, size: Any) -> Axes:
+    result = list(axes)
+    result[position] = size
+    return result
+
+
+def _expand_dims(node: Node, x: Info, axis: Info) -> Signature:
+    axes = labels(rank(x))
+    return Signature([axes], [_inserted(axes, constants(axis)[0], 1)])
+
+
+def _squeeze(node: Node, x: Info) -> Signature:
+    # With no axes named, a rank that holds one row would lose that axis too.
+    if not node.attr("squeeze_dims"):
+        raise Unknown
+    axes = all_but(x, node.attr("squeeze_dims"))
+    return Signature([axes], [[axis for axis in axes if isinstance(axis, str)]])
+
+
+def _transpose(node: Node, x: Info, order: Info) -> Signature:
+    axes = labels(rank(x))
+    return Signature([axes], [[axes[axis] for axis in constants(order)]])
+
+
+def _pack(node: Node, *inputs: Info) -> Signature:
+    axes = labels(rank(inputs[0]))
+    return Signature([axes] * len(inputs), [_inserted(axes, node.attr("axis"), len(inputs))])
+
+
+def _unpack(node: Node, x: Info) -> Signature:
+    axes = all_but(x, [node.attr("axis")])
+    return Signature([axes], [[axis for axis in axes if isinstance(axis, str)]] * len(node.outputs))
+
+
+def _concat(node: Node, *inputs: Info) -> Signature:
+    *parts, along = inputs
+    (axis,) = constants(along)
+    size = dims.total(shape_of(part)[axis] for part in parts)
+    operands = [all_but(part, [axis]) for part in parts]
+    return Signature(operands, [_replaced(operands[0], axis, size)])
+
+
+def _split(node: Node, along: Info, x: Info) -> Signature:
+    (axis,) = constants(along)
+    axes = all_but(x, [axis])
+    size = dims.ratio(shape_of(x)[axis], len(node.outputs))
+    return Signature([(), axes], [_replaced(axes, axis, size)] * len(node.outputs))
+
+
+def _split_unevenly(node: Node, x: Info, sizes: Info, along: Info) -> Signature:
+    (axis,) = constants(along)
+    axes = all_but(x, [axis])
+    parts = [_replaced(axes, axis, None if size == -1 else size) for size in value_of(sizes)]
+    return Signature([axes], parts)
+
+
+def _slice(node: Node, x: Info, begin: Info, size: Info) -> Signature:
+    axes: list[Any] = labels(rank(x))
+    result, sizes = list(axes), list(axes)
+    for axis, (full, start, length) in enumerate(zip(shape_of(x), value_of(begin), value_of(size))):
+        if start != 0 or length not in (-1, full):
+            axes[axis] = sizes[axis] = None
+            result[axis] = None if length == -1 else length
+        elif length == -1:
+            sizes[axis] = None
+    return Signature([axes], [result], sizes={2: sizes})
+
+
+def _sliced_axes(shape: Shape, spec: list[Any]) -> tuple[Axes, Axes]:
+    """The axes of a tensor, and of its strided slice."""
+    spec = spec if ... in spec else [*spec, ...]
+    at = spec.index(...)
+    taken = sum(item is not None for item in spec) - 1
+    spec = spec[:at] + [slice(None, None, 1)] * (len(shape) - taken) + spec[at + 1 :]
+    axes: list[Any] = []
+    result: list[Any] = []
+    for item in spec:
+        if item is None:
+            result.append(1)
+        elif item in (slice(None, None, 1), slice(0, None, 1)):
+            axes.append(f"a{len(axes)}")
+            result.append(axes[-1])
+        else:
+            if isinstance(item, slice):
+                result.append(shape[len(axes)] if item == slice(None, None, -1) else None)
+            axes.append(shape[len(axes)])
+    return axes, result
+
+
+def _strided_slice(node: Node, x: Info, *bounds: Info) -> Signature:
+    axes, result = _sliced_axes(shape_of(x), slice_spec(node, *bounds))
+    return Signature([axes], [result])
+
+
+def _strided_slice_grad(node: Node, shape: Info, *rest: Info) -> Signature:
+    axes, sliced = _sliced_axes(value_of(shape), slice_spec(node, *rest[:3]))
+    return Signature([(), (), (), (), sliced], [axes], sizes={0: axes})
+
+
+def _pad(node: Node, x: Info, paddings: Info, *filler: Info) -> Signature:
+    margins = list(zip(value_of(paddings)[::2], value_of(paddings)[1::2]))
+    padded = [axis for axis, margin in enumerate(margins) if margin != (0, 0)]
+    axes = all_but(x, padded)
+    result = list(axes)
+    for axis in padded:
+        result[axis] = dims.total([shape_of(x)[axis], *margins[axis]])
+    return Signature([axes], [result])
+
+
+def _reverse(node: Node, x: Info, along: Info) -> Signature:
+    axes = all_but(x, constants(along))
+    return Signature([axes], [axes])
+
+
+def _reverse_sequence(node: Node, x: Info, lengths: Info) -> Signature:
+    axes = all_but(x, [node.attr("seq_dim")])
+    return Signature([axes, [axes[node.attr("batch_dim")]]], [axes])
+
+
+def _tile(node: Node, x: Info, multiples: Info) -> Signature:
+    axes: list[Any] = labels(rank(x))
+    result, sizes = list(axes), list(axes)
+    for axis, (size, times) in enumerate(zip(shape_of(x), value_of(multiples))):
+        if times == 1:
+            sizes[axis] = None
+        elif size == 1:
+            axes[axis] = None
+        else:
+            axes[axis] = sizes[axis] = None
+            result[axis] = dims.product([size, times])
+    return Signature([axes], [result], sizes={1: sizes})
+
+
+def _fill(node: Node, shape: Info, value: Info) -> Signature:
+    axes = labels(len(value_of(shape)))
+    return Signature([], [axes], sizes={0: axes})
+
+
+def _broadcast_to(node: Node, x: Info, shape: Info) -> Signature:
+    axes = labels(len(value_of(shape)))
+    return Signature([aligned(shape_of(x), axes)], [axes], sizes={1: axes}, broadcasts=True)
+
+
+def _gather(node: Node, table: Info, indices: Info, along: Info | None = None) -> Signature:
+    axis = constants(along)[0] % rank(table) if along else node.attr("batch_dims", 0)
+    shared = node.attr("batch_dims", 0)
+    if shared < 0:
+        raise Unknown
+    axes = all_but(table, [axis])
+    own = labels(rank(indices) - shared, "i")
+    return Signature([axes, [*axes[:shared], *own]], [[*axes[:axis], *own, *axes[axis + 1 :]]])
+
+
+def _gather_nd(node: Node, table: Info, indices: Info) -> Signature:
+    depth = shape_of(indices)[-1]
+    if not isinstance(depth, int):
+        raise Unknown
+    axes = all_but(table, range(depth))
+    own = labels(rank(indices) - 1, "i")
+    return Signature([axes, [*own, depth]], [[*own, *axes[depth:]]])
+
+
+def _one_hot(node: Node, indices: Info, depth: Info, *levels: Info) -> Signature:
+    axes = labels(rank(indices))
+    return Signature([axes], [_inserted(axes, node.attr("axis"), value_of(depth)[0])])
+
+
+def _band_part(node: Node, x: Info, *bounds: Info) -> Signature:
+    axes = all_but(x, [-2, -1])
+    return Signature([axes], [axes])
+
+
+def _identity_n(node: Node, *inputs: Info) -> Signature:
+    axes = [["n", *shape_of(info)[1:]][: rank(info)] for info in inputs]
+    if len({shape_of(info)[:1] for info in inputs}) > 1:
+        raise Unknown
+    return Signature(axes, axes)
+
+
+RULES: Rules = {
+    **dict.fromkeys(["Gather", "GatherV2", "ResourceGather"], _gather),
+    **dict.fromkeys(["MirrorPad", "Pad", "PadV2"], _pad),
+    "BroadcastTo": _broadcast_to,
+    "ConcatV2": _concat,
+    "ExpandDims": _expand_dims,
+    "Fill": _fill,
+    "GatherNd": _gather_nd,
+    "IdentityN": _identity_n,
+    "MatrixBandPart": _band_part,
+    "OneHot": _one_hot,
+    "Pack": _pack,
+    "ReverseSequence": _reverse_sequence,
+    "ReverseV2": _reverse,
+    "Slice": _slice,
+    "Split": _split,
+    "SplitV": _split_unevenly,
+    "Squeeze": _squeeze,
+    "StridedSlice": _strided_slice,
+    "StridedSliceGrad": _strided_slice_grad,
+    "Tile": _tile,
+    "Transpose": _transpose,
+    "Unpack": _unpack,
+}

@@ -1,0 +1,111 @@
+"""The ops that one `Session.run` executes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any, Collection, Iterable, Iterator, Sequence
+
+import tensorflow.compat.v1 as tf
+
+
+class Unsplittable(Exception):
+    """Why a run cannot be split. `node` names the op to blame."""
+
+    def __init__(self, node: str, problem: str, advice: str) -> None:
+        super().__init__(node, problem, advice)
+        self.node = node
+        self.problem = problem
+        self.advice = advice
+
+
+class Node:
+    """A read-only view of an operation. Tensors go by their names."""
+
+    def __init__(self, operation: tf.Operation) -> None:
+        self.operation = operation
+        self.name: str = operation.name
+        self.op: str = operation.type
+        self.inputs: list[str] = [tensor.name for tensor in operation.inputs]
+        self.controls: list[str] = [control.name for control in operation.control_inputs]
+        self.outputs: list[str] = [tensor.name for tensor in operation.outputs]
+
+    @property
+    def kind(self) -> str:
+        """The op's type, taking `RefSwitch` for `Switch` and so on."""
+        return self.op[3:] if self.op.startswith("Ref") else self.op
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        try:
+            value = self.operation.get_attr(name)
+        except ValueError:
+            return default
+        return value.decode() if isinstance(value, bytes) else value
+
+
+def producer_name(tensor: str) -> str:
+    return tensor.rpartition(":")[0]
+
+
+class Subgraph:
+    """Everything that the fetches and targets need, short of what is fed."""
+
+    def __init__(
+        self,
+        graph: tf.Graph,
+        fetches: Sequence[str],
+        targets: Sequence[str],
+        feeds: Collection[str],
+    ) -> None:
+        self.graph = graph
+        self.fetches = list(fetches)
+        self.feeds = frozenset(feeds)
+        self.targets = [name for name in targets if not self._is_fed_placeholder(name)]
+        self.nodes: dict[str, Node] = {}
+        self.consumers: dict[str, list[Node]] = defaultdict(list)
+        pending = [*self.producers(self.fetches), *self.targets]
+        while pending:
+            name = pending.pop()
+            if name in self.nodes:
+                continue
+            node = self.nodes[name] = Node(graph.get_operation_by_name(name))
+            node.controls = [c for c in node.controls if not self._is_fed_placeholder(c)]
+            for tensor in node.inputs:
+                self.consumers[tensor].append(node)
+            pending += self.predecessors(node)
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self.nodes.values())
+
+    def producer(self, tensor: str) -> Node | None:
+        return None if tensor in self.feeds else self.nodes[producer_name(tensor)]
+
+    def producers(self, tensors: Iterable[str]) -> list[str]:
+        return [producer_name(tensor) for tensor in tensors if tensor not in self.feeds]
+
+    def predecessors(self, node: Node) -> list[str]:
+        return self.producers(node.inputs) + node.controls
+
+    def ancestry(self, names: Iterable[str]) -> list[Node]:
+        """The named nodes and all that they need."""
+        found: dict[str, Node] = {}
+        pending = list(names)
+        while pending:
+            name = pending.pop()
+            if name not in found:
+                found[name] = self.nodes[name]
+                pending += self.predecessors(found[name])
+        return list(found.values())
+
+    def dtype(self, tensor: str) -> tf.DType:
+        return self.graph.get_tensor_by_name(tensor).dtype
+
+    def static_shape(self, tensor: str) -> list[int | None] | None:
+        shape = self.graph.get_tensor_by_name(tensor).shape
+        return None if shape.ndims is None else shape.as_list()
+
+    def _is_fed_placeholder(self, name: str) -> bool:
+        # Any other op runs for its control edges even when its output is fed.
+        return (
+            f"{name}:0" in self.feeds
+            and self.graph.get_operation_by_name(name).type == "Placeholder"
+        )
