@@ -5,7 +5,7 @@ is patched while TensorFlow is still being imported, so this file must not impor
 """
 
 import functools
-from typing import Any, Callable, ContextManager, Dict, List, Optional, Sequence
+from typing import Any, Callable, ContextManager, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from din_parallel.errors import ToolkitError
 
@@ -16,6 +16,19 @@ _REPLACED = (
     "_make_callable_from_options",
 )
 _STAND_IN = "_din_parallel"
+
+
+class Run(NamedTuple):
+    """One call of a session. Tensors and ops go by their names."""
+
+    fetches: Tuple[str, ...]
+    targets: Tuple[str, ...]
+    feeds: Dict[str, Any]
+    # Makes the call as the script wrote it.
+    unsplit: Callable[[], List[Any]]
+    # The C buffers of its `RunOptions` and `RunMetadata`.
+    options: Any = None
+    metadata: Any = None
 
 
 class StandIn:
@@ -35,21 +48,20 @@ class StandIn:
         """Copy the script's new ops into the private graph."""
         raise NotImplementedError
 
-    def run(
-        self,
-        fetches: Sequence[str],
-        targets: Sequence[str],
-        feeds: Dict[str, Any],
-        unsplit: Callable[[], List[Any]],
-    ) -> List[Any]:
+    def run(self, run: Run) -> List[Any]:
         raise NotImplementedError
 
-    def run_partially(self, fetches: Sequence[str], targets: Sequence[str]) -> None:
-        """Called before each stage of a `partial_run`."""
+    def run_partially(self, fetches: Sequence[str], unsplit: Callable[[], Any]) -> Any:
+        """One stage of a `partial_run`."""
         raise NotImplementedError
 
     def close(self) -> None:
         raise NotImplementedError
+
+
+def exempt(graph: Any) -> None:
+    """Leave the sessions of this graph as TensorFlow wrote them."""
+    setattr(graph, _STAND_IN, True)
 
 
 def original(session: Any, method: str) -> Callable[..., Any]:
@@ -133,18 +145,21 @@ def install(module: Any, open_stand_in: Callable[[Any, Any, Any], StandIn]) -> b
     ) -> List[Any]:
         # The C API looks tensors up by name, so those of the script's graph serve as they are.
         return stand_in.run(
-            [tensor_name(output) for output in fetches],
-            [c_api.TF_OperationName(operation) for operation in targets],
-            {tensor_name(output): value for output, value in feeds.items()},
-            as_written,
+            Run(
+                tuple(tensor_name(output) for output in fetches),
+                tuple(c_api.TF_OperationName(operation) for operation in targets),
+                {tensor_name(output): value for output, value in feeds.items()},
+                as_written,
+                options,
+                metadata,
+            )
         )
 
     @replaces("_call_tf_sessionprun")
     def run_partially(
         stand_in: StandIn, as_written: Callable[[], Any], handle: Any, feeds: Any, fetches: Any
     ) -> Any:
-        stand_in.run_partially([tensor_name(output) for output in fetches], [])
-        return as_written()
+        return stand_in.run_partially([tensor_name(output) for output in fetches], as_written)
 
     @replaces("_make_callable_from_options")
     def make_callable(stand_in: StandIn, as_written: Callable[[], Any], options: Any) -> Any:
@@ -163,10 +178,10 @@ class _Callable:
         self._stand_in = stand_in
         self._unsplit = unsplit
         self._feeds = [tensor_name(name) for name in options.feed]
-        self._fetches = [tensor_name(name) for name in options.fetch]
-        self._targets = [name.partition(":")[0] for name in options.target]
+        self._fetches = tuple(tensor_name(name) for name in options.fetch)
+        self._targets = tuple(name.partition(":")[0] for name in options.target)
 
     def __call__(self, *values: Any, run_metadata: Optional[Any] = None) -> List[Any]:
         unsplit = functools.partial(self._unsplit, *values, run_metadata=run_metadata)
         feeds = dict(zip(self._feeds, values))
-        return self._stand_in.run(self._fetches, self._targets, feeds, unsplit)
+        return self._stand_in.run(Run(self._fetches, self._targets, feeds, unsplit))

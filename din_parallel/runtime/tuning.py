@@ -4,6 +4,7 @@ Every setting is a default: one that the user made, in the environment or in a `
 """
 
 import contextlib
+import copy
 import ctypes
 import os
 from typing import TYPE_CHECKING, Any, Callable, Iterator, List, Sequence, Set
@@ -91,10 +92,14 @@ class Tuning:
         finally:
             os.sched_setaffinity(0, before)
 
-    def fill_in(self, config: Any) -> None:
-        """Size the thread pools that a `ConfigProto` leaves open."""
+    def session_config(self, wished: Any) -> Any:
+        """Get ready for a session. Returns its `ConfigProto`, with the thread pools sized."""
+        for prepare in self.before_session:
+            prepare()
+        config = copy.deepcopy(wished)
         if not config.intra_op_parallelism_threads and "TF_NUM_INTRAOP_THREADS" not in os.environ:
             config.intra_op_parallelism_threads = self.threads
         if not config.inter_op_parallelism_threads and "TF_NUM_INTEROP_THREADS" not in os.environ:
             # With one thread, a `py_func` that waits for another op would wait for ever.
             config.inter_op_parallelism_threads = max(2, self.threads)
+        return config

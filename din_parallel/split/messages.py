@@ -15,7 +15,7 @@ class LoadPlan(NamedTuple):
 
 class StoreVariables(NamedTuple):
     session: int
-    parcel: "Parcel"
+    parcels: List["Parcel"]
 
 
 class Checksum(NamedTuple):
@@ -28,7 +28,7 @@ class RunStep(NamedTuple):
     plan: str
     share: "Share"
     feeds: Dict[str, Any]
-    probing: bool
+    trial: bool
 
 
 class CloseSession(NamedTuple):

@@ -49,21 +49,23 @@ class _Worker:
                 self._collectives.load()
         else:
             try:
-                return Reply(self._answer(message))
+                return self._answer(message)
             except Exception:
                 return Reply(failure=Failure(self._rank, None, traceback.format_exc()))
         return None
 
-    def _answer(self, message: Any) -> Any:
+    def _answer(self, message: Any) -> Reply:
         if isinstance(message, messages.Exit):
-            return peak_memory_bytes()
+            return Reply(peak_memory_bytes())
         if isinstance(message, messages.LoadPlan):
-            return self._load(message)
+            self._load(message)
+            return Reply()
         replica = self._replicas[message.session]
         if isinstance(message, messages.StoreVariables):
-            return replica.variables.store(message.parcel)
+            replica.variables.store(message.parcels)
+            return Reply()
         if isinstance(message, messages.Checksum):
-            return replica.variables.checksums(message.variables)
+            return Reply(replica.variables.checksums(message.variables))
         return replica.run(message)
 
     def _load(self, message: messages.LoadPlan) -> None:
@@ -71,7 +73,7 @@ class _Worker:
 
         self._collectives.load()
         if message.session not in self._replicas:
-            self._replicas[message.session] = Replica.for_worker(
+            self._replicas[message.session] = Replica.on_worker(
                 self._rank, self._tuning, self._collectives, message.config
             )
         self._replicas[message.session].load(message.plan)

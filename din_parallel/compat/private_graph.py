@@ -1,0 +1,101 @@
+"""A graph that grows by GraphDefs, and is run by the names of its tensors.
+
+It uses TensorFlow's C API, because `tf.import_graph_def` cannot add to loops or connect to reference
+variables that are already there, and makes a Python object for every op.
+"""
+
+import contextlib
+import threading
+from typing import Any, Dict, Iterator, List, Sequence, Set
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.client import session as session_module
+from tensorflow.python.framework import c_api_util
+
+from din_parallel.compat import seam
+
+_c = session_module.tf_session
+
+
+class PrivateGraph:
+    def __init__(self) -> None:
+        self.graph = tf.Graph()
+        seam.exempt(self.graph)
+        self._names: Set[str] = set()
+        self._functions: Set[str] = set()
+        self._outputs: Dict[str, Any] = {}
+        self._lock = threading.Lock()
+
+    def add(self, graph_def: tf.GraphDef) -> None:
+        """Add the nodes that are new. They may use those that are not."""
+        with self._lock:
+            new = tf.GraphDef(versions=graph_def.versions)
+            new.node.extend(node for node in graph_def.node if node.name not in self._names)
+            library = graph_def.library
+            functions = {function.signature.name for function in library.function}
+            if functions - self._functions:
+                new.library.CopyFrom(library)
+            elif not new.node:
+                return
+            self._import(new)
+            self._names.update(node.name for node in new.node)
+            self._functions |= functions
+
+    def run(
+        self,
+        session: Any,
+        fetches: Sequence[str],
+        targets: Sequence[str],
+        feeds: Dict[str, Any],
+        options: Any = None,
+        metadata: Any = None,
+    ) -> List[Any]:
+        """`options` and `metadata` are C buffers."""
+        seam.original(session, "_extend_graph")()
+        values: List[Any] = seam.original(session, "_call_tf_sessionrun")(
+            options,
+            {self._output(name): value for name, value in feeds.items()},
+            [self._output(name) for name in fetches],
+            [self._operation(name) for name in targets],
+            metadata,
+        )
+        return values
+
+    def _import(self, graph_def: tf.GraphDef) -> None:
+        scoped = c_api_util.ScopedTFImportGraphDefOptions()
+        options = scoped.options
+        _c.TF_ImportGraphDefOptionsSetValidateColocationConstraints(options, False)
+        if hasattr(_c, "TF_ImportGraphDefOptionsSetPropagateDeviceSpec"):
+            _c.TF_ImportGraphDefOptionsSetPropagateDeviceSpec(options, True)
+        for source in {source for node in graph_def.node for source in node.input}:
+            name, _, index = source.lstrip("^").partition(":")
+            if name not in self._names:
+                continue
+            if source.startswith("^"):
+                operation = self._operation(name)
+                _c.TF_ImportGraphDefOptionsRemapControlDependency(options, name, operation)
+            else:
+                output = self._output(f"{name}:{index or 0}")
+                _c.TF_ImportGraphDefOptionsAddInputMapping(options, name, int(index or 0), output)
+        with c_api_util.tf_buffer(graph_def.SerializeToString()) as buffer, self._open() as graph:
+            results = _c.TF_GraphImportGraphDefWithResults(graph, buffer, options)
+        _c.TF_DeleteImportGraphDefResults(results)
+
+    def _operation(self, name: str) -> Any:
+        with self._open() as graph:
+            return _c.TF_GraphOperationByName(graph, name)
+
+    def _output(self, tensor: str) -> Any:
+        if tensor not in self._outputs:
+            name, _, index = tensor.rpartition(":")
+            self._outputs[tensor] = c_api_util.tf_output(self._operation(name), int(index))
+        return self._outputs[tensor]
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Any]:
+        handle = self.graph._c_graph
+        if hasattr(handle, "get"):
+            with handle.get() as graph:
+                yield graph
+        else:
+            yield handle

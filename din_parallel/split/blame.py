@@ -1,0 +1,32 @@
+"""Says which op stands in the way of splitting, and which line of the script made it."""
+
+import linecache
+import os
+import sysconfig
+from typing import Any, Optional
+
+import tensorflow.compat.v1 as tf
+
+import din_parallel
+from din_parallel.graph.subgraph import Unsplittable
+
+_TOOLKIT = os.path.dirname(din_parallel.__file__) + os.sep
+_PYTHON = sysconfig.get_paths()["stdlib"] + os.sep
+
+
+def explain(obstacle: Unsplittable, graph: tf.Graph) -> str:
+    operation = graph.get_operation_by_name(obstacle.node)
+    lines = [f"The {operation.type} op '{operation.name}' {obstacle.problem}."]
+    frame = _script_frame(operation)
+    if frame:
+        path, number = frame[0], frame[1]
+        lines.append(f"It was made at {path}:{number}: {linecache.getline(path, number).strip()}")
+    return "\n  ".join([*lines, obstacle.advice])
+
+
+def _script_frame(operation: tf.Operation) -> Optional[Any]:
+    """The innermost frame outside libraries, or else outside TensorFlow."""
+    frames = [f for f in operation.traceback or () if not f[0].startswith((_TOOLKIT, "<"))]
+    own = [f for f in frames if "-packages" not in f[0] and not f[0].startswith(_PYTHON)]
+    installed = [f for f in frames if "-packages" in f[0] and "-packages/tensorflow" not in f[0]]
+    return (own or installed or [None])[-1]

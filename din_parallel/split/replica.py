@@ -1,0 +1,84 @@
+"""One rank's part in one of the script's sessions."""
+
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.compat.private_graph import PrivateGraph
+from din_parallel.graph.plan import Plan
+from din_parallel.runtime.collectives import Collectives
+from din_parallel.runtime.tuning import Tuning
+from din_parallel.split.messages import Failure, Reply, RunStep
+from din_parallel.split.variables import Variables
+
+
+class Computed(NamedTuple):
+    # One for each fetch. A worker gives None for those that rank 0 has whole.
+    values: List[Any]
+    seconds_in_collectives: float
+
+
+class Replica:
+    def __init__(
+        self, rank: int, graph: PrivateGraph, session: Any, collectives: Collectives
+    ) -> None:
+        self.variables = Variables(self.evaluate)
+        self._rank = rank
+        self._graph = graph
+        self._session = session
+        self._collectives = collectives
+        self._plans: Dict[str, Plan] = {}
+
+    @classmethod
+    def on_worker(
+        cls, rank: int, tuning: Tuning, collectives: Collectives, wished: bytes
+    ) -> "Replica":
+        graph = PrivateGraph()
+        config = tuning.session_config(tf.ConfigProto.FromString(wished))
+        return cls(rank, graph, tf.Session(graph=graph.graph, config=config), collectives)
+
+    def load(self, plan: Plan) -> None:
+        variables = tf.GraphDef.FromString(plan.variables)
+        self._graph.add(variables)
+        self._graph.add(self.variables.access_ops(variables, f"{plan.name}_variables"))
+        self._graph.add(tf.GraphDef.FromString(plan.graph_def))
+        self._plans[plan.name] = plan._replace(graph_def=b"", variables=b"")
+
+    def run(self, step: RunStep, options: Any = None, metadata: Any = None) -> Reply:
+        plan = self._plans[step.plan]
+        if plan.has_collectives:
+            self._collectives.start()
+        try:
+            return Reply(self._compute(plan, step, options, metadata))
+        except BaseException as error:
+            # This releases the ranks that wait for this one in a collective.
+            self._collectives.stop()
+            if not isinstance(error, tf.errors.OpError):
+                raise
+            return Reply(failure=Failure(self._rank, int(error.error_code), error.message))
+
+    def evaluate(
+        self, fetches: Sequence[str], targets: Sequence[str], feeds: Dict[str, Any]
+    ) -> List[Any]:
+        return self._graph.run(self._session, fetches, targets, feeds)
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _compute(self, plan: Plan, step: RunStep, options: Any, metadata: Any) -> Computed:
+        program = plan.trial if step.trial else plan.step
+        leads = self._rank == 0
+        wanted = {fetch.tensor for fetch in program.fetches if leads or fetch.axis is not None}
+        # A fetch may be an update, which every rank must make.
+        others = {f.tensor.partition(":")[0] for f in program.fetches if f.tensor not in wanted}
+        others -= {name.partition(":")[0] for name in step.feeds}
+        stopwatch: Optional[str] = plan.stopwatch if leads else None
+        fetches = sorted(wanted | {stopwatch} if stopwatch else wanted)
+        feeds = {**step.feeds, **plan.describe(step.share, speaks=leads and not step.trial)}
+        targets = [*program.targets, *sorted(others)]
+        values = self._graph.run(self._session, fetches, targets, feeds, options, metadata)
+        found = dict(zip(fetches, values))
+        return Computed(
+            [found.get(fetch.tensor) for fetch in program.fetches],
+            float(found.get(stopwatch or "", 0.0)),
+        )

@@ -1,0 +1,110 @@
+"""Stands behind one of the script's sessions, and decides where each of its runs executes."""
+
+import itertools
+import threading
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, List, Optional, Sequence
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from din_parallel.compat.private_graph import PrivateGraph
+from din_parallel.compat.seam import Run, StandIn
+from din_parallel.graph.subgraph import Unsplittable
+from din_parallel.split.blame import explain
+from din_parallel.split.route import Route
+from din_parallel.split.splitter import NotSplit, Splitter
+
+if TYPE_CHECKING:
+    from din_parallel.split.chief import Chief
+
+_numbers = itertools.count()
+
+
+class SplitSession(StandIn):
+    def __init__(self, chief: "Chief", target: Any, graph: tf.Graph, config: Any) -> None:
+        self._chief = chief
+        self._graph = graph
+        self._is_remote = bool(target)
+        self._wished_config = config.SerializeToString()
+        self._private = PrivateGraph()
+        self._copied_version = 0
+        self._copying = threading.Lock()
+        self._routes: Dict[Any, Route] = {}
+        self._splitter: Optional[Splitter] = None
+        self.private_graph = self._private.graph if chief.team else graph
+        self.config = chief.tuning.session_config(config)
+
+    def opening(self) -> ContextManager[None]:
+        # TensorFlow starts its thread pools with the first session.
+        return self._chief.tuning.pinned()
+
+    def opened(self, session: Any) -> None:
+        team = self._chief.team
+        if team:
+            self._splitter = Splitter(
+                next(_numbers), team, self._private, session, self._wished_config, self._chief.report
+            )
+
+    def catch_up(self) -> None:
+        if self._splitter and self._copied_version != self._graph.version:
+            with self._copying:
+                version = self._graph.version
+                self._private.add(self._graph.as_graph_def())
+                self._copied_version = version
+
+    def run(self, run: Run) -> List[Any]:
+        key = (run.fetches, run.targets, frozenset(run.feeds))
+        if key not in self._routes:
+            self._routes[key] = Route(self._graph, *key)
+        route = self._routes[key]
+        if self._splitter and self._chief.team and route.worth_splitting:
+            if self._is_remote:
+                self._cannot_split(route, "runs on a TensorFlow server", "Open a local Session.")
+            else:
+                try:
+                    return self._splitter.run(route, run)
+                except NotSplit as reason:
+                    if reason.obstacle:
+                        self._give_up(route, reason.obstacle)
+        return self._run_alone(route, run.unsplit, _likely_rows(run.feeds))
+
+    def run_partially(self, fetches: Sequence[str], unsplit: Callable[[], Any]) -> Any:
+        # A stage also runs whichever of the targets it can, and these are not known here.
+        everything = Route(self._graph, [], [op.name for op in self._graph.get_operations()], [])
+        route = Route(self._graph, fetches, [], [])
+        if self._splitter and self._chief.team:
+            self._cannot_split(route, "is run by partial_run", "Use Session.run.")
+            self._splitter.mirror.distrust(everything.writes)
+        return self._run_alone(route, unsplit, 0)
+
+    def close(self) -> None:
+        if self._splitter and self._chief.team:
+            self._splitter.close()
+
+    def _cannot_split(self, route: Route, problem: str, advice: str) -> None:
+        if route.effects.trains:
+            self._give_up(route, Unsplittable(route.effects.writers[0].name, problem, advice))
+
+    def _give_up(self, route: Route, obstacle: Unsplittable) -> None:
+        if route.effects.trains:
+            self._chief.cannot_split(explain(obstacle, self._graph))
+
+    def _run_alone(self, route: Route, unsplit: Callable[[], Any], rows: int) -> Any:
+        mirror = self._splitter.mirror if self._splitter else None
+        if mirror:
+            mirror.distrust(route.storages[name] for name in route.effects.captured)
+            mirror.written(route.writes)
+        try:
+            with self._chief.report.timing("single"):
+                values = unsplit()
+        finally:
+            # A split step in another thread may have sent them in the meantime.
+            if mirror:
+                mirror.written(route.writes)
+        self._chief.report.count_single(route.effects.trains, rows)
+        return values
+
+
+def _likely_rows(feeds: Dict[str, Any]) -> int:
+    lengths = [len(value) for value in feeds.values() if np.ndim(value)]
+    return max(lengths, key=lambda length: (lengths.count(length), length), default=0)

@@ -1,0 +1,87 @@
+"""Runs one plan on all the ranks, from the team's thread."""
+
+import re
+import time
+from typing import Any, List, Sequence
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from din_parallel.errors import ToolkitError
+from din_parallel.graph.batch import Feeds
+from din_parallel.graph.plan import Plan, Share, deal
+from din_parallel.split.messages import Failure, LoadPlan, RunStep
+from din_parallel.split.replica import Replica
+from din_parallel.split.report import Report
+from din_parallel.split.team import Team
+
+# What a rank reports when another's failure has ended their collective.
+_RELEASED = "Horovod has been shut down"
+
+
+class Stepper:
+    def __init__(self, session: int, team: Team, replica: Replica, report: Report) -> None:
+        self._session = session
+        self._team = team
+        self._replica = replica
+        self._report = report
+
+    def load(self, plan: Plan, config: bytes) -> List[Failure]:
+        """Give every rank the plan. Returns the failures of the workers that cannot take it."""
+        self._team.collectives.load()
+        self._team.tell(LoadPlan(self._session, config, plan))
+        try:
+            self._replica.load(plan)
+        finally:
+            replies = self._team.replies()
+        return [reply.failure for reply in replies if reply.failure]
+
+    def run(
+        self, plan: Plan, feeds: Feeds, trial: bool = False, options: Any = None, metadata: Any = None
+    ) -> List[Any]:
+        """The fetches as one process would have them, or the error that it would raise."""
+        started = time.monotonic()
+        shares = deal(plan.batch.rows(feeds) or 0, self._team.size)
+        steps = [
+            RunStep(self._session, plan.name, share, plan.feeds_for(share, feeds), trial)
+            for share in shares
+        ]
+        self._team.tell_each(steps[1:])
+        dealt = time.monotonic()
+        try:
+            own = self._replica.run(steps[0], options, metadata)
+        finally:
+            computed = time.monotonic()
+            replies = self._team.replies()
+        replies.insert(0, own)
+        failures = [reply.failure for reply in replies if reply.failure]
+        if failures:
+            self._team.rest()
+            raise _as_on_one_device(failures, shares, plan)
+        results = [reply.value for reply, share in zip(replies, shares) if share.active]
+        values = [
+            parts[0] if fetch.axis is None else np.concatenate(parts, fetch.axis)
+            for fetch, parts in zip(
+                (plan.trial if trial else plan.step).fetches,
+                zip(*(result.values for result in results)),
+            )
+        ]
+        if not trial:
+            waited = own.value.seconds_in_collectives
+            self._report.add_seconds("compute", computed - dealt - waited)
+            self._report.add_seconds("collectives", waited)
+            self._report.add_seconds("dealing", dealt - started + time.monotonic() - computed)
+        return values
+
+
+def _as_on_one_device(failures: Sequence[Failure], shares: Sequence[Share], plan: Plan) -> Exception:
+    cause = min(failures, key=lambda failure: _RELEASED in failure.message)
+    if cause.code is None:
+        return ToolkitError(f"rank {cause.rank} failed: {cause.message}")
+    # With the op's own name in the message, TensorFlow adds the line that made it.
+    message = re.sub(rf"\b{plan.name}/", "", cause.message)
+    if cause.rank:
+        start = shares[cause.rank].start
+        message += f"\n\t (on rank {cause.rank}, whose row 0 is row {start} of the batch)"
+    error: Exception = tf.errors.exception_type_from_error_code(cause.code)(None, None, message)
+    return error

@@ -1,0 +1,119 @@
+"""Reads, writes and checksums one rank's variables."""
+
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from din_parallel.graph.builder import Builder, Output
+
+# A worker holds this much beside its variables while it receives them.
+PARCEL_BYTES = 16 << 20
+
+_SAME_SIZE_INTEGER = {2: tf.int16, 4: tf.int32, 8: tf.int64}
+
+
+class Parcel(NamedTuple):
+    """A variable's value, or some of its rows."""
+
+    variable: str
+    value: np.ndarray
+    start: Optional[int] = None
+    total_rows: int = 0
+
+
+def parcels_of(variable: str, value: Any) -> Iterator[Parcel]:
+    value = np.asarray(value, object if isinstance(value, bytes) else None)
+    if value.nbytes <= PARCEL_BYTES or value.dtype.kind not in "fi":
+        yield Parcel(variable, value)
+        return
+    rows = max(1, PARCEL_BYTES * len(value) // value.nbytes)
+    for start in range(0, len(value), rows):
+        yield Parcel(variable, value[start : start + rows], start, len(value))
+
+
+class _Access:
+    """The ops that reach one variable."""
+
+    def __init__(self, build: Builder, variable: tf.NodeDef) -> None:
+        self._build = build
+        self._is_resource = variable.op == "VarHandleOp"
+        self._dtype = dtype = tf.as_dtype(variable.attr["dtype"].type)
+        self._handle = Output(f"{variable.name}:0", dtype)
+        if self._is_resource:
+            self.value = build.op("ReadVariableOp", self._handle, T=None, dtype=dtype)
+        else:
+            self.value = build.op("Identity", self._handle)
+        self.incoming = build.placeholder(dtype, None)
+        self.assign = self._assign(self.incoming)
+        self.checksum = self._checksum()
+        if dtype.is_floating or dtype.is_integer:
+            self.shape, self.start, self.stop = (build.placeholder(tf.int32, [None]) for _ in "abc")
+            self.allocate = self._assign(build.op("Fill", self.shape, self._zero(), T=dtype))
+            op = "ResourceStridedSliceAssign" if self._is_resource else "StridedSliceAssign"
+            bounds = self.start, self.stop, [1]
+            self.assign_rows = build.op(op, self._handle, *bounds, self.incoming, Index=tf.int32).node
+
+    def _zero(self) -> Output:
+        return self._build.cast(self._build.constant(0), self._dtype)
+
+    def _assign(self, value: Output) -> str:
+        if self._is_resource:
+            return self._build.op("AssignVariableOp", self._handle, value, T=None, dtype=self._dtype).node
+        return self._build.op("Assign", self._handle, value, validate_shape=False).node
+
+    def _checksum(self) -> Optional[Output]:
+        """The sum of the bit patterns, which does not depend on the order of addition."""
+        if not (self._dtype.is_floating or self._dtype.is_integer):
+            return None
+        bits = _SAME_SIZE_INTEGER.get(self._dtype.size, tf.int8)
+        flat = self._build.op("Reshape", self.value, [-1])
+        return self._build.op("Sum", self._build.op("Bitcast", flat, returns=bits, type=bits), 0)
+
+
+class Variables:
+    """Variables go by the names of their nodes."""
+
+    def __init__(self, run: Callable[[Sequence[str], Sequence[str], Dict[str, Any]], List]) -> None:
+        self._run = run
+        self._access: Dict[str, _Access] = {}
+
+    def access_ops(self, variables: tf.GraphDef, prefix: str) -> tf.GraphDef:
+        """The ops that must be added to the graph for these variables."""
+        build = Builder(prefix)
+        build.graph_def.versions.CopyFrom(variables.versions)
+        for variable in variables.node:
+            if variable.name not in self._access:
+                self._access[variable.name] = _Access(build, variable)
+        return build.graph_def
+
+    def read(self, names: Sequence[str]) -> List[Any]:
+        return self._run([self._access[name].value.name for name in names], [], {})
+
+    def store(self, parcels: Sequence[Parcel]) -> None:
+        # Each new set of targets costs a new executor, so the small ones go in one run.
+        whole = [(self._access[p.variable], p.value) for p in parcels if p.start is None]
+        if whole:
+            feeds = {access.incoming.name: value for access, value in whole}
+            self._run([], [access.assign for access, _ in whole], feeds)
+        for parcel in parcels:
+            if parcel.start is not None:
+                self._store_rows(parcel, parcel.start)
+
+    def checksums(self, names: Sequence[str]) -> Dict[str, int]:
+        sums = {name: self._access[name].checksum for name in names}
+        fetches = {name: output.name for name, output in sums.items() if output}
+        values = self._run(list(fetches.values()), [], {}) if fetches else []
+        return dict(zip(fetches, map(int, values)))
+
+    def _store_rows(self, parcel: Parcel, start: int) -> None:
+        access = self._access[parcel.variable]
+        if start == 0:
+            shape = np.array([parcel.total_rows, *parcel.value.shape[1:]], np.int32)
+            self._run([], [access.allocate], {access.shape.name: shape})
+        feeds = {
+            access.incoming.name: parcel.value,
+            access.start.name: np.array([start], np.int32),
+            access.stop.name: np.array([start + len(parcel.value)], np.int32),
+        }
+        self._run([], [access.assign_rows], feeds)
