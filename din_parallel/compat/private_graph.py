@@ -21,7 +21,7 @@ class PrivateGraph:
     def __init__(self) -> None:
         self.graph = tf.Graph()
         seam.exempt(self.graph)
-        self._names: Set[str] = set()
+        self._operations: Dict[str, Any] = {}
         self._functions: Set[str] = set()
         self._outputs: Dict[str, Any] = {}
         self._lock = threading.Lock()
@@ -30,7 +30,7 @@ class PrivateGraph:
         """Add the nodes that are new. They may use those that are not."""
         with self._lock:
             new = tf.GraphDef(versions=graph_def.versions)
-            new.node.extend(node for node in graph_def.node if node.name not in self._names)
+            new.node.extend(node for node in graph_def.node if node.name not in self._operations)
             library = graph_def.library
             functions = {function.signature.name for function in library.function}
             if functions - self._functions:
@@ -38,7 +38,6 @@ class PrivateGraph:
             elif not new.node:
                 return
             self._import(new)
-            self._names.update(node.name for node in new.node)
             self._functions |= functions
 
     def run(
@@ -56,7 +55,7 @@ class PrivateGraph:
             options,
             {self._output(name): value for name, value in feeds.items()},
             [self._output(name) for name in fetches],
-            [self._operation(name) for name in targets],
+            [self._operations[name] for name in targets],
             metadata,
         )
         return values
@@ -69,26 +68,26 @@ class PrivateGraph:
             _c.TF_ImportGraphDefOptionsSetPropagateDeviceSpec(options, True)
         for source in {source for node in graph_def.node for source in node.input}:
             name, _, index = source.lstrip("^").partition(":")
-            if name not in self._names:
+            if name not in self._operations:
                 continue
             if source.startswith("^"):
-                operation = self._operation(name)
+                operation = self._operations[name]
                 _c.TF_ImportGraphDefOptionsRemapControlDependency(options, name, operation)
             else:
                 output = self._output(f"{name}:{index or 0}")
                 _c.TF_ImportGraphDefOptionsAddInputMapping(options, name, int(index or 0), output)
+        names = [node.name for node in graph_def.node]
+        for name in names:
+            _c.TF_ImportGraphDefOptionsAddReturnOperation(options, name)
         with c_api_util.tf_buffer(graph_def.SerializeToString()) as buffer, self._open() as graph:
             results = _c.TF_GraphImportGraphDefWithResults(graph, buffer, options)
+        self._operations.update(zip(names, _c.TF_ImportGraphDefResultsReturnOperations(results)))
         _c.TF_DeleteImportGraphDefResults(results)
-
-    def _operation(self, name: str) -> Any:
-        with self._open() as graph:
-            return _c.TF_GraphOperationByName(graph, name)
 
     def _output(self, tensor: str) -> Any:
         if tensor not in self._outputs:
             name, _, index = tensor.rpartition(":")
-            self._outputs[tensor] = c_api_util.tf_output(self._operation(name), int(index))
+            self._outputs[tensor] = c_api_util.tf_output(self._operations[name], int(index))
         return self._outputs[tensor]
 
     @contextlib.contextmanager

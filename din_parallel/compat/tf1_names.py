@@ -14,6 +14,7 @@ import importlib.util
 import logging
 import os
 import sys
+import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import Any, List, Mapping, Optional, Sequence, Tuple
@@ -146,6 +147,8 @@ def _disable_v2_behavior(tensorflow: Any) -> None:
         tensorflow.compat.v1.disable_v2_behavior()
     finally:
         logging.disable(disabled)
+    # Every call of a layer would advise a port to TensorFlow 2.
+    warnings.filterwarnings("ignore", r"`tf\.(layers|nn\.rnn_cell)\.\w+` is deprecated", append=True)
 
 
 class _InstallWhenUnpickled:

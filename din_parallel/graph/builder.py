@@ -33,6 +33,8 @@ def set_attr(node: tf.NodeDef, name: str, value: Any) -> None:
         attr.b = value
     elif isinstance(value, int):
         attr.i = value
+    elif isinstance(value, float):
+        attr.f = value
     elif isinstance(value, str):
         attr.s = value.encode()
     elif isinstance(value, tf.TensorShape):

@@ -58,6 +58,12 @@ class Effects:
         self.heavy = any(node.op in HEAVY for node in subgraph)
         self.trains = self._trains()
 
+    @property
+    def main_op(self) -> str:
+        """The op to name when the run as a whole is at fault."""
+        updates = [node for node in self.writers if _OPTIMIZER.match(node.op)]
+        return (updates or self.writers or list(self._subgraph))[0].name
+
     def written_by(self, nodes: Iterable[Node]) -> set[str]:
         return {variable for node in nodes for variable in self._written[node.name]}
 

@@ -8,7 +8,7 @@ outstanding would wait for each other for ever.
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -16,7 +16,7 @@ from din_parallel.graph.builder import Builder, Output
 from din_parallel.graph.flow import Guard
 from din_parallel.graph.local import Local
 
-_HOROVOD_SUM = 1
+_PLAIN_SUM = {"reduce_op": 1, "prescale_factor": 1.0, "postscale_factor": 1.0}
 _NATIVE = (tf.float32, tf.float64, tf.int32, tf.int64)
 
 
@@ -60,8 +60,8 @@ class Exchange:
             return self.sum(term, guard)
         # TensorFlow's own op treats NaN and booleans as it would on one device; MPI's does not.
         terms = self._request(False, self._builder.op("ExpandDims", term, 0), guard)
-        typed = {"T": None} if reduction in ("All", "Any") else {}
-        return self._builder.op(reduction, terms, 0, **typed)  # type: ignore[arg-type]
+        typed: dict[str, Any] = {"T": None} if reduction in ("All", "Any") else {}
+        return self._builder.op(reduction, terms, 0, **typed)
 
     def finish(self) -> Output | None:
         """Write the collectives. Returns the seconds that they take in a step."""
@@ -108,7 +108,7 @@ class Exchange:
         wire = _on_the_wire(requests[0].source.dtype)
         flat = [build.op("Reshape", build.cast(r.source, wire), [-1]) for r in requests]
         fused = build.zeros_unless(self._local.active, build.concat(flat))
-        total = self._collective("HorovodAllreduce", fused, requests[0], reduce_op=_HOROVOD_SUM)
+        total = self._collective("HorovodAllreduce", fused, requests[0], **_PLAIN_SUM)
         sizes = build.pack(*(build.op("Size", part, returns=tf.int32) for part in flat))
         parts = build.op("SplitV", total, sizes, 0, num_split=len(flat), Tlen=tf.int32)
         for index, request in enumerate(requests):
@@ -121,16 +121,16 @@ class Exchange:
         joined = self._collective("HorovodAllgather", part, request)
         build.op("Identity", build.cast(joined, request.source.dtype), name=request.result)
 
-    def _collective(self, op: str, x: Output, request: _Request, **attrs: int) -> Output:
+    def _collective(self, op: str, x: Output, request: _Request, **attrs: Any) -> Output:
         build = self._builder
         earlier = [self.last] if self.last else []
         if request.guard:
-            result = build.op(op, x, after=earlier, **attrs)  # type: ignore[arg-type]
+            result = build.op(op, x, after=earlier, **attrs)
             # Runs even when the branch is not taken.
             self.last = build.node("ControlTrigger", [f"^{result.node}"]).name
             return result
         began = self._timestamp([x.node, *earlier])
-        result = build.op(op, x, after=[began.node], **attrs)  # type: ignore[arg-type]
+        result = build.op(op, x, after=[began.node], **attrs)
         self._durations.append(build.op("Sub", self._timestamp([result.node]), began))
         self.last = result.node
         return result

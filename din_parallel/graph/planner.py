@@ -34,7 +34,7 @@ def make_plan(name: str, subgraph: Subgraph, effects: Effects, feeds: Feeds) -> 
             break
     if best is None:
         raise Unsplittable(
-            (effects.writers or list(subgraph))[0].name,
+            effects.main_op,
             "depends on no batch of rows that could be divided among the ranks",
             "Pass the examples in through feed_dict, with one row for each.",
         )

@@ -112,11 +112,20 @@ class Shapes:
         if node.op == "Range" and inputs[0].value == (0,) and inputs[2].value == (1,):
             return self._computed(node, inputs) or [Info(inputs[1].value)]
         if node.op == "BroadcastGradientArgs":
-            return [
-                Info(None, unbroadcasts_to=shape.value if self._only_unbroadcasts(axes) else None)
-                for shape, axes in zip(inputs, node.outputs)
-            ]
+            return self._unbroadcasting(node, inputs)
         return self._through_cell(node, inputs)
+
+    def _unbroadcasting(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
+        shapes = [info.value for info in inputs if info.value is not None]
+        if len(shapes) < len(inputs):
+            return []
+        rank = max(map(len, shapes))
+        return [
+            Info(None, unbroadcasts_to=(1,) * (rank - len(shape)) + shape)
+            if self._only_unbroadcasts(axes)
+            else _UNKNOWN
+            for shape, axes in zip(shapes, node.outputs)
+        ]
 
     def _only_unbroadcasts(self, axes: str) -> bool:
         """Whether these axes go only to sums that are reshaped at once."""

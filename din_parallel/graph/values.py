@@ -26,7 +26,7 @@ class Info(NamedTuple):
     value: tuple[Dim, ...] | None = None
     # For a handle: the variable, stack or TensorArray behind it.
     cell: str | None = None
-    # For axes from `BroadcastGradientArgs`: the shape that summing over them leads back to.
+    # For axes from `BroadcastGradientArgs`: the leading sizes that summing over them leaves.
     unbroadcasts_to: Shape | None = None
 
 

@@ -9,11 +9,12 @@ from din_parallel.errors import ToolkitError
 # Each round of collectives waits for the next cycle, which by default comes after 1 ms.
 _DEFAULTS = {
     "HOROVOD_CYCLE_TIME": "0.1",
-    # Plans fuse their own tensors, and one rank may be slow for as long as it likes.
-    "HOROVOD_FUSION_THRESHOLD": "0",
+    # One rank may be slow for as long as it likes.
     "HOROVOD_STALL_CHECK_DISABLE": "1",
     "HOROVOD_LOG_LEVEL": "fatal",
 }
+# Horovod crashes if both this and the cycle time are set. Plans fuse their own tensors.
+_FUSION = "HOROVOD_FUSION_THRESHOLD"
 
 
 class Collectives:
@@ -40,12 +41,14 @@ class Collectives:
             return
         self.load()
         added = {name: value for name, value in _DEFAULTS.items() if name not in os.environ}
+        hidden = {_FUSION: os.environ.pop(_FUSION)} if _FUSION in os.environ else {}
         os.environ.update(added)
         try:
             self._horovod.init(self._comm)
         finally:
             for name in added:
                 del os.environ[name]
+            os.environ.update(hidden)
         # A forked child would hang in this handler, waiting for a thread that it does not have.
         atexit.unregister(self._horovod.shutdown)
         self.running = True

@@ -83,7 +83,7 @@ class SplitSession(StandIn):
 
     def _cannot_split(self, route: Route, problem: str, advice: str) -> None:
         if route.effects.trains:
-            self._give_up(route, Unsplittable(route.effects.writers[0].name, problem, advice))
+            self._give_up(route, Unsplittable(route.effects.main_op, problem, advice))
 
     def _give_up(self, route: Route, obstacle: Unsplittable) -> None:
         if route.effects.trains:

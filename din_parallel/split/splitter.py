@@ -1,6 +1,7 @@
 """Plans a session's runs, tries the plans, and takes the split steps."""
 
 import itertools
+import traceback
 import weakref
 from typing import Any, List, Optional
 
@@ -9,6 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.private_graph import PrivateGraph
 from din_parallel.compat.seam import Run
+from din_parallel.errors import ToolkitError
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Plan, deal
 from din_parallel.graph.planner import make_plan
@@ -24,6 +26,7 @@ from din_parallel.split.trial import BadFeeds, Trial
 
 # One trial may fail by rounding alone, where a ReLU or a maximum flips.
 _FAILURES_TO_REJECT = 3
+_OUR_FAULT = "That is a fault of din-parallel: please report it."
 # Horovod matches collectives by name across all sessions.
 _plan_numbers = itertools.count()
 
@@ -91,7 +94,14 @@ class Splitter:
                     raise _unloadable(route, failure.rank, failure.message)
             except Unsplittable as obstacle:
                 route.obstacle = obstacle
-                raise NotSplit(obstacle) from None
+            except ToolkitError:
+                raise
+            except Exception:
+                # The script must not take this for an error of its own, and carry on.
+                problem = f"could not be planned for:\n{traceback.format_exc().rstrip()}"
+                route.obstacle = Unsplittable(route.effects.main_op, problem, _OUR_FAULT)
+        if route.obstacle:
+            raise NotSplit(route.obstacle)
         plan = plan._replace(graph_def=b"", variables=b"")
         route.plans.append(plan)
         route.on_trial[plan.name] = 0
@@ -124,9 +134,9 @@ class Splitter:
 
 def _unloadable(route: Route, rank: int, message: str) -> Unsplittable:
     last_line = message.strip().splitlines()[-1]
-    named = [node for node in route.subgraph if f"'{node.op}'" in message]
+    named = [node.name for node in route.subgraph if f"'{node.op}'" in message]
     return Unsplittable(
-        (named or route.effects.writers or list(route.subgraph))[0].name,
+        named[0] if named else route.effects.main_op,
         f"cannot be loaded on rank {rank} ({last_line})",
         "Workers have TensorFlow's own ops, but none from a library that the script loads.",
     )

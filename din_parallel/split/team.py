@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 
 # Starting Horovod again takes some 25 ms.
 _REST_AFTER_SECONDS = 2.0
-_ALL_SIGNALS = range(1, signal.NSIG)
+_ALL_SIGNALS = range(1, 32)
 
 
 class Team:

@@ -47,7 +47,7 @@ def _unbroadcast(shape: Shape, target: Shape) -> Signature:
         raise Unknown
     axes: list[Any] = labels(len(shape))
     result = list(axes)
-    for axis, size in enumerate((1,) * (len(shape) - len(target)) + target):
+    for axis, size in enumerate(target):
         if size == 1:
             result[axis] = 1
         elif size != shape[axis] and not dims.cannot_broadcast(size):
