@@ -6,7 +6,8 @@ variables that are already there, and makes a Python object for every op.
 
 import contextlib
 import threading
-from typing import Any, Dict, Iterator, List, Sequence, Set
+import weakref
+from typing import Any, Dict, Iterator, List, Optional, Sequence, Set
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.client import session as session_module
@@ -15,6 +16,17 @@ from tensorflow.python.framework import c_api_util
 from din_parallel.compat import seam
 
 _c = session_module.tf_session
+
+
+class PoolChoice:
+    """`RunOptions` that choose a thread pool, as the buffer that the C API takes."""
+
+    def __init__(self, pool: Optional[int]) -> None:
+        self.buffer = None
+        if pool is not None:
+            options = tf.RunOptions(inter_op_thread_pool=pool).SerializeToString()
+            self.buffer = _c.TF_NewBufferFromString(options)
+            weakref.finalize(self, _c.TF_DeleteBuffer, self.buffer).atexit = False
 
 
 class PrivateGraph:

@@ -24,8 +24,8 @@ class Run(NamedTuple):
     fetches: Tuple[str, ...]
     targets: Tuple[str, ...]
     feeds: Dict[str, Any]
-    # Makes the call as the script wrote it.
-    unsplit: Callable[[], List[Any]]
+    # Makes the call as the script wrote it, given the options.
+    unsplit: Callable[[Any], List[Any]]
     # The C buffers of its `RunOptions` and `RunMetadata`.
     options: Any = None
     metadata: Any = None
@@ -136,20 +136,23 @@ def install(module: Any, open_stand_in: Callable[[Any, Any, Any], StandIn]) -> b
     @replaces("_call_tf_sessionrun")
     def run(
         stand_in: StandIn,
-        as_written: Callable[[], List[Any]],
+        as_written: "functools.partial[List[Any]]",
         options: Any,
         feeds: Dict[Any, Any],
         fetches: List[Any],
         targets: List[Any],
         metadata: Any,
     ) -> List[Any]:
+        def unsplit(options: Any) -> List[Any]:
+            return as_written.func(as_written.args[0], options, feeds, fetches, targets, metadata)
+
         # The C API looks tensors up by name, so those of the script's graph serve as they are.
         return stand_in.run(
             Run(
                 tuple(tensor_name(output) for output in fetches),
                 tuple(c_api.TF_OperationName(operation) for operation in targets),
                 {tensor_name(output): value for output, value in feeds.items()},
-                as_written,
+                unsplit,
                 options,
                 metadata,
             )
@@ -182,6 +185,9 @@ class _Callable:
         self._targets = tuple(name.partition(":")[0] for name in options.target)
 
     def __call__(self, *values: Any, run_metadata: Optional[Any] = None) -> List[Any]:
-        unsplit = functools.partial(self._unsplit, *values, run_metadata=run_metadata)
+        def unsplit(options: Any) -> List[Any]:
+            # The handle has its options built in.
+            return list(self._unsplit(*values, run_metadata=run_metadata))
+
         feeds = dict(zip(self._feeds, values))
         return self._stand_in.run(Run(self._fetches, self._targets, feeds, unsplit))

@@ -16,6 +16,8 @@ _GRADIENT_SCOPE = re.compile(r"_grad(_\d+)?/|(^|/)gradient_tape/|/grad_ys_\d+")
 _OPTIMIZER = re.compile(r"(Resource)?(Sparse)?Apply[A-Z]")
 _UPDATE = re.compile(r"Resource|Assign\w*VariableOp")
 
+_HANDLES = (tf.resource, tf.variant)
+
 _FEED_IT = "Compute its result in a separate run, and pass it in through feed_dict."
 # The first pattern that matches the type of a stateful op says what is wrong with it.
 _OBSTACLES = [
@@ -57,6 +59,9 @@ class Effects:
         self.captured = self.written_by(node for node in self.writers if "Dataset" in node.op)
         self.heavy = any(node.op in HEAVY for node in subgraph)
         self.trains = self._trains()
+        obstacles = ((node.name, self._obstacle(node)) for node in subgraph)
+        self._obstacles = {name: obstacle for name, obstacle in obstacles if obstacle}
+        self.is_portable = not self._obstacles
 
     @property
     def main_op(self) -> str:
@@ -69,14 +74,13 @@ class Effects:
 
     def require_portable(self) -> None:
         """Raise if an op could behave differently on a worker than on rank 0."""
-        graph = self._subgraph.graph
-        # The op nearest the input is the one that a reader will recognise.
-        order = {op.name: position for position, op in enumerate(graph.get_operations())}
-        blocked = [(node, self._obstacle(node)) for node in self._subgraph]
-        found = [(node, obstacle) for node, obstacle in blocked if obstacle]
-        if found:
-            node, obstacle = min(found, key=lambda pair: (not pair[0].inputs, order[pair[0].name]))
-            raise Unsplittable(node.name, *obstacle)
+        if self.is_portable:
+            return
+        # A reader will recognise the first op that uses a resource, sooner than the resource.
+        made = [op for op in self._subgraph.graph.get_operations() if op.name in self._obstacles]
+        users = [op for op in made if any(t.dtype not in _HANDLES for t in op.outputs)]
+        name = (users or made)[0].name
+        raise Unsplittable(name, *self._obstacles[name])
 
     def _obstacle(self, node: Node) -> tuple[str, str] | None:
         definition = node.operation.op_def
@@ -88,7 +92,7 @@ class Effects:
             updates = self._written[node.name] and _UPDATE.match(node.op)
             if not definition.is_stateful or node.op in ops.SELF_CONTAINED or updates:
                 return None
-        return next(rest for pattern, *rest in _OBSTACLES if re.search(pattern, node.op))  # type: ignore[return-value]
+        return next((what, cure) for kinds, what, cure in _OBSTACLES if re.search(kinds, node.op))
 
     def _trains(self) -> bool:
         if self.heavy and any(_OPTIMIZER.match(node.op) for node in self.writers):

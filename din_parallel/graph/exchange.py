@@ -131,9 +131,11 @@ class Exchange:
             return result
         began = self._timestamp([x.node, *earlier])
         result = build.op(op, x, after=[began.node], **attrs)
-        self._durations.append(build.op("Sub", self._timestamp([result.node]), began))
-        self.last = result.node
-        return result
+        ended = self._timestamp([result.node])
+        self._durations.append(build.op("Sub", ended, began))
+        self.last = ended.node
+        # Or the clock would be read whenever a thread next had nothing better to do.
+        return build.op("Identity", result, after=[ended.node])
 
     def _timestamp(self, after: Sequence[str]) -> Output:
         node = self._builder.node("Timestamp", [f"^{name}" for name in after])

@@ -9,6 +9,8 @@ import traceback
 import warnings
 from typing import Callable, Mapping, NoReturn, Optional
 
+import wrapt
+
 from din_parallel.compat import tf1_names
 from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, ToolkitError, say
 from din_parallel.launch import environment
@@ -52,6 +54,7 @@ def run(
     tuning = Tuning(world, uses_gpu=device.gpu is not None)
     tuning.before_session.append(device.before_session)
     tf1_names.install()
+    wrapt.register_post_import_hook(tuning.prepare_tensorflow, "tensorflow")
     if world.rank > 0:
         _serve(world, tuning)
         leave()

@@ -7,7 +7,9 @@ import contextlib
 import copy
 import ctypes
 import os
-from typing import TYPE_CHECKING, Any, Callable, Iterator, List, Sequence, Set
+from typing import TYPE_CHECKING, Any, Callable, Iterator, List, NamedTuple, Optional, Sequence, Set
+
+from din_parallel.compat import seam
 
 if TYPE_CHECKING:
     from din_parallel.runtime.world import World
@@ -15,6 +17,13 @@ if TYPE_CHECKING:
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 # One arena lets every thread reuse what another freed, but many threads would queue for it.
 _FEW_CORES = 4
+_OWN_POOLS = "TF_OVERRIDE_GLOBAL_THREADPOOL"
+
+
+class Settings(NamedTuple):
+    config: Any
+    # The index of a faster thread pool, for runs in which no op blocks its thread.
+    lean_pool: Optional[int]
 
 
 def before_mpi() -> None:
@@ -92,14 +101,43 @@ class Tuning:
         finally:
             os.sched_setaffinity(0, before)
 
-    def session_config(self, wished: Any) -> Any:
-        """Get ready for a session. Returns its `ConfigProto`, with the thread pools sized."""
+    def prepare_tensorflow(self, tensorflow: Any) -> None:
+        """Give every session a pool of its own. Call it as soon as TensorFlow is imported.
+
+        Otherwise whatever first touches a device, such as building a dataset, makes one pool for
+        the whole process: as large as the machine, and on all its cores.
+        """
+        if self.uses_gpu or _OWN_POOLS in os.environ:
+            return
+        tf = tensorflow.compat.v1
+        config = tf.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=-1)
+        graph = tf.Graph()
+        seam.exempt(graph)
+        # TensorFlow reads it once, so the script and its children need never see it.
+        os.environ[_OWN_POOLS] = "1"
+        try:
+            tf.Session(graph=graph, config=config).close()
+        finally:
+            del os.environ[_OWN_POOLS]
+
+    def session_settings(self, wished: Any) -> Settings:
+        """Get ready for a session, and size the thread pools that its config leaves open."""
         for prepare in self.before_session:
             prepare()
         config = copy.deepcopy(wished)
         if not config.intra_op_parallelism_threads and "TF_NUM_INTRAOP_THREADS" not in os.environ:
             config.intra_op_parallelism_threads = self.threads
-        if not config.inter_op_parallelism_threads and "TF_NUM_INTEROP_THREADS" not in os.environ:
-            # With one thread, a `py_func` that waits for another op would wait for ever.
-            config.inter_op_parallelism_threads = max(2, self.threads)
-        return config
+        if (
+            config.inter_op_parallelism_threads
+            or config.session_inter_op_thread_pool
+            or "TF_NUM_INTEROP_THREADS" in os.environ
+        ):
+            return Settings(config, None)
+        if self.threads > 1:
+            config.inter_op_parallelism_threads = self.threads
+            return Settings(config, None)
+        # Two threads on one core spend a tenth of it looking for each other's work. But with
+        # one, a `py_func` that waits for another op would wait for ever.
+        config.session_inter_op_thread_pool.add(num_threads=2)
+        config.session_inter_op_thread_pool.add(num_threads=1)
+        return Settings(config, 1)

@@ -4,7 +4,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.compat.private_graph import PrivateGraph
+from din_parallel.compat.private_graph import PoolChoice, PrivateGraph
 from din_parallel.graph.plan import Plan
 from din_parallel.runtime.collectives import Collectives
 from din_parallel.runtime.tuning import Tuning
@@ -20,8 +20,9 @@ class Computed(NamedTuple):
 
 class Replica:
     def __init__(
-        self, rank: int, graph: PrivateGraph, session: Any, collectives: Collectives
+        self, rank: int, graph: PrivateGraph, session: Any, collectives: Collectives, pool: PoolChoice
     ) -> None:
+        self._pool = pool
         self.variables = Variables(self.evaluate)
         self._rank = rank
         self._graph = graph
@@ -34,8 +35,9 @@ class Replica:
         cls, rank: int, tuning: Tuning, collectives: Collectives, wished: bytes
     ) -> "Replica":
         graph = PrivateGraph()
-        config = tuning.session_config(tf.ConfigProto.FromString(wished))
-        return cls(rank, graph, tf.Session(graph=graph.graph, config=config), collectives)
+        config, lean_pool = tuning.session_settings(tf.ConfigProto.FromString(wished))
+        session = tf.Session(graph=graph.graph, config=config)
+        return cls(rank, graph, session, collectives, PoolChoice(lean_pool))
 
     def load(self, plan: Plan) -> None:
         variables = tf.GraphDef.FromString(plan.variables)
@@ -49,7 +51,7 @@ class Replica:
         if plan.has_collectives:
             self._collectives.start()
         try:
-            return Reply(self._compute(plan, step, options, metadata))
+            return Reply(self._compute(plan, step, options or self._pool.buffer, metadata))
         except BaseException as error:
             # This releases the ranks that wait for this one in a collective.
             self._collectives.stop()

@@ -1,23 +1,22 @@
 """Stands behind one of the script's sessions, and decides where each of its runs executes."""
 
-import itertools
 import threading
+import weakref
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, List, Optional, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from din_parallel.compat.private_graph import PrivateGraph
+from din_parallel.compat.private_graph import PoolChoice, PrivateGraph
 from din_parallel.compat.seam import Run, StandIn
 from din_parallel.graph.subgraph import Unsplittable
 from din_parallel.split.blame import explain
+from din_parallel.split.replica import Replica
 from din_parallel.split.route import Route
 from din_parallel.split.splitter import NotSplit, Splitter
 
 if TYPE_CHECKING:
     from din_parallel.split.chief import Chief
-
-_numbers = itertools.count()
 
 
 class SplitSession(StandIn):
@@ -32,7 +31,8 @@ class SplitSession(StandIn):
         self._routes: Dict[Any, Route] = {}
         self._splitter: Optional[Splitter] = None
         self.private_graph = self._private.graph if chief.team else graph
-        self.config = chief.tuning.session_config(config)
+        self.config, lean_pool = chief.tuning.session_settings(config)
+        self._pool = PoolChoice(None if self._is_remote else lean_pool)
 
     def opening(self) -> ContextManager[None]:
         # TensorFlow starts its thread pools with the first session.
@@ -41,9 +41,9 @@ class SplitSession(StandIn):
     def opened(self, session: Any) -> None:
         team = self._chief.team
         if team:
-            self._splitter = Splitter(
-                next(_numbers), team, self._private, session, self._wished_config, self._chief.report
-            )
+            # A session that the script drops must be freed at once, here and on the workers.
+            replica = Replica(0, self._private, weakref.proxy(session), team.collectives, self._pool)
+            self._splitter = Splitter(team, replica, self._wished_config, self._chief.report)
 
     def catch_up(self) -> None:
         if self._splitter and self._copied_version != self._graph.version:
@@ -66,7 +66,8 @@ class SplitSession(StandIn):
                 except NotSplit as reason:
                     if reason.obstacle:
                         self._give_up(route, reason.obstacle)
-        return self._run_alone(route, run.unsplit, _likely_rows(run.feeds))
+        options = run.options or (self._pool.buffer if route.effects.is_portable else None)
+        return self._run_alone(route, lambda: run.unsplit(options), _likely_rows(run.feeds))
 
     def run_partially(self, fetches: Sequence[str], unsplit: Callable[[], Any]) -> Any:
         # A stage also runs whichever of the targets it can, and these are not known here.

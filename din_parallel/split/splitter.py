@@ -8,7 +8,6 @@ from typing import Any, List, Optional
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from din_parallel.compat.private_graph import PrivateGraph
 from din_parallel.compat.seam import Run
 from din_parallel.errors import ToolkitError
 from din_parallel.graph.batch import Feeds
@@ -27,6 +26,7 @@ from din_parallel.split.trial import BadFeeds, Trial
 # One trial may fail by rounding alone, where a ReLU or a maximum flips.
 _FAILURES_TO_REJECT = 3
 _OUR_FAULT = "That is a fault of din-parallel: please report it."
+_session_numbers = itertools.count()
 # Horovod matches collectives by name across all sessions.
 _plan_numbers = itertools.count()
 
@@ -41,13 +41,13 @@ class NotSplit(Exception):
 
 class Splitter:
     def __init__(
-        self, number: int, team: Team, graph: PrivateGraph, session: Any, config: bytes, report: Report
+        self, team: Team, replica: Replica, config: bytes, report: Report
     ) -> None:
+        number = next(_session_numbers)
         self._team = team
         self._config = config
         self._report = report
-        # A session that the script drops must be freed at once, here and on the workers.
-        self._replica = Replica(0, graph, weakref.proxy(session), team.collectives)
+        self._replica = replica
         self._stepper = Stepper(number, team, self._replica, report)
         self.mirror = Mirror(number, team, self._replica.variables, report)
         self.close = weakref.finalize(self, team.post, CloseSession(number))
