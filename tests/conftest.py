@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("launching")
+pytest.register_assert_rewrite("conformance", "launching")
 
 import launching  # noqa: E402
 

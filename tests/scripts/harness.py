@@ -1,0 +1,77 @@
+"""Lets one launch run many small TensorFlow 1 programs. It knows nothing of the toolkit.
+
+python SCRIPT RESULTS [CASE ...]
+"""
+
+import pickle
+import sys
+import traceback
+
+import numpy as np
+import tensorflow as tf
+
+STEPS = 50
+# Uneven for any number of ranks, fewer rows than ranks, and equal to a hidden size.
+BATCH_SIZES = (7, 12, 1, 5, 2, 4)
+CASES = {}
+random = np.random.RandomState()
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def normal(*shape):
+    return random.normal(size=shape).astype(np.float32)
+
+
+def weights(*shape, **options):
+    return tf.Variable(0.4 * normal(*shape), **options)
+
+
+def floats(*shape):
+    return tf.placeholder(tf.float32, shape)
+
+
+def integers(*shape):
+    return tf.placeholder(tf.int32, shape)
+
+
+def dense(x, units):
+    return tf.tanh(tf.tensordot(x, weights(int(x.shape[-1]), units), 1) + weights(units))
+
+
+def sgd(loss):
+    return tf.train.GradientDescentOptimizer(0.05).minimize(loss)
+
+
+def start():
+    session = tf.Session()
+    session.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
+    return session
+
+
+def train(loss, feeds, fetches=(), update=None, sizes=BATCH_SIZES):
+    """Take `STEPS` steps on `feeds(rows)`. Returns all that was fetched, and the variables."""
+    update = sgd(loss) if update is None else update
+    with start() as session:
+        steps = [
+            session.run([update, loss, fetches], feeds(sizes[step % len(sizes)]))[1:]
+            for step in range(STEPS)
+        ]
+        return steps, session.run(tf.global_variables() + tf.local_variables())
+
+
+def main():
+    results = {}
+    for name in sys.argv[2:] or CASES:
+        random.seed(0)
+        with tf.Graph().as_default():
+            tf.set_random_seed(1)
+            try:
+                results[name] = {"value": CASES[name]()}
+            except BaseException:  # One case's failure must not hide the others' results.
+                results[name] = {"failure": traceback.format_exc()}
+    with open(sys.argv[1], "wb") as file:
+        pickle.dump(results, file)
