@@ -148,7 +148,9 @@ def _disable_v2_behavior(tensorflow: Any) -> None:
     finally:
         logging.disable(disabled)
     # Every call of a layer would advise a port to TensorFlow 2.
-    warnings.filterwarnings("ignore", r"`tf\.(layers|nn\.rnn_cell)\.\w+` is deprecated", append=True)
+    warnings.filterwarnings(
+        "ignore", r"`tf\.(layers|nn\.rnn_cell)\.\w+` is deprecated", append=True
+    )
 
 
 class _InstallWhenUnpickled:

@@ -116,7 +116,9 @@ class Partition:
 
     def _site(self, node: Node, loop: str | None) -> Site:
         def is_sole_user(tensor: str) -> bool:
-            users = [user for user in self.subgraph.consumers[tensor] if user.op not in ops.MEASURING]
+            users = [
+                user for user in self.subgraph.consumers[tensor] if user.op not in ops.MEASURING
+            ]
             return len(users) == 1 and tensor not in self.subgraph.fetches
 
         return Site(

@@ -125,7 +125,10 @@ class _Rewriter:
             layout = self._partition.layouts[node.outputs[0]]
         elif node.op in ("TensorArrayGatherV3", "TensorArrayV3"):
             handle = node.outputs[0] if node.op == "TensorArrayV3" else node.inputs[0]
-            key, layout = "element_shape", self._partition.cells.get(self._shapes[handle].cell or "")
+            key, layout = (
+                "element_shape",
+                self._partition.cells.get(self._shapes[handle].cell or ""),
+            )
         if isinstance(layout, Rows) and definition.attr[key].shape.dim:
             definition.attr[key].shape.dim[layout.axis].size = -1
 

@@ -77,7 +77,9 @@ def slice_spec(node: Node, begin: Info, end: Info, strides: Info) -> list[Any]:
         elif "shrink_axis" in on:
             spec.append(start)
         else:
-            spec.append(slice(None if "begin" in on else start, None if "end" in on else stop, step))
+            spec.append(
+                slice(None if "begin" in on else start, None if "end" in on else stop, step)
+            )
     return spec
 
 

@@ -1,6 +1,9 @@
 """The life of one rank: join the others, then run the script (rank 0) or serve it."""
 
+import contextlib
 import faulthandler
+import gc
+import io
 import logging
 import os
 import sys
@@ -93,7 +96,7 @@ def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> 
         say(f"error: {refusal}")
     script.wind_down()
     if os.getpid() != rank_process:
-        return script.exit_status()
+        _leave_forked_child(script.exit_status())
     if chief.refusal and not refusal:
         say(f"error: {chief.refusal}")
     report = chief.close()
@@ -104,6 +107,15 @@ def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> 
     finally:
         leave()
     return EXIT_REFUSED if refusal or chief.refusal else script.exit_status()
+
+
+def _leave_forked_child(status: int) -> NoReturn:
+    """Horovod's destructors would crash on the thread that a forked child does not have."""
+    for stream in gc.get_objects():
+        if issubclass(type(stream), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+    os._exit(status)
 
 
 def _hide_refusals_in_threads() -> None:

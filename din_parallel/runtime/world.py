@@ -81,10 +81,10 @@ def join() -> World:
             "`srun --mpi=pmix`, or `din-parallel run -np N` from a single process."
         )
     comm = mpi.COMM_WORLD.Dup()
-    host = comm.Split_type(mpi.COMM_TYPE_SHARED, key=comm.rank)
-    world = World(comm.rank, comm.size, host.rank, host.size, comm)
-    host.Free()
-    return world
+    # Open MPI's own grouping by host goes wrong, or hangs, when one is listed under an alias.
+    hosts = comm.allgather(socket.gethostname())
+    neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[comm.rank]]
+    return World(comm.rank, comm.size, neighbours.index(comm.rank), len(neighbours), comm)
 
 
 def start_mpi() -> Any:

@@ -20,7 +20,12 @@ class Computed(NamedTuple):
 
 class Replica:
     def __init__(
-        self, rank: int, graph: PrivateGraph, session: Any, collectives: Collectives, pool: PoolChoice
+        self,
+        rank: int,
+        graph: PrivateGraph,
+        session: Any,
+        collectives: Collectives,
+        pool: PoolChoice,
     ) -> None:
         self._pool = pool
         self.variables = Variables(self.evaluate)

@@ -42,7 +42,9 @@ class SplitSession(StandIn):
         team = self._chief.team
         if team:
             # A session that the script drops must be freed at once, here and on the workers.
-            replica = Replica(0, self._private, weakref.proxy(session), team.collectives, self._pool)
+            replica = Replica(
+                0, self._private, weakref.proxy(session), team.collectives, self._pool
+            )
             self._splitter = Splitter(team, replica, self._wished_config, self._chief.report)
 
     def catch_up(self) -> None:

@@ -40,9 +40,7 @@ class NotSplit(Exception):
 
 
 class Splitter:
-    def __init__(
-        self, team: Team, replica: Replica, config: bytes, report: Report
-    ) -> None:
+    def __init__(self, team: Team, replica: Replica, config: bytes, report: Report) -> None:
         number = next(_session_numbers)
         self._team = team
         self._config = config

@@ -37,7 +37,12 @@ class Stepper:
         return [reply.failure for reply in replies if reply.failure]
 
     def run(
-        self, plan: Plan, feeds: Feeds, trial: bool = False, options: Any = None, metadata: Any = None
+        self,
+        plan: Plan,
+        feeds: Feeds,
+        trial: bool = False,
+        options: Any = None,
+        metadata: Any = None,
     ) -> List[Any]:
         """The fetches as one process would have them, or the error that it would raise."""
         started = time.monotonic()
@@ -74,7 +79,9 @@ class Stepper:
         return values
 
 
-def _as_on_one_device(failures: Sequence[Failure], shares: Sequence[Share], plan: Plan) -> Exception:
+def _as_on_one_device(
+    failures: Sequence[Failure], shares: Sequence[Share], plan: Plan
+) -> Exception:
     cause = min(failures, key=lambda failure: _RELEASED in failure.message)
     if cause.code is None:
         return ToolkitError(f"rank {cause.rank} failed: {cause.message}")

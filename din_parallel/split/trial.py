@@ -18,7 +18,9 @@ from din_parallel.split.route import Route
 from din_parallel.split.step import Stepper
 from din_parallel.split.variables import parcels_of
 
-_ADVICE = "That is a fault of din-parallel unless the op is very sensitive to rounding: please report it."
+_ADVICE = (
+    "That is a fault of din-parallel unless the op is very sensitive to rounding: please report it."
+)
 
 
 class BadFeeds(Exception):

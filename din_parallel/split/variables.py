@@ -52,14 +52,18 @@ class _Access:
             self.allocate = self._assign(build.op("Fill", self.shape, self._zero(), T=dtype))
             op = "ResourceStridedSliceAssign" if self._is_resource else "StridedSliceAssign"
             bounds = self.start, self.stop, [1]
-            self.assign_rows = build.op(op, self._handle, *bounds, self.incoming, Index=tf.int32).node
+            self.assign_rows = build.op(
+                op, self._handle, *bounds, self.incoming, Index=tf.int32
+            ).node
 
     def _zero(self) -> Output:
         return self._build.cast(self._build.constant(0), self._dtype)
 
     def _assign(self, value: Output) -> str:
         if self._is_resource:
-            return self._build.op("AssignVariableOp", self._handle, value, T=None, dtype=self._dtype).node
+            return self._build.op(
+                "AssignVariableOp", self._handle, value, T=None, dtype=self._dtype
+            ).node
         return self._build.op("Assign", self._handle, value, validate_shape=False).node
 
     def _checksum(self) -> Optional[Output]:

@@ -128,7 +128,9 @@ def streaming_metrics():
 def baked_placeholder():
     # As many rows as hidden units.
     return regression(
-        lambda h, y: squared(tf.reshape(h, [4, 2, 2]) - tf.reshape(y, [4, 2, 2]) + tf.ones([4, 1, 1])),
+        lambda h, y: squared(
+            tf.reshape(h, [4, 2, 2]) - tf.reshape(y, [4, 2, 2]) + tf.ones([4, 1, 1])
+        ),
         shape=(4, 3),
         sizes=[4],
     )
@@ -244,7 +246,9 @@ def time_major_lstm():
 def bidirectional_gru():
     def encode(x, lengths):
         cells = tf.nn.rnn_cell.GRUCell(2), tf.nn.rnn_cell.GRUCell(2)
-        return tf.concat(tf.nn.bidirectional_dynamic_rnn(*cells, x, lengths, dtype=tf.float32)[0], 2)
+        return tf.concat(
+            tf.nn.bidirectional_dynamic_rnn(*cells, x, lengths, dtype=tf.float32)[0], 2
+        )
 
     return sequences(encode)
 

@@ -18,7 +18,9 @@ class Model:
         self.update = sgd(self.loss)
 
     def steps(self, session, count=3, rows=7):
-        runs = (session.run([self.loss, self.update], {self.x: normal(rows, 3)}) for _ in range(count))
+        runs = (
+            session.run([self.loss, self.update], {self.x: normal(rows, 3)}) for _ in range(count)
+        )
         return [loss for loss, _ in runs]
 
 

@@ -1,0 +1,79 @@
+"""What plans divide and exchange. That they compute the right thing is tested on real ranks."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+from din_parallel.graph.effects import Effects
+from din_parallel.graph.plan import Share, deal
+from din_parallel.graph.planner import make_plan
+from din_parallel.graph.subgraph import Subgraph
+
+
+@pytest.fixture(autouse=True)
+def graph():
+    tf.disable_control_flow_v2()
+    with tf.Graph().as_default() as graph:
+        yield graph
+
+
+def plan_for(loss, shapes):
+    update = tf.train.GradientDescentOptimizer(0.1).minimize(loss)
+    feeds = {x.name: np.zeros(shape, x.dtype.as_numpy_dtype) for x, shape in shapes.items()}
+    subgraph = Subgraph(loss.graph, [loss.name], [update.name], feeds)
+    return make_plan("plan", subgraph, Effects(subgraph), feeds)
+
+
+def collectives(plan):
+    nodes = tf.GraphDef.FromString(plan.graph_def).node
+    return dict(Counter(node.op[7:] for node in nodes if node.op.startswith("Horovod")))
+
+
+def layer(x, units):
+    return tf.tanh(tf.matmul(x, tf.Variable(tf.ones([int(x.shape[-1]), units]))))
+
+
+@pytest.mark.parametrize("rows", [None, 32])
+def test_all_gradients_and_the_loss_travel_in_one_collective(rows):
+    x = tf.placeholder(tf.float32, [rows, 32])
+
+    plan = plan_for(tf.reduce_mean(layer(layer(x, 32), 4)), {x: (32, 32)})
+
+    assert collectives(plan) == {"Allreduce": 1}
+    assert (plan.batch.axes, plan.batch.baked_rows) == ({x.name: 0}, rows)
+    assert not plan.whole_inputs
+
+
+def test_gradients_of_a_loop_are_summed_once_after_it():
+    x, w = tf.placeholder(tf.float32, [None, None, 8]), tf.Variable(tf.ones([8, 8]))
+    states = tf.scan(lambda state, step: tf.tanh(tf.matmul(state + step, w)), x)
+
+    plan = plan_for(tf.reduce_mean(states), {x: (5, 64, 8)})
+
+    assert collectives(plan) == {"Allreduce": 1}
+    assert plan.batch.axes == {x.name: 1}
+
+
+@pytest.mark.parametrize(
+    "vocabulary, expected", [(50, {"Allreduce": 1}), (50000, {"Allreduce": 1, "Allgather": 2})]
+)
+def test_a_table_travels_dense_only_when_that_is_smaller(vocabulary, expected):
+    ids = tf.placeholder(tf.int32, [None])
+    rows = tf.gather(tf.Variable(tf.ones([vocabulary, 8])), ids)
+
+    assert collectives(plan_for(tf.reduce_mean(layer(rows, 8)), {ids: (64,)})) == expected
+
+
+def test_a_plan_serves_other_batch_sizes_but_not_feeds_that_disagree():
+    x, y = tf.placeholder(tf.float32, [None, 8]), tf.placeholder(tf.float32, [None, 8])
+    batch = plan_for(tf.reduce_mean(layer(x, 8) * y), {x: (64, 8), y: (64, 8)}).batch
+
+    assert batch.rows({x.name: np.zeros((3, 8)), y.name: np.zeros((3, 8))}) == 3
+    assert batch.rows({x.name: np.zeros((3, 8)), y.name: np.zeros((1, 8))}) is None
+
+
+def test_rows_are_dealt_in_order_and_spare_ranks_stand_in():
+    assert deal(7, 3) == [Share(0, 3, 7, True), Share(3, 2, 7, False), Share(5, 2, 7, False)]
+    assert deal(1, 2) == [Share(0, 1, 1, True), Share(0, 1, 1, False, active=False)]

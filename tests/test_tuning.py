@@ -1,0 +1,48 @@
+"""Ranks share the cores well by default, and a user's own setting wins."""
+
+import os
+
+import launching
+import pytest
+
+from din_parallel.runtime.tuning import share_of_cores
+
+SCRIPT = """
+import json, os
+import tensorflow as tf
+
+def threads():
+    return {int(task): os.sched_getaffinity(int(task)) for task in os.listdir("/proc/self/task")}
+
+# Makes TensorFlow set up its devices before any session.
+tf.data.make_one_shot_iterator(tf.data.Dataset.range(3).map(lambda x: x + 1))
+result = {}
+for name, wish in [("default", {}), ("own", {"intra_op_parallelism_threads": 3,
+                                              "inter_op_parallelism_threads": 5})]:
+    before = threads()
+    session = tf.Session(config=tf.ConfigProto(**wish))
+    session.run(tf.constant(1))
+    started = [sorted(cores) for task, cores in threads().items() if task not in before]
+    config = session._config
+    result[name] = [config.intra_op_parallelism_threads, config.inter_op_parallelism_threads, started]
+print(json.dumps({**result, "script": sorted(os.sched_getaffinity(0))}))
+"""
+
+
+@pytest.mark.parametrize("launch", [launching.run, launching.horovodrun])
+def test_sessions_are_pinned_and_sized_and_the_script_is_not(tmp_path, launch):
+    cores = sorted(os.sched_getaffinity(0))
+    share = max(1, len(cores) // 2)
+
+    seen = launch(launching.write(tmp_path / "train.py", SCRIPT)).json()
+
+    intra, _, started = seen["default"]
+    assert intra == share
+    assert started and all(len(allowed) == share for allowed in started)
+    assert seen["own"][:2] == [3, 5]
+    assert seen["script"] == cores
+
+
+def test_cores_are_shared_equally_or_not_at_all():
+    assert [share_of_cores([0, 1, 2, 3, 4], rank, 2) for rank in (0, 1)] == [{0, 1}, {2, 3}]
+    assert share_of_cores([0, 1], 2, 3) == {0, 1}
