@@ -114,7 +114,7 @@ def test_saved_model_predicts_without_horovod_and_training_resumes(train, plain,
         def predict(directory):
             with tf.Session(graph=tf.Graph()) as session:
                 tf.saved_model.loader.load(session, ["serve"], directory)
-                feeds = {"candidates:0": [3, 4], "histories:0": [[1, 2], [5, 0]], "lengths:0": [2, 1]}
+                feeds = {"candidates:0": [3], "histories:0": [[1, 2, 0]], "lengths:0": [2]}
                 return session.run("scores:0", feeds).tolist()
 
         print(json.dumps([predict(directory) for directory in sys.argv[1:]]))

@@ -24,7 +24,8 @@ for name, wish in [("default", {}), ("own", {"intra_op_parallelism_threads": 3,
     session.run(tf.constant(1))
     started = [sorted(cores) for task, cores in threads().items() if task not in before]
     config = session._config
-    result[name] = [config.intra_op_parallelism_threads, config.inter_op_parallelism_threads, started]
+    sizes = [config.intra_op_parallelism_threads, config.inter_op_parallelism_threads]
+    result[name] = [*sizes, started]
 print(json.dumps({**result, "script": sorted(os.sched_getaffinity(0))}))
 """
 

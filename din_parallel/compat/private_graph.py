@@ -1,12 +1,11 @@
 """A graph that grows by GraphDefs, and is run by the names of its tensors.
 
-It uses TensorFlow's C API, because `tf.import_graph_def` cannot add to loops or connect to reference
-variables that are already there, and makes a Python object for every op.
+It uses TensorFlow's C API, because `tf.import_graph_def` cannot add to loops or connect to
+reference variables that are already there, and makes a Python object for every op.
 """
 
 import contextlib
 import threading
-import weakref
 from typing import Any, Dict, Iterator, List, Optional, Sequence, Set
 
 import tensorflow.compat.v1 as tf
@@ -26,7 +25,10 @@ class PoolChoice:
         if pool is not None:
             options = tf.RunOptions(inter_op_thread_pool=pool).SerializeToString()
             self.buffer = _c.TF_NewBufferFromString(options)
-            weakref.finalize(self, _c.TF_DeleteBuffer, self.buffer).atexit = False
+
+    def __del__(self, delete: Any = _c.TF_DeleteBuffer) -> None:
+        if self.buffer is not None:
+            delete(self.buffer)
 
 
 class PrivateGraph:

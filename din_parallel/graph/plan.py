@@ -13,7 +13,7 @@ class Share(NamedTuple):
     """One rank's rows of one batch."""
 
     start: int
-    count: int
+    rows: int
     total: int
     first: bool
     # False for a rank that got no row. It computes row 0, and the result is dropped.
@@ -75,7 +75,7 @@ class Plan(NamedTuple):
     stopwatch: str | None
 
     def feeds_for(self, share: Share, feeds: Feeds) -> dict[str, Any]:
-        rows = self.batch.cut(feeds, share.start, share.count)
+        rows = self.batch.cut(feeds, share.start, share.rows)
         return {
             **{placeholder: rows[name] for name, placeholder in self.row_inputs.items()},
             **{placeholder: feeds[name] for name, placeholder in self.whole_inputs.items()},

@@ -120,7 +120,7 @@ def _constant(node: Node) -> list[Any]:
 
 def _stitch(node: Node, *inputs: Info) -> list[Any]:
     half = len(inputs) // 2
-    placed = {}
+    placed: dict[int, Dim] = {}
     for indices, data in zip(inputs[:half], inputs[half:]):
         if indices.shape != data.shape:
             raise Unknown

@@ -49,7 +49,8 @@ class Splitter:
         self._stepper = Stepper(number, team, self._replica, report)
         self.mirror = Mirror(number, team, self._replica.variables, report)
         self.close = weakref.finalize(self, team.post, CloseSession(number))
-        self.close.atexit = False
+        # The script's own exit handlers may still train.
+        self.close.atexit = False  # type: ignore[misc]
 
     def run(self, route: Route, run: Run) -> List[Any]:
         if route.obstacle:
@@ -76,7 +77,7 @@ class Splitter:
         if route.writes:
             with self._report.timing("variables"):
                 self.mirror.audit(route.reads)
-        counts = [share.count * share.active for share in deal(rows, self._team.size)]
+        counts = [share.rows * share.active for share in deal(rows, self._team.size)]
         self._report.count_split(route.effects.trains, counts)
         return values
 
