@@ -8,12 +8,25 @@ from __future__ import annotations
 import argparse
 import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Iterable
 
-from trainer import ONE_RANK, PLAIN, TWO_RANKS, WARM_UP_STEPS, Result, train
+from trainer import ONE_RANK, PLAIN, TWO_RANKS, WARM_UP_STEPS, Contender, Result, train
 
-CONTENDERS = [ONE_RANK, PLAIN, TWO_RANKS]
+LIMIT = Contender("two halves, no communication", [], [0, 1], rows=256)
+CONTENDERS = [ONE_RANK, PLAIN, TWO_RANKS, LIMIT]
+
+
+def measure(contender: Contender, data_dir: Path, steps: int) -> Result:
+    if contender == LIMIT:
+        # The most that two ranks could reach: each has a core, and the slower sets the pace.
+        with ThreadPoolExecutor() as pool:
+            halves = [contender._replace(cores=[core]) for core in contender.cores]
+            results = pool.map(lambda half: measure(half, data_dir, steps), halves)
+            return max(results, key=lambda result: result.seconds_per_step)
+    with tempfile.TemporaryDirectory() as model_dir:
+        return train(contender, data_dir, Path(model_dir), steps)
 
 
 def spread(values: Iterable[float], digits: int) -> str:
@@ -31,7 +44,7 @@ def summarise(results: dict[str, list[Result]]) -> None:
         peaks = zip(*(run.peak_memory_bytes for run in runs))
         memory = ", ".join(f"{max(rank) / 2**20:.0f}" for rank in peaks)
         print(f"  {name}: {pace} ms a step; start-up {start_up} s; peak MiB by rank {memory}")
-    for rival in (ONE_RANK, PLAIN):
+    for rival in (ONE_RANK, PLAIN, LIMIT):
         pairs = zip(results[rival.name], split)
         ratios = (other.seconds_per_step / ours.seconds_per_step for other, ours in pairs)
         print(f"  speed-up over {rival.name}: {spread(ratios, 2)}")
@@ -45,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir", type=Path, required=True)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--steps", type=int, default=60)
     arguments = parser.parse_args()
     if arguments.rounds < 1 or arguments.steps < 2 * WARM_UP_STEPS:
         parser.error(f"it takes one round and {2 * WARM_UP_STEPS} steps to time anything")
@@ -53,8 +66,7 @@ def main() -> None:
     for number in range(arguments.rounds):
         turn = number % len(CONTENDERS)
         for contender in CONTENDERS[turn:] + CONTENDERS[:turn]:
-            with tempfile.TemporaryDirectory() as model_dir:
-                result = train(contender, arguments.data_dir, Path(model_dir), arguments.steps)
+            result = measure(contender, arguments.data_dir, arguments.steps)
             results[contender.name].append(result)
             pace = 1000 * result.seconds_per_step
             print(f"round {number + 1}, {contender.name}: {pace:.0f} ms a step", flush=True)

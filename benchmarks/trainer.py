@@ -23,12 +23,14 @@ class Contender(NamedTuple):
     name: str
     # Options of `din-parallel run`.
     options: Sequence[str]
-    cores: int
+    # Positions among the cores that this process may use.
+    cores: Sequence[int]
+    rows: int = 512
 
 
-PLAIN = Contender("plain Python, two cores", ["--plain"], 2)
-ONE_RANK = Contender("one rank, one core", [], 1)
-TWO_RANKS = Contender("two ranks, two cores", ["-np", "2"], 2)
+PLAIN = Contender("plain Python, two cores", ["--plain"], [0, 1])
+ONE_RANK = Contender("one rank, one core", [], [0])
+TWO_RANKS = Contender("two ranks, two cores", ["-np", "2"], [0, 1])
 
 
 class Result(NamedTuple):
@@ -43,15 +45,17 @@ class Result(NamedTuple):
 def train(
     contender: Contender, data_dir: Path, model_dir: Path, steps: int, echo: bool = False
 ) -> Result:
-    cores = sorted(os.sched_getaffinity(0))[: contender.cores]
-    if len(cores) < contender.cores:
-        sys.exit(f"error: '{contender.name}' needs {contender.cores} cores.")
+    granted = sorted(os.sched_getaffinity(0))
+    if len(granted) <= max(contender.cores):
+        sys.exit(f"error: '{contender.name}' needs two cores.")
+    cores = [granted[position] for position in contender.cores]
     with tempfile.TemporaryDirectory() as directory:
         report = Path(directory, "report.json")
         command = [sys.executable, "-m", "din_parallel", "run", *contender.options]
         command += [] if contender == PLAIN else ["--report", str(report)]
         command += [str(TRAIN), f"--data_dir={data_dir}", f"--model_dir={model_dir}"]
         command += [f"--max_steps={steps}", f"--log_every={WARM_UP_STEPS}"]
+        command += [f"--batch_size={contender.rows}"]
         lines, memory = _watch(command, cores, echo)
         summary = json.loads(report.read_text()) if report.exists() else None
     logged = [(at, int(line.split()[1])) for at, line in lines if line.startswith("step ")]
