@@ -6,7 +6,8 @@ from typing import Iterator, Mapping, NamedTuple
 
 import numpy as np
 
-from din_parallel.graph.dims import BATCH, Dim
+from din_parallel.graph import dims
+from din_parallel.graph.dims import BATCH, Dim, Product
 from din_parallel.graph.subgraph import Subgraph
 
 Feeds = Mapping[str, np.ndarray]
@@ -22,6 +23,8 @@ class Batch(NamedTuple):
     # The number of rows, if the graph only works with that number.
     baked_rows: int | None
     ranks: dict[str, int]
+    # Ratios of the feeds' other sizes that must be integers, or a reshape would cut a row in two.
+    integers: tuple[Dim, ...] = ()
 
     @property
     def size(self) -> Dim:
@@ -31,6 +34,10 @@ class Batch(NamedTuple):
         """The number of rows, or None if these feeds cannot be read in this way."""
         if any(np.ndim(feeds[name]) != rank for name, rank in self.ranks.items()):
             return None
+        if self.integers:
+            known = sizes_of(feeds)
+            if not all(dims.is_integer(ratio, known) for ratio in self.integers):
+                return None
         sizes = {feeds[name].shape[axis] for name, axis in self.axes.items()}
         sizes.update(int(feeds[name]) for name in self.counts)
         if self.baked_rows is not None:
@@ -48,6 +55,15 @@ class Batch(NamedTuple):
         """The feeds that a batch of only the first rows would have."""
         counts = {name: np.array(count, feeds[name].dtype) for name in self.counts}
         return {**feeds, **self.cut(feeds, 0, count), **counts}
+
+
+def sizes_of(feeds: Feeds) -> dict[Product, int]:
+    """The values of the symbols that stand for the feeds' sizes."""
+    return {
+        dims.size_of(name, axis): size
+        for name, value in feeds.items()
+        for axis, size in enumerate(value.shape)
+    }
 
 
 def readings(subgraph: Subgraph, feeds: Feeds) -> Iterator[Batch]:

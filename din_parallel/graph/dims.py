@@ -32,6 +32,10 @@ def symbol(name: str) -> Product:
 BATCH = symbol(_BATCH)
 
 
+def size_of(tensor: str, axis: int) -> Product:
+    return symbol(f"{tensor} {axis}")
+
+
 def _as_product(dim: Dim) -> Product:
     return dim if isinstance(dim, Product) else Product(Fraction(dim), ())
 
@@ -65,21 +69,20 @@ def ratio(top: Dim, bottom: Dim) -> Dim | None:
 def quotient(top: Dim, bottom: Dim) -> Dim | None:
     """The quotient, if it is an integer whatever the symbols are."""
     result = ratio(top, bottom)
-    if isinstance(result, Product) and (
-        result.coefficient.denominator != 1 or any(power < 0 for _, power in result.powers)
-    ):
-        return None
-    return result
+    return result if is_integer(result, {}) else None
 
 
-def may_divide(top: Dim, bottom: Dim) -> bool:
-    """Whether the quotient is an integer, or could be one for any batch size."""
-    result = ratio(top, bottom)
-    if isinstance(result, Product):
-        others = [name for name, _ in result.powers if name != _BATCH]
-        fits = bool(others) or result.coefficient.denominator == 1
-        return fits and dict(result.powers).get(_BATCH, 0) >= 0
-    return result is not None
+def is_integer(dim: Dim | None, known: Mapping[Product, int]) -> bool:
+    """Whether it is an integer when the known symbols have these values, whatever the others."""
+    if not isinstance(dim, Product):
+        return dim is not None
+    value = dim.coefficient
+    for name, power in dim.powers:
+        size = known.get(symbol(name))
+        if power < 0 and not size:
+            return False
+        value *= Fraction(1 if size is None else size) ** power
+    return value.denominator == 1
 
 
 def total(dims: Iterable[Dim]) -> Dim | None:

@@ -10,7 +10,7 @@ from typing import Iterator
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import ops, rules
+from din_parallel.graph import dims, ops, rules
 from din_parallel.graph.batch import Batch
 from din_parallel.graph.flow import Block, Flow
 from din_parallel.graph.layouts import (
@@ -47,7 +47,7 @@ class Partition:
             self._assign()
             blamed = set(self._blame())
             if not blamed:
-                return
+                break
             if blamed <= self._pinned:
                 raise Unsplittable(
                     min(blamed).partition(" ")[0],
@@ -55,6 +55,8 @@ class Partition:
                     "Move it out of the loop or branch.",
                 )
             self._pinned |= blamed
+        ratios = {decision.integer for decision in self.decisions.values()}
+        self.batch = batch._replace(integers=tuple(r for r in ratios if not dims.is_integer(r, {})))
 
     def fetched_layout(self, tensor: str) -> Layout:
         """Rows go straight to rank 0, which joins them."""
@@ -128,6 +130,7 @@ class Partition:
             [self.shapes[tensor] for tensor in node.outputs],
             [self.layouts[tensor] for tensor in node.inputs],
             self.batch.size,
+            self.shapes.feed_sizes,
             loop is not None,
             [is_sole_user(tensor) for tensor in node.inputs],
         )

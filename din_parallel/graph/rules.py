@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 from din_parallel.graph import dims, ops
-from din_parallel.graph.dims import Dim
+from din_parallel.graph.dims import Dim, Product
 from din_parallel.graph.layouts import (
     IN_SEQUENCE,
     SUMMED,
@@ -33,6 +33,7 @@ class Site(NamedTuple):
     outputs: Sequence[Info]
     layouts: Sequence[Layout]
     batch_size: Dim
+    feed_sizes: Mapping[Product, int]
     in_loop: bool
     # For each input: whether no other op needs its elements.
     sole_user: Sequence[bool]
@@ -43,6 +44,8 @@ class Decision(NamedTuple):
 
     inputs: Sequence[Layout]
     outputs: Sequence[Layout]
+    # The decision holds only for feeds that make this an integer.
+    integer: Dim = 1
 
 
 def padded(node: Node, inputs: Sequence[Layout] = (), outputs: Sequence[Layout] = ()) -> Decision:
@@ -150,15 +153,17 @@ def _reshape(site: Site) -> Decision | None:
     for axis, size in enumerate(after):
         # Whatever came before the rows in memory must come before them still.
         leading_after = dims.product(after[:axis])
+        each_row: Dim | None = 1
         if leading_after == leading and size == before[rows.axis]:
             result = rows.on(axis)
         else:
             blocks = _blocks_after_reshape(rows, leading, leading_after)
-            if blocks is None or not dims.may_divide(size, dims.product([blocks, site.batch_size])):
+            each_row = blocks and dims.ratio(size, dims.product([blocks, site.batch_size]))
+            if not blocks or not each_row or not dims.is_integer(each_row, site.feed_sizes):
                 continue
             result = _ordered(site.node, axis, ((blocks, None),), [rows])
         shape = WHOLE if asked[axis] == -1 else sizes_at(axis, len(after))
-        return Decision([rows, shape], [result])
+        return Decision([rows, shape], [result], each_row or 1)
     return None
 
 

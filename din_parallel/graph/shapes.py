@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph import dims, ops, values
-from din_parallel.graph.batch import Batch, Feeds
-from din_parallel.graph.dims import Dim, OpenShape, Product, Shape
+from din_parallel.graph.batch import Batch, Feeds, sizes_of
+from din_parallel.graph.dims import Dim, OpenShape, Shape
 from din_parallel.graph.flow import Block, Flow
 from din_parallel.graph.signatures import Signature, signature_of
 from din_parallel.graph.subgraph import Node, Subgraph
@@ -34,8 +34,9 @@ class Shapes:
         # What each writer puts into a cell, and the lengths of TensorArrays.
         self._contents: dict[str, dict[str, Info]] = {}
         self._lengths: dict[str, Info] = {}
-        # The sizes of the feeds at hand. Good for estimates only, since the next may differ.
-        self._examples: dict[Product, int] = {dims.BATCH: batch.rows(feeds) or 1}
+        # Those of the feeds at hand. The next may differ.
+        self.feed_sizes = sizes_of(feeds)
+        self._examples = {**self.feed_sizes, dims.BATCH: batch.rows(feeds) or 1}
         for name in subgraph.feeds:
             self._read_feed(name, feeds[name], batch)
         for block in flow.blocks:
@@ -68,9 +69,6 @@ class Shapes:
         shape = [batch.size if batch.axes.get(name) == a else None for a in range(value.ndim)]
         elements = (batch.size,) if name in batch.counts else None
         self._record(name, Info(tuple(shape), elements))  # type: ignore[arg-type]
-        for size, example in zip(self._infos[name].shape or (), value.shape):
-            if isinstance(size, Product):
-                self._examples[size] = example
 
     def _infer_block(self, block: Block) -> None:
         if block.loop is None:
@@ -181,7 +179,7 @@ class Shapes:
 
 
 def _named(owner: str, sizes: OpenShape) -> Shape:
-    return tuple(dims.symbol(f"{owner} {i}") if s is None else s for i, s in enumerate(sizes))
+    return tuple(dims.size_of(owner, i) if s is None else s for i, s in enumerate(sizes))
 
 
 def _completed(tensor: str, ours: OpenShape | None, static: Sequence | None) -> Shape | None:

@@ -142,6 +142,13 @@ def baked_constant():
 
 
 @case
+def reshape_that_sometimes_cuts_a_row_in_two():
+    x = floats(None, None)
+    loss = squared(dense(tf.reshape(x * weights(), [-1, 4]), 2) - 1)
+    return train(loss, lambda n: {x: normal(n, 4 if n % 2 else 6)}, sizes=[7, 2, 5, 10])
+
+
+@case
 def vector_feed_as_long_as_the_batch():
     x, scale, rows = floats(None, 3), floats(None), integers()
     loss = tf.reduce_sum(tf.square(scale * dense(x, 4) - tf.ones([rows, 4]))) / 20
