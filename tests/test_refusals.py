@@ -70,8 +70,14 @@ def test_on_rank_0_the_result_is_that_of_one_process(results, name):
 def test_each_kind_of_step_warns_once(results):
     outcome = results[0].outcome.succeeded()
 
-    assert outcome.report["train_steps"] == {"split": 5, "single": 106}
-    assert outcome.stderr.count("warning: a training step runs on rank 0 alone") == 4
-    for reason in ("op 'scale' calls Python", "depends on no batch", "is run by partial_run"):
+    assert outcome.report["train_steps"] == {"split": 55, "single": 156}
+    assert outcome.stderr.count("warning: a training step runs on rank 0 alone") == 5
+    for reason in (
+        "op 'scale' calls Python",
+        "depends on no batch",
+        "is run by partial_run",
+        "op 'first' needs all the rows",
+        "2 ranks gain at most 1.0",
+    ):
         assert outcome.stderr.count(reason) == 1
     assert str(SCRIPTS / "obstacles.py") in outcome.stderr

@@ -25,6 +25,8 @@ class Batch(NamedTuple):
     ranks: dict[str, int]
     # Ratios of the feeds' other sizes that must be integers, or a reshape would cut a row in two.
     integers: tuple[Dim, ...] = ()
+    # Sizes that must be 1, or must not be, since the graph squeezes whichever are.
+    ones: tuple[tuple[Dim, bool], ...] = ()
 
     @property
     def size(self) -> Dim:
@@ -34,15 +36,18 @@ class Batch(NamedTuple):
         """The number of rows, or None if these feeds cannot be read in this way."""
         if any(np.ndim(feeds[name]) != rank for name, rank in self.ranks.items()):
             return None
-        if self.integers:
-            known = sizes_of(feeds)
-            if not all(dims.is_integer(ratio, known) for ratio in self.integers):
-                return None
         sizes = {feeds[name].shape[axis] for name, axis in self.axes.items()}
         sizes.update(int(feeds[name]) for name in self.counts)
         if self.baked_rows is not None:
             sizes.add(self.baked_rows)
-        return sizes.pop() if len(sizes) == 1 else None
+        if len(sizes) != 1:
+            return None
+        (rows,) = sizes
+        known = {**sizes_of(feeds), BATCH: rows} if self.integers or self.ones else {}
+        fits = all(dims.is_integer(ratio, known) for ratio in self.integers) and all(
+            (dims.evaluated(size, known) == 1) == is_one for size, is_one in self.ones
+        )
+        return rows if fits else None
 
     def cut(self, feeds: Feeds, start: int, count: int) -> dict[str, np.ndarray]:
         """Some rows of the feeds that are dealt out."""

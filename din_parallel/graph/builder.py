@@ -37,6 +37,10 @@ def set_attr(node: tf.NodeDef, name: str, value: Any) -> None:
         attr.f = value
     elif isinstance(value, str):
         attr.s = value.encode()
+    elif isinstance(value, list):
+        attr.list.Clear()
+        attr.list.i.extend(item for item in value if isinstance(item, int))
+        attr.list.type.extend(item.as_datatype_enum for item in value if isinstance(item, tf.DType))
     elif isinstance(value, tf.TensorShape):
         attr.shape.CopyFrom(value.as_proto())
     else:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Iterable, Mapping, Optional, Tuple, Union
@@ -83,6 +85,15 @@ def is_integer(dim: Dim | None, known: Mapping[Product, int]) -> bool:
             return False
         value *= Fraction(1 if size is None else size) ** power
     return value.denominator == 1
+
+
+def evaluated(dim: Dim, known: Mapping[Product, int]) -> Dim | None:
+    """The number that it is, if all its symbols are known."""
+    value = _as_product(dim)
+    if not all(known.get(symbol(name)) for name, _ in value.powers):
+        return None
+    factors = (Fraction(known[symbol(name)]) ** power for name, power in value.powers)
+    return _simplified(functools.reduce(operator.mul, factors, value.coefficient), {})
 
 
 def total(dims: Iterable[Dim]) -> Dim | None:

@@ -20,9 +20,11 @@ class Local:
         # `speaks` is whether print ops print.
         self.first, self.active, self.speaks = (builder.cast(flag, tf.bool) for flag in flags)
 
-    def own_rows(self, whole: Output, axis: int) -> Output:
+    def own_rows(self, whole: Output, axis: int, check: bool) -> Output:
         build = self._builder
         size = build.size_of_axis(whole, axis)
+        if check:
+            size = build.op("Identity", size, after=[self._assert_fits(size)])
         start = self._scaled(size, self._start, self._total)
         stop = self._scaled(size, build.op("Add", self._start, self._count), self._total)
         # An axis of size 1 is about to be broadcast, so every rank needs it.
@@ -51,6 +53,16 @@ class Local:
         build = self._builder
         stop = build.op("Mul", build.size_of_axis(x, 0), build.cast(self.active, tf.int32))
         return build.cut(x, 0, 0, stop)
+
+    def _assert_fits(self, size: Output) -> str:
+        """One device would reject a size that matches no batch, but its parts might pass."""
+        build = self._builder
+        rest = build.op("FloorMod", size, build.cast(self._total, tf.int32))
+        options = [build.op("Equal", *pair, returns=tf.bool) for pair in ((rest, 0), (size, 1))]
+        message = build.constant("Incompatible shapes: a size and the batch size:", tf.string)
+        data = [message, size, self._total]
+        fits = build.op("LogicalOr", *options, T=None)
+        return build.op("Assert", fits, *data, T=[x.dtype for x in data], returns=tf.bool).node
 
     def _scaled(self, size: Output, times: Output, over: Output) -> Output:
         build = self._builder

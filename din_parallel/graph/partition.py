@@ -56,7 +56,8 @@ class Partition:
                 )
             self._pinned |= blamed
         ratios = {decision.integer for decision in self.decisions.values()}
-        self.batch = batch._replace(integers=tuple(r for r in ratios if not dims.is_integer(r, {})))
+        integers = tuple(ratio for ratio in ratios if not dims.is_integer(ratio, {}))
+        self.batch = batch._replace(integers=integers, ones=tuple(shapes.ones.items()))
 
     def fetched_layout(self, tensor: str) -> Layout:
         """Rows go straight to rank 0, which joins them."""

@@ -71,6 +71,7 @@ class Plan(NamedTuple):
     probes: list[Probe]
     trial_writes: list[str]
     has_collectives: bool
+    divided_share: float
     # The seconds that a step spent in collectives.
     stopwatch: str | None
 

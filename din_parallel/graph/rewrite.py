@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import ops
+from din_parallel.graph import dims, ops
 from din_parallel.graph.builder import Builder, Output, set_attr
+from din_parallel.graph.cost import divided_share
 from din_parallel.graph.effects import Effects
 from din_parallel.graph.exchange import Exchange
+from din_parallel.graph.flow import Guard
 from din_parallel.graph.layouts import SUMMED, WHOLE, Layout, Partial, Rows, Sizes, serves_as
 from din_parallel.graph.local import Local
 from din_parallel.graph.partition import Partition, can_travel
@@ -69,6 +71,7 @@ class _Rewriter:
             probes=self._probes,
             trial_writes=sorted(self._effects.written_by(trial_nodes)),
             has_collectives=bool(collectives),
+            divided_share=divided_share(self._partition),
             stopwatch=stopwatch.name if stopwatch else None,
         )
 
@@ -92,7 +95,7 @@ class _Rewriter:
         decision = self._partition.decisions[node.name]
         inputs = [self._get(tensor, want) for tensor, want in zip(node.inputs, decision.inputs)]
         if node.op in ops.ADDING_SCATTERS and isinstance(decision.inputs[1], Rows):
-            inputs[1:] = self._exchange_update(node, *inputs[1:])
+            inputs[1:] = self._exchange_update(node, *inputs)
         name = definition.name = self._copy_name(node.name)
         self._adapt_attrs(node, definition)
         controls = [self._copy_name(control) for control in node.controls]
@@ -117,6 +120,9 @@ class _Rewriter:
         signature = self._shapes.signatures[node.name]
         for key, value in signature.attrs.items() if signature else ():
             set_attr(definition, key, value)
+        if node.op == "Squeeze" and signature and signature.attrs.get("squeeze_dims") == []:
+            definition.op = "Identity"
+            del definition.attr["squeeze_dims"]
         if node.kind == "Enter":
             set_attr(definition, "frame_name", self._builder.frame_name(node.attr("frame_name")))
         # A shape in an attribute may have the batch size baked in.
@@ -141,19 +147,28 @@ class _Rewriter:
         build.op("Merge", silent, spoken, N=2, name=name)
         return silent.sibling(1)
 
-    def _exchange_update(self, node: Node, indices: Output, rows: Output) -> list[Output]:
+    def _exchange_update(
+        self, node: Node, table: Output, indices: Output, rows: Output
+    ) -> list[Output]:
         variable, index_info, _ = self._shapes.inputs(node)
         shape = (self._shapes.content(variable.cell) if variable.cell else variable).shape or ()
-        sizes = [size for size in shape if isinstance(size, int)]
-        count = self._estimate_elements(node.inputs[1])
-        dense_shape = sizes if sizes and len(sizes) == len(shape) and sizes[0] <= count else None
-        # The variable may be given only in one branch, but the rows are there whenever they are.
-        guard = self._flow.guard(node.inputs[1]) | self._flow.guard(node.inputs[2])
+        dense_shape = None
+        if (
+            shape
+            and isinstance(shape[0], int)
+            and shape[0] <= self._estimate_elements(node.inputs[1])
+        ):
+            # Read in each step, since a script may resize a variable.
+            if variable.cell:
+                dense_shape = self._builder.op("VariableShape", table, returns=tf.int32, T=None)
+            else:
+                dense_shape = self._builder.shape(table)
+        guard = frozenset().union(*map(self._flow.guard, node.inputs))
         rank = len(index_info.shape or ())
         exchanged = exchange_rows(
             self._builder, self._exchange, indices, rows, rank, dense_shape, guard
         )
-        self._note_exchange(node.inputs[1:], list(exchanged))
+        self._note_exchange(node.inputs[1:], list(exchanged), guard)
         return list(exchanged)
 
     def _estimate_elements(self, tensor: str) -> float:
@@ -162,9 +177,9 @@ class _Rewriter:
             return sum(self._shapes.estimate([count, size or 1]) for count, size in layout.order)
         return self._shapes.estimate(self._shapes[tensor].shape or ())
 
-    def _note_exchange(self, originals: list[str], results: list[Output]) -> None:
+    def _note_exchange(self, originals: list[str], results: list[Output], guard: Guard) -> None:
         self._exchanged += originals
-        if not any(self._flow.guard(tensor) for tensor in originals):
+        if not guard:
             self._probes.append(Probe(tuple(originals), tuple(Fetch(x.name) for x in results)))
 
     def _get(self, tensor: str, want: Layout) -> Output:
@@ -205,7 +220,7 @@ class _Rewriter:
         else:
             assert isinstance(have, Rows)
             whole = self._exchange.join(own, have.axis, len(shape or ()), guard)
-        self._note_exchange([tensor], [whole])
+        self._note_exchange([tensor], [whole], guard)
         return whole
 
     def _make_local(self, tensor: str, want: Layout) -> Output:
@@ -213,5 +228,7 @@ class _Rewriter:
         if isinstance(want, Sizes):
             return self._local.own_sizes(whole, want, scalar=self._shapes[tensor].shape == ())
         if isinstance(want, Rows):
-            return self._local.own_rows(whole, want.axis)
+            shape = self._shapes[tensor].shape
+            fits = shape is not None and dims.has_batch(shape[want.axis])
+            return self._local.own_rows(whole, want.axis, check=not fits)
         return self._local.own_term(whole)

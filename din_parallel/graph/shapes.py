@@ -12,6 +12,7 @@ from din_parallel.graph.batch import Batch, Feeds, sizes_of
 from din_parallel.graph.dims import Dim, OpenShape, Shape
 from din_parallel.graph.flow import Block, Flow
 from din_parallel.graph.signatures import Signature, signature_of
+from din_parallel.graph.signatures.arrays import squeezing
 from din_parallel.graph.subgraph import Node, Subgraph
 from din_parallel.graph.values import Info
 
@@ -28,6 +29,8 @@ def forward_cell(cell: str) -> str:
 class Shapes:
     def __init__(self, subgraph: Subgraph, flow: Flow, batch: Batch, feeds: Feeds) -> None:
         self.signatures: dict[str, Signature | None] = {}
+        # Sizes that these shapes take to be 1, or not to be.
+        self.ones: dict[Dim, bool] = {}
         self._subgraph = subgraph
         self._flow = flow
         self._infos: dict[str, Info] = {}
@@ -84,13 +87,23 @@ class Shapes:
 
     def _infer(self, node: Node) -> None:
         inputs = self.inputs(node)
-        signature = self.signatures[node.name] = signature_of(node, inputs)
+        signature = signature_of(node, inputs) or self._bare_squeeze(node, inputs)
+        self.signatures[node.name] = signature
         outputs = self._special(node, inputs) or self._computed(node, inputs)
         if not outputs and signature:
             outputs = [Info(shape) for shape in signature.output_shapes(inputs)]  # type: ignore[arg-type]
         for index, tensor in enumerate(node.outputs):
             if tensor not in self._subgraph.feeds:
                 self._record(tensor, outputs[index] if index < len(outputs) else _UNKNOWN)
+
+    def _bare_squeeze(self, node: Node, inputs: Sequence[Info]) -> Signature | None:
+        """A squeeze of whichever axes are 1, if the feeds settle which those are."""
+        shape = inputs[0].shape if node.op == "Squeeze" and not node.attr("squeeze_dims") else None
+        sizes = [dims.evaluated(size, self._examples) for size in shape or ()]
+        if not shape or None in sizes:
+            return None
+        self.ones.update((dim, size == 1) for dim, size in zip(shape, sizes) if dim != size)
+        return squeezing(inputs[0], [axis for axis, size in enumerate(sizes) if size == 1])
 
     def _computed(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
         if node.outputs and self._subgraph.dtype(node.outputs[0]) in _INDEX_TYPES:

@@ -5,10 +5,10 @@ Rank 0 cannot do that itself: when mpirun goes, Open MPI may end it from C witho
 
 import contextlib
 import os
-import signal
+import select
+import socket
 import subprocess
 import tempfile
-import time
 import traceback
 from typing import Sequence
 
@@ -22,29 +22,37 @@ _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 3
 
 
-def start(command: Sequence[str]) -> int:
-    """Run mpirun's `command` under a keeper, and return the keeper's pid. SIGTERM dismisses it."""
-    rank_0 = os.getpid()
-    keeper = os.fork()
-    if keeper == 0:
+def start(command: Sequence[str]) -> socket.socket:
+    """Run mpirun's `command` under a keeper, and return a line to it.
+
+    Hanging up dismisses the keeper. It sends one byte before it ends, unless it is killed.
+    """
+    ours, theirs = socket.socketpair()
+    parent = os.fork()
+    if parent == 0:
         try:
+            ours.close()
             os.setsid()
-            _keep(command, rank_0)
+            # An orphan, since a script may wait for all its children.
+            if os.fork() == 0:
+                _keep(command, theirs)
+                with contextlib.suppress(OSError):
+                    theirs.send(b".")
             os._exit(0)
         except Exception:
             traceback.print_exc()
         finally:
             os._exit(EXIT_FAILED)
-    return keeper
+    theirs.close()
+    os.waitpid(parent, 0)
+    return ours
 
 
-def _keep(command: Sequence[str], rank_0: int) -> None:
-    dismissals = []
-    signal.signal(signal.SIGTERM, lambda number, _: dismissals.append(number))
+def _keep(command: Sequence[str], rank_0: socket.socket) -> None:
     with tempfile.TemporaryFile() as log:
         process = mpirun.start(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        while process.poll() is None and os.getppid() == rank_0 and not dismissals:
-            time.sleep(_POLL_SECONDS)
+        while process.poll() is None and not select.select([rank_0], [], [], _POLL_SECONDS)[0]:
+            pass
         # mpirun is probably on its way out, and a signal now would cut its clean-up short.
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_GRACE_SECONDS)

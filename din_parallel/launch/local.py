@@ -10,7 +10,6 @@ import contextlib
 import json
 import os
 import secrets
-import signal
 import socket
 import struct
 import sys
@@ -33,7 +32,7 @@ def run(job: Job, hosts: Sequence[Host]) -> int:
     workers = _Workers(hosts)
     try:
         os.environ.update(workers.take_first_rank())
-        return rank.run(job, original, after_leaving=workers.expect_end)
+        return rank.run(job, original, after_leaving=workers.release)
     finally:
         if os.getpid() == launcher:  # A child that the script forked unwinds through here too.
             workers.dismiss()
@@ -67,6 +66,7 @@ class _Workers:
         self._keeper = keeper.start(command)
         # A forked child's copy would hide this process's death from the stand-in.
         os.register_at_fork(after_in_child=self._hang_up)
+        os.register_at_fork(after_in_child=self._keeper.close)
         # Unknown to `threading`, since scripts join every thread that it lists.
         _thread.start_new_thread(self._watch, ())
 
@@ -84,19 +84,19 @@ class _Workers:
         with self._stand_in.makefile("rb") as message:
             return dict(json.load(message))
 
-    def expect_end(self) -> None:
+    def release(self) -> None:
+        """Rank 0 has left MPI in good order, so the job may end."""
         self._end_expected = True
+        with contextlib.suppress(OSError):
+            if self._stand_in:
+                self._stand_in.send(b".")
 
     def dismiss(self) -> None:
-        """Wait until the job is gone. Unless its end was expected, mpirun aborts it."""
-        in_good_order, self._end_expected = self._end_expected, True
-        with contextlib.suppress(OSError):
-            if in_good_order and self._stand_in:
-                self._stand_in.send(b".")
+        """Wait until the job is gone. Unless it was released, mpirun aborts it."""
+        self._end_expected = True
         self._hang_up()
-        with contextlib.suppress(ProcessLookupError):
-            if not self._ended.is_set():
-                os.kill(self._keeper, signal.SIGTERM)
+        with contextlib.suppress(OSError):
+            self._keeper.shutdown(socket.SHUT_WR)
         self._ended.wait()
 
     def _hang_up(self) -> None:
@@ -105,15 +105,13 @@ class _Workers:
             self._stand_in.close()
 
     def _watch(self) -> None:
-        status = 0
-        with contextlib.suppress(ChildProcessError):  # The script's own `os.wait` had it.
-            _, status = os.waitpid(self._keeper, 0)
+        farewell = self._keeper.recv(1)
         self._ended.set()
         if self._end_expected:
             return
         # The script cannot be asked to stop: it may be in a collective that will never return.
         try:
-            if os.WIFSIGNALED(status):
+            if not farewell:
                 say("error: the process that keeps the workers was killed, so the run is stopped.")
             for child in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):

@@ -19,7 +19,7 @@ from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, ToolkitError
 from din_parallel.launch import environment
 from din_parallel.launch.job import Job
 from din_parallel.launch.report_file import ReportFile
-from din_parallel.launch.script import Script
+from din_parallel.launch.script import Script, on_exec
 from din_parallel.runtime import devices
 from din_parallel.runtime.tuning import Tuning, before_mpi
 from din_parallel.runtime.world import World, join
@@ -89,6 +89,25 @@ def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> 
     chief.install()
     _hide_refusals_in_threads()
     rank_process = os.getpid()
+
+    def finish() -> None:
+        report = chief.close()
+        try:
+            say(report.summary())
+            if report_file:
+                report_file.write(report.to_json())
+        finally:
+            leave()
+
+    def before_exec() -> None:
+        if os.getpid() == rank_process and not chief.closed:
+            say(
+                "warning: the script replaces its process with os.exec, so what follows runs on "
+                "one device, without din-parallel. Run that program under din-parallel instead."
+            )
+            finish()
+
+    on_exec(before_exec)
     script.execute()
     # Said at once, since threads that wait for the next step may keep the script alive.
     refusal = script.refusal or chief.refusal
@@ -99,14 +118,9 @@ def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> 
         _leave_forked_child(script.exit_status())
     if chief.refusal and not refusal:
         say(f"error: {chief.refusal}")
-    report = chief.close()
-    try:
-        say(report.summary())
-        if report_file:
-            report_file.write(report.to_json())
-    finally:
-        leave()
-    return EXIT_REFUSED if refusal or chief.refusal else script.exit_status()
+    if not chief.closed:
+        finish()
+    return EXIT_REFUSED if refusal or chief.has_refused else script.exit_status()
 
 
 def _leave_forked_child(status: int) -> NoReturn:

@@ -2,14 +2,16 @@
 
 import atexit
 import builtins
+import functools
 import os
 import sys
 import threading
 import traceback
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
-from typing import NoReturn, Optional, Sequence
+from typing import Any, Callable, NoReturn, Optional, Sequence
 
+from din_parallel.compat import seam
 from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, ToolkitError, UsageError, say
 
 
@@ -78,6 +80,7 @@ class Script:
             say(f"error: {ending}")
             return ending.status
         self._interrupted = isinstance(ending, KeyboardInterrupt)
+        _end_at_the_session(ending)
         from_script = ending.__traceback__ and ending.__traceback__.tb_next
         try:
             sys.excepthook(type(ending), ending.with_traceback(from_script), from_script)
@@ -87,6 +90,35 @@ class Script:
             traceback.print_exc()
             sys.__excepthook__(type(ending), ending, from_script)
         return EXIT_FAILED
+
+
+def on_exec(callback: Callable[[], None]) -> None:
+    """Call back before any `os.exec*` that is about to succeed."""
+
+    def announcing(replace: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(replace)
+        def announce(path: Any, *arguments: Any, **options: Any) -> Any:
+            if isinstance(path, int) or os.access(path, os.X_OK):
+                callback()
+            return replace(path, *arguments, **options)
+
+        return announce
+
+    os.execv, os.execve = announcing(os.execv), announcing(os.execve)  # type: ignore[assignment]
+
+
+def _end_at_the_session(error: Optional[BaseException]) -> None:
+    """Cut the toolkit's frames from errors that plain Python would raise inside TensorFlow."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if isinstance(error, KeyboardInterrupt) or hasattr(error, "error_code"):
+            entry = error.__traceback__
+            while entry and entry.tb_next:
+                if entry.tb_next.tb_frame.f_globals.get("__name__") == seam.__name__:
+                    entry.tb_next = None
+                entry = entry.tb_next
+        error = error.__context__
 
 
 def _exit_as_interrupted() -> NoReturn:

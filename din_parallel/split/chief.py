@@ -1,5 +1,6 @@
 """Split mode on rank 0, from before the script starts until it has ended."""
 
+import mmap
 import os
 from typing import TYPE_CHECKING, Any, Optional, Set
 
@@ -23,7 +24,10 @@ class Chief:
         self.tuning = tuning
         self.report = Report(world.size)
         self.refusal: Optional[str] = None
+        self.closed = False
         self._unsplittable = unsplittable
+        # Shared with forked children, whose refusals the script may never hear of.
+        self._refused = mmap.mmap(-1, 1)
         self._warned: Set[str] = set()
         self._process = os.getpid()
         self._team: Optional[Team] = None
@@ -37,6 +41,15 @@ class Chief:
         """The workers. A forked child of the script has none."""
         return self._team if os.getpid() == self._process else None
 
+    @property
+    def in_forked_child(self) -> bool:
+        """Whether there are workers, but not for this process."""
+        return self._team is not None and self.team is None
+
+    @property
+    def has_refused(self) -> bool:
+        return bool(self._refused[0])
+
     def install(self) -> None:
         """Take over sessions as soon as the script imports TensorFlow."""
         # TensorFlow 1.15 loads its modules under two names, and either may come first.
@@ -46,18 +59,23 @@ class Chief:
     def cannot_split(self, reason: str) -> None:
         """Refuse a training step, or warn that it runs on rank 0 alone."""
         if self._unsplittable == "single":
-            if reason not in self._warned:
-                self._warned.add(reason)
-                say(f"warning: a training step runs on rank 0 alone. {reason}")
+            self.warn_once(f"a training step runs on rank 0 alone. {reason}")
             return
         self.refusal = (
             f"a training step cannot be split. {reason}\n"
             "  Or pass --unsplittable=single to run such steps on rank 0 alone: the same result, "
             "with no speed-up."
         )
+        self._refused[0] = 1
         raise Refusal(self.refusal)
 
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            say(f"warning: {message}")
+
     def close(self) -> Report:
+        self.closed = True
         workers = self._team.take_turn(self._team.dismiss) if self._team else []
         self.report.finish([peak_memory_bytes(), *workers])
         return self.report

@@ -68,7 +68,7 @@ class Mirror:
             ours = self._variables.checksums(names)
         finally:
             theirs = self._team.answers()
-        drifted = {name for name in ours if any(other[name] != ours[name] for other in theirs)}
+        drifted = {name for name in ours if any(other.get(name) != ours[name] for other in theirs)}
         self._report.drift_repairs += len(drifted)
         self.written(storage for storage, name in current.items() if name in drifted)
         self.send(needed)
@@ -77,7 +77,7 @@ class Mirror:
 
     def _send(self, names: List[str]) -> None:
         load: List[Parcel] = []
-        for name, value in zip(names, self._variables.read(names)):
+        for name, value in self._variables.read(names).items():
             for parcel in parcels_of(name, value):
                 if sum(p.value.nbytes for p in (*load, parcel)) > PARCEL_BYTES and load:
                     self._deliver(load)

@@ -86,6 +86,8 @@ class Report:
                 f"runs were split over {self.world_size} ranks; training rows by rank: "
                 + ", ".join(map(str, self.rows_per_rank))
             )
+            if not split:
+                steps += ".\n  No training was split. See 'What is split' in docs/split-mode.md"
         spent = sorted(_ACTIVITIES, key=lambda name: -self._seconds[name])
         parts = [
             f"{self._seconds[name]:.1f} {_ACTIVITIES[name]}"

@@ -13,7 +13,7 @@ from din_parallel.graph.subgraph import Unsplittable
 from din_parallel.split.blame import explain
 from din_parallel.split.replica import Replica
 from din_parallel.split.route import Route
-from din_parallel.split.splitter import NotSplit, Splitter
+from din_parallel.split.splitter import OUR_FAULT, NotSplit, Splitter
 
 if TYPE_CHECKING:
     from din_parallel.split.chief import Chief
@@ -45,7 +45,7 @@ class SplitSession(StandIn):
             replica = Replica(
                 0, self._private, weakref.proxy(session), team.collectives, self._pool
             )
-            self._splitter = Splitter(team, replica, self._wished_config, self._chief.report)
+            self._splitter = Splitter(team, replica, self._wished_config, self._chief)
 
     def catch_up(self) -> None:
         if self._splitter and self._copied_version != self._graph.version:
@@ -59,7 +59,11 @@ class SplitSession(StandIn):
         if key not in self._routes:
             self._routes[key] = Route(self._graph, *key)
         route = self._routes[key]
-        if self._splitter and self._chief.team and route.worth_splitting:
+        expects_error = False
+        if self._chief.in_forked_child:
+            advice = "Train in the script's own process, and start it once for each training."
+            self._cannot_split(route, "runs in a forked child, which has no workers", advice)
+        elif self._splitter and route.worth_splitting:
             if self._is_remote:
                 self._cannot_split(route, "runs on a TensorFlow server", "Open a local Session.")
             else:
@@ -68,8 +72,13 @@ class SplitSession(StandIn):
                 except NotSplit as reason:
                     if reason.obstacle:
                         self._give_up(route, reason.obstacle)
+                    expects_error = reason.expects_error
         options = run.options or (self._pool.buffer if route.effects.is_portable else None)
-        return self._run_alone(route, lambda: run.unsplit(options), _likely_rows(run.feeds))
+        values = self._run_alone(route, lambda: run.unsplit(options), _likely_rows(run.feeds))
+        if expects_error:
+            problem = "is in a step whose plan cannot be tried against the script's graph"
+            route.obstacle = Unsplittable(route.effects.main_op, problem, OUR_FAULT)
+        return values
 
     def run_partially(self, fetches: Sequence[str], unsplit: Callable[[], Any]) -> Any:
         # A stage also runs whichever of the targets it can, and these are not known here.

@@ -3,10 +3,9 @@
 import itertools
 import traceback
 import weakref
-from typing import Any, List, Optional
+from typing import TYPE_CHECKING, Any, List, Optional
 
 import numpy as np
-import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.seam import Run
 from din_parallel.errors import ToolkitError
@@ -17,15 +16,18 @@ from din_parallel.graph.subgraph import Unsplittable
 from din_parallel.split.messages import CloseSession
 from din_parallel.split.mirror import Mirror
 from din_parallel.split.replica import Replica
-from din_parallel.split.report import Report
 from din_parallel.split.route import Route
 from din_parallel.split.step import Stepper
 from din_parallel.split.team import Team
 from din_parallel.split.trial import BadFeeds, Trial
 
+if TYPE_CHECKING:
+    from din_parallel.split.chief import Chief
+
 # One trial may fail by rounding alone, where a ReLU or a maximum flips.
 _FAILURES_TO_REJECT = 3
-_OUR_FAULT = "That is a fault of din-parallel: please report it."
+_POOR_SHARE = 0.5
+OUR_FAULT = "That is a fault of din-parallel: please report it."
 _session_numbers = itertools.count()
 # Horovod matches collectives by name across all sessions.
 _plan_numbers = itertools.count()
@@ -34,17 +36,21 @@ _plan_numbers = itertools.count()
 class NotSplit(Exception):
     """This run must execute on rank 0. With no obstacle, that says nothing about the next."""
 
-    def __init__(self, obstacle: Optional[Unsplittable] = None) -> None:
+    def __init__(
+        self, obstacle: Optional[Unsplittable] = None, expects_error: bool = False
+    ) -> None:
         super().__init__(obstacle)
+        self.expects_error = expects_error
         self.obstacle = obstacle
 
 
 class Splitter:
-    def __init__(self, team: Team, replica: Replica, config: bytes, report: Report) -> None:
+    def __init__(self, team: Team, replica: Replica, config: bytes, chief: "Chief") -> None:
         number = next(_session_numbers)
         self._team = team
         self._config = config
-        self._report = report
+        self._chief = chief
+        self._report = report = chief.report
         self._replica = replica
         self._stepper = Stepper(number, team, self._replica, report)
         self.mirror = Mirror(number, team, self._replica.variables, report)
@@ -88,7 +94,9 @@ class Splitter:
         name = f"din_parallel_{next(_plan_numbers)}"
         with self._report.timing("planning"):
             try:
-                plan = make_plan(name, route.subgraph, route.effects, feeds)
+                plan = make_plan(
+                    name, route.subgraph, route.effects, feeds, lenient=bool(route.plans)
+                )
                 for failure in self._stepper.load(plan, self._config):
                     raise _unloadable(route, failure.rank, failure.message)
             except Unsplittable as obstacle:
@@ -98,28 +106,33 @@ class Splitter:
             except Exception:
                 # The script must not take this for an error of its own, and carry on.
                 problem = f"could not be planned for:\n{traceback.format_exc().rstrip()}"
-                route.obstacle = Unsplittable(route.effects.main_op, problem, _OUR_FAULT)
+                route.obstacle = Unsplittable(route.effects.main_op, problem, OUR_FAULT)
         if route.obstacle:
             raise NotSplit(route.obstacle)
         plan = plan._replace(graph_def=b"", variables=b"")
+        if route.effects.trains and not route.plans and plan.divided_share < _POOR_SHARE:
+            self._warn_of_little_gain(plan.divided_share)
         route.plans.append(plan)
         route.on_trial[plan.name] = 0
         return plan
 
+    def _warn_of_little_gain(self, share: float) -> None:
+        gain = 1 / (1 - share + share / self._team.size)
+        self._chief.warn_once(
+            f"only about {share:.0%} of a training step's arithmetic can be divided, so "
+            f"{self._team.size} ranks gain at most {gain:.2f}x. The result is still exact."
+        )
+
     def _send_variables(self, route: Route) -> None:
-        try:
-            with self._report.timing("variables"):
-                self.mirror.send(route.reads)
-        except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
-            # One is not initialised, which the script's own graph will say in its own words.
-            raise NotSplit from None
+        with self._report.timing("variables"):
+            self.mirror.send(route.reads)
 
     def _try(self, route: Route, plan: Plan, feeds: Feeds, rows: int) -> None:
         trial = Trial(plan, route, self._replica, self._stepper, self.mirror)
         try:
             objection = trial.objection(feeds, self._team.size)
         except BadFeeds:
-            raise NotSplit from None
+            raise NotSplit(expects_error=True) from None
         if objection is None:
             # A batch that only rank 0 had a row of has tested little.
             if rows > 1:

@@ -1,5 +1,6 @@
 """Rank 0's line to the workers."""
 
+import _thread
 import queue
 import signal
 import threading
@@ -34,7 +35,8 @@ class Team:
         # Unlike `Queue`, this one may be filled from a finalizer.
         self._jobs: queue.SimpleQueue[Tuple[Callable[[], Any], Optional[Future]]]
         self._jobs = queue.SimpleQueue()
-        threading.Thread(target=self._work, name="din-parallel", daemon=True).start()
+        # Unknown to `threading`, since scripts join every thread that it lists.
+        _thread.start_new_thread(self._work, ())
 
     def take_turn(self, job: Callable[[], _Result]) -> _Result:
         """Run `job` on the team's thread, and wait for it."""
@@ -93,6 +95,11 @@ class Team:
     def _do(job: Callable[[], Any], future: Optional[Future]) -> None:
         future = future or Future()
         try:
-            future.set_result(job())
+            try:
+                result = job()
+            finally:
+                # A library that logs has put this thread on that list.
+                threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]
+            future.set_result(result)
         except BaseException as error:
             future.set_exception(error)

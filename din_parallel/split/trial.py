@@ -1,6 +1,7 @@
 """Tries a new plan against the script's own graph, and leaves no trace."""
 
 import contextlib
+import copy
 import itertools
 from typing import Any, Iterator, List, Optional, Sequence
 
@@ -73,11 +74,11 @@ class Trial:
             return self._evaluate(self._originals, feeds)
         # The script's graph would print, so use a copy that can be told not to.
         needed = Subgraph(self._subgraph.graph, self._originals, [], feeds)
-        copy = make_whole_plan(f"{self._plan.name}_whole", needed, feeds)
-        self._replica.load(copy)
+        quiet = make_whole_plan(f"{self._plan.name}_whole", needed, feeds)
+        self._replica.load(quiet)
         (share,) = deal(1, 1)
-        inputs = {**copy.feeds_for(share, feeds), **copy.describe(share, speaks=False)}
-        return self._evaluate([fetch.tensor for fetch in copy.step.fetches], inputs)
+        inputs = {**quiet.feeds_for(share, feeds), **quiet.describe(share, speaks=False)}
+        return self._evaluate([fetch.tensor for fetch in quiet.step.fetches], inputs)
 
     def _evaluate(self, tensors: Sequence[str], feeds: Feeds) -> List[Any]:
         fetches = sorted(set(tensors) - set(feeds))
@@ -91,14 +92,11 @@ class Trial:
     def _undoing_writes(self) -> Iterator[None]:
         """A gradient may wait for updates, such as those of moving averages."""
         names = self._plan.trial_writes
-        try:
-            values = self._replica.variables.read(names) if names else []
-        except tf.errors.FailedPreconditionError:
-            raise BadFeeds from None
+        values = copy.deepcopy(self._replica.variables.read(names))
         try:
             yield
         finally:
-            parcels = [p for pair in zip(names, values) for p in parcels_of(*pair)]
+            parcels = [p for pair in values.items() for p in parcels_of(*pair)]
             self._replica.variables.store(parcels)
             self._mirror.written(self._route.storages[name] for name in names)
 

@@ -91,8 +91,9 @@ class Variables:
                 self._access[variable.name] = _Access(build, variable)
         return build.graph_def
 
-    def read(self, names: Sequence[str]) -> List[Any]:
-        return self._run([self._access[name].value.name for name in names], [], {})
+    def read(self, names: Sequence[str]) -> Dict[str, Any]:
+        """The values of those that are initialised."""
+        return self._fetch({name: self._access[name].value.name for name in names})
 
     def store(self, parcels: Sequence[Parcel]) -> None:
         # Each new set of targets costs a new executor, so the small ones go in one run.
@@ -107,8 +108,15 @@ class Variables:
     def checksums(self, names: Sequence[str]) -> Dict[str, int]:
         sums = {name: self._access[name].checksum for name in names}
         fetches = {name: output.name for name, output in sums.items() if output}
-        values = self._run(list(fetches.values()), [], {}) if fetches else []
-        return dict(zip(fetches, map(int, values)))
+        return {name: int(value) for name, value in self._fetch(fetches).items()}
+
+    def _fetch(self, tensors: Dict[str, str]) -> Dict[str, Any]:
+        try:
+            return dict(zip(tensors, self._run(list(tensors.values()), [], {}) if tensors else []))
+        except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+            if len(tensors) == 1:
+                return {}
+            return {k: v for item in tensors.items() for k, v in self._fetch(dict([item])).items()}
 
     def _store_rows(self, parcel: Parcel, start: int) -> None:
         access = self._access[parcel.variable]

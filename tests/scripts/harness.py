@@ -23,11 +23,11 @@ def case(function):
 
 
 def normal(*shape):
-    return random.normal(size=shape).astype(np.float32)
+    return np.array(random.normal(size=shape), np.float32)
 
 
 def weights(*shape, **options):
-    return tf.Variable(0.4 * normal(*shape), **options)
+    return tf.Variable(np.float32(0.4) * normal(*shape), **options)
 
 
 def floats(*shape):

@@ -149,6 +149,26 @@ def reshape_that_sometimes_cuts_a_row_in_two():
 
 
 @case
+def pairs_across_stacked_feeds():
+    x = floats(None, None)
+    pairs = tf.reshape(tf.stack([x * weights(), tf.tanh(x)]), [-1, 2])
+    loss = squared(dense(pairs, 2) - 1)
+    return train(loss, lambda n: {x: normal(n, 4 if n == 7 else 3)}, sizes=[7, 6])
+
+
+@case
+def squeeze_of_whichever_axes_are_one():
+    x = floats(None, 1, None, 3)
+    rows = tf.reshape(tf.squeeze(x), [-1, 3])
+    scores = tf.squeeze(dense(rows, 1))
+    return train(
+        squared(tf.squeeze(scores) - 1),
+        lambda n: {x: normal(n, 1, 1 + n % 2 * (n > 1), 3)},
+        [scores],
+    )
+
+
+@case
 def vector_feed_as_long_as_the_batch():
     x, scale, rows = floats(None, 3), floats(None), integers()
     loss = tf.reduce_sum(tf.square(scale * dense(x, 4) - tf.ones([rows, 4]))) / 20

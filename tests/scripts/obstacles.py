@@ -18,6 +18,21 @@ def no_batch():
 
 
 @case
+def nothing_left_to_divide():
+    x = floats(None, 3)
+    first = tf.strided_slice(x, [0], [1], name="first")
+    return train(tf.reduce_mean(tf.square(first * weights(3) - 1)), lambda n: {x: normal(n, 3)})
+
+
+@case
+def little_to_divide():
+    x = floats(None, 3)
+    return train(
+        tf.reduce_mean(tf.square(dense(dense(x, 1)[:1], 900))), lambda n: {x: normal(n, 3)}
+    )
+
+
+@case
 def partial_run():
     x = floats(None, 3)
     w = weights(3, 2)

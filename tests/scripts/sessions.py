@@ -126,6 +126,41 @@ def mistakes_of_the_script():
 
 
 @case
+def feed_that_fits_neither_one_row_nor_all():
+    model, scale = Model(), floats(None)
+    total = tf.reduce_sum(tf.reduce_sum(model.out, 1) * scale)
+    with start() as session:
+        fine = session.run(total, {model.x: normal(3, 3), scale: normal(1)})
+        kind, _ = error_of(lambda: session.run(total, {model.x: normal(3, 3), scale: normal(2)}))
+        return fine, kind
+
+
+@case
+def uninitialised_variable_in_a_branch_not_taken():
+    model, flag, spare = Model(), tf.placeholder(tf.bool, []), tf.Variable(2.0, use_resource=True)
+    loss = model.loss * tf.cond(flag, spare.read_value, lambda: 1.0)
+    update = tf.train.GradientDescentOptimizer(0.1).minimize(loss, var_list=[model.w])
+    with tf.Session() as session:
+        session.run(model.w.initializer)
+        feeds = {model.x: normal(5, 3), flag: False}
+        losses = [session.run([loss, update], feeds)[0] for _ in range(12)]
+        session.run(spare.initializer)
+        return losses, session.run([loss, update], {**feeds, flag: True})[0]
+
+
+@case
+def table_that_grows():
+    ids, table = integers(None), weights(3, 2)
+    rows = tf.gather(table, ids)
+    update = tf.scatter_sub(table, ids, 0.1 * tf.gradients(tf.nn.l2_loss(rows), rows)[0]).op
+    with start() as session:
+        session.run(update, {ids: [0, 1, 2, 2, 1]})
+        session.run(tf.assign(table, normal(5, 2), validate_shape=False))
+        session.run(update, {ids: [4, 1, 3, 4, 4]})
+        return session.run(rows, {ids: [0, 1, 2, 3, 4]})
+
+
+@case
 def two_sessions_and_a_finalized_graph():
     model, initialise = Model(), tf.global_variables_initializer()
     tf.get_default_graph().finalize()

@@ -36,11 +36,16 @@ def _expand_dims(node: Node, x: Info, axis: Info) -> Signature:
 
 
 def _squeeze(node: Node, x: Info) -> Signature:
-    # With no axes named, a rank that holds one row would lose that axis too.
     if not node.attr("squeeze_dims"):
         raise Unknown
-    axes = all_but(x, node.attr("squeeze_dims"))
-    return Signature([axes], [[axis for axis in axes if isinstance(axis, str)]])
+    return squeezing(x, node.attr("squeeze_dims"))
+
+
+def squeezing(x: Info, along: list[int]) -> Signature:
+    """The op must be told its axes, or a rank that holds one row would lose that axis too."""
+    axes = all_but(x, along)
+    kept = [axis for axis in axes if isinstance(axis, str)]
+    return Signature([axes], [kept], attrs={"squeeze_dims": along})
 
 
 def _transpose(node: Node, x: Info, order: Info) -> Signature:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Callable, Dict, Optional, Sequence, Union
+from typing import Any, Callable, Dict, Optional, Sequence, Union
 
 from din_parallel.graph import dims
 from din_parallel.graph.dims import Dim, OpenShape
@@ -32,7 +32,7 @@ class Signature:
     # The sizes whose product is the number of multiplications, for the ops that do many.
     work: Sequence[Dim] = ()
     # Attributes that the op must be given for the signature to hold.
-    attrs: dict[str, bool] = field(default_factory=dict)
+    attrs: dict[str, Any] = field(default_factory=dict)
 
     def label_sizes(self, infos: Sequence[Info]) -> dict[Label, Dim | None]:
         seen: dict[Label, list[Dim]] = {}
