@@ -57,8 +57,8 @@ def summarise(results: dict[str, list[Result]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir", type=Path, required=True)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=50)
     arguments = parser.parse_args()
     if arguments.rounds < 1 or arguments.steps < 2 * WARM_UP_STEPS:
         parser.error(f"it takes one round and {2 * WARM_UP_STEPS} steps to time anything")

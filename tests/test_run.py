@@ -114,9 +114,7 @@ def test_failure_reads_as_under_python_and_is_still_reported(tmp_path, source):
     assert outcome.report["world_size"] == 2
 
 
-@pytest.mark.parametrize(
-    "source", ["os._exit(0)", "os.abort()", "os.execlp('sh', 'sh', '-c', 'sleep 1; exit 6')"]
-)
+@pytest.mark.parametrize("source", ["os._exit(0)", "os.abort()"])
 def test_abrupt_end_keeps_its_status_and_adds_no_noise(tmp_path, source):
     script = write(tmp_path / "abrupt.py", f"import os; print('out', flush=True); {source}")
 

@@ -22,7 +22,12 @@ _WORTH_CHANGING = 0.1
 
 
 def make_plan(
-    name: str, subgraph: Subgraph, effects: Effects, feeds: Feeds, lenient: bool = False
+    name: str,
+    subgraph: Subgraph,
+    effects: Effects,
+    feeds: Feeds,
+    lenient: bool = False,
+    trust_shapes: bool = True,
 ) -> Plan:
     """A plan for feeds like these. Raises `Unsplittable`.
 
@@ -50,7 +55,7 @@ def make_plan(
             "needs all the rows at once, which leaves no arithmetic to divide",
             "Apply it to the batch before feeding it.",
         )
-    return rewrite(name, best, effects)
+    return rewrite(name, best, effects, trust_shapes)
 
 
 def _first_to_gather(partition: Partition) -> str | None:

@@ -20,12 +20,16 @@ from din_parallel.graph.subgraph import Node
 _COLOCATED = b"loc:@"
 
 
-def rewrite(name: str, partition: Partition, effects: Effects) -> Plan:
-    return _Rewriter(name, partition, effects).plan()
+def rewrite(name: str, partition: Partition, effects: Effects, trust_shapes: bool = True) -> Plan:
+    """Without `trust_shapes`, variables need not have the shapes that they were declared with."""
+    return _Rewriter(name, partition, effects, trust_shapes).plan()
 
 
 class _Rewriter:
-    def __init__(self, name: str, partition: Partition, effects: Effects) -> None:
+    def __init__(
+        self, name: str, partition: Partition, effects: Effects, trust_shapes: bool
+    ) -> None:
+        self._trust_shapes = trust_shapes
         self._name = name
         self._partition = partition
         self._effects = effects
@@ -95,7 +99,7 @@ class _Rewriter:
         decision = self._partition.decisions[node.name]
         inputs = [self._get(tensor, want) for tensor, want in zip(node.inputs, decision.inputs)]
         if node.op in ops.ADDING_SCATTERS and isinstance(decision.inputs[1], Rows):
-            inputs[1:] = self._exchange_update(node, *inputs)
+            inputs[1:] = self._exchange_update(node, *inputs[1:])
         name = definition.name = self._copy_name(node.name)
         self._adapt_attrs(node, definition)
         controls = [self._copy_name(control) for control in node.controls]
@@ -147,23 +151,15 @@ class _Rewriter:
         build.op("Merge", silent, spoken, N=2, name=name)
         return silent.sibling(1)
 
-    def _exchange_update(
-        self, node: Node, table: Output, indices: Output, rows: Output
-    ) -> list[Output]:
+    def _exchange_update(self, node: Node, indices: Output, rows: Output) -> list[Output]:
         variable, index_info, _ = self._shapes.inputs(node)
         shape = (self._shapes.content(variable.cell) if variable.cell else variable).shape or ()
-        dense_shape = None
-        if (
-            shape
-            and isinstance(shape[0], int)
-            and shape[0] <= self._estimate_elements(node.inputs[1])
-        ):
-            # Read in each step, since a script may resize a variable.
-            if variable.cell:
-                dense_shape = self._builder.op("VariableShape", table, returns=tf.int32, T=None)
-            else:
-                dense_shape = self._builder.shape(table)
-        guard = frozenset().union(*map(self._flow.guard, node.inputs))
+        sizes = [size for size in shape if isinstance(size, int)]
+        known = self._trust_shapes and sizes and len(sizes) == len(shape)
+        dense_shape = (
+            sizes if known and sizes[0] <= self._estimate_elements(node.inputs[1]) else None
+        )
+        guard = frozenset().union(*map(self._flow.guard, node.inputs[1:]))
         rank = len(index_info.shape or ())
         exchanged = exchange_rows(
             self._builder, self._exchange, indices, rows, rank, dense_shape, guard

@@ -15,7 +15,7 @@ def exchange_rows(
     indices: Output,
     rows: Output,
     index_rank: int,
-    dense_shape: Output | None,
+    dense_shape: list[int] | None,
     guard: Guard,
 ) -> tuple[Output, Output]:
     """Indices and rows that add up to the same update as all the ranks' together.
@@ -31,11 +31,11 @@ def exchange_rows(
             "ScatterNd",
             build.op("ExpandDims", flat, 1),
             rows,
-            build.cast(dense_shape, index_type),
+            build.constant(dense_shape, index_type),
             T=rows.dtype,
             Tindices=index_type,
         )
-        everywhere = build.op("Range", 0, build.size_of_axis(dense, 0), 1, T=None, Tidx=tf.int32)
+        everywhere = build.op("Range", 0, dense_shape[0], 1, T=None, Tidx=tf.int32)
         return build.cast(everywhere, index_type), exchange.sum(dense, guard)
     distinct = build.op("Unique", flat)
     merged = build.op(

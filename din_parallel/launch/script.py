@@ -104,7 +104,7 @@ def on_exec(callback: Callable[[], None]) -> None:
 
         return announce
 
-    os.execv, os.execve = announcing(os.execv), announcing(os.execve)  # type: ignore[assignment]
+    os.execv, os.execve = announcing(os.execv), announcing(os.execve)
 
 
 def _end_at_the_session(error: Optional[BaseException]) -> None:

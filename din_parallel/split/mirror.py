@@ -1,7 +1,9 @@
 """Keeps the workers' variables equal to rank 0's, which are the truth."""
 
 import time
-from typing import Dict, Iterable, List, Set
+from typing import Dict, Iterable, List, Set, Tuple
+
+import numpy as np
 
 from din_parallel.split.messages import Checksum, StoreVariables
 from din_parallel.split.report import Report
@@ -27,6 +29,8 @@ class Mirror:
         # The storages that the workers have the present value of, with a node for each.
         self._current: Dict[str, str] = {}
         self._untrackable: Set[str] = set()
+        # The shapes that variables had when they were last sent.
+        self.shapes: Dict[str, Tuple[int, ...]] = {}
         self._steps = 0
         self._next_audit = 0.0
 
@@ -78,6 +82,7 @@ class Mirror:
     def _send(self, names: List[str]) -> None:
         load: List[Parcel] = []
         for name, value in self._variables.read(names).items():
+            self.shapes[name] = np.shape(value)
             for parcel in parcels_of(name, value):
                 if sum(p.value.nbytes for p in (*load, parcel)) > PARCEL_BYTES and load:
                     self._deliver(load)

@@ -1,6 +1,6 @@
 """What is known about the runs that have the same fetches, targets and names of feeds."""
 
-from typing import Dict, Iterable, List, Optional, Set
+from typing import Dict, Iterable, List, Mapping, Optional, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -23,6 +23,16 @@ class Route:
         }
         self.reads: Storages = {name: self.storages[name] for name in self.effects.reads}
         self.writes: Set[str] = {self.storages[name] for name in self.effects.writes}
+        declared = {
+            name: tf.TensorShape(self.subgraph.nodes[name].attr("shape"))
+            for name in self.effects.writes
+        }
+        self._declared_shapes = {
+            name: tuple(shape.as_list())
+            for name, shape in declared.items()
+            if shape.is_fully_defined()
+        }
+        self.trust_shapes = True
         self.plans: List[Plan] = []
         # For each plan that has yet to pass its trial: how many it has failed.
         self.on_trial: Dict[str, int] = {}
@@ -36,6 +46,17 @@ class Route:
         """Preparing input is not: it would be dealt out only to be collected again."""
         uses_model = self.subgraph.feeds and (self.effects.reads or self.effects.heavy)
         return bool(self.effects.trains or uses_model) and not self.lacks_a_feed
+
+    def notice_resizing(self, shapes: Mapping[str, Tuple[int, ...]]) -> bool:
+        """Drop the plans, and say so, when a variable first leaves its declared shape."""
+        declared = self._declared_shapes.items()
+        if not self.trust_shapes or all(
+            shapes.get(name, shape) == shape for name, shape in declared
+        ):
+            return False
+        self.trust_shapes = False
+        self.plans.clear()
+        return True
 
     def plan_for(self, feeds: Feeds) -> Optional[Plan]:
         return next((plan for plan in self.plans if plan.batch.rows(feeds) is not None), None)

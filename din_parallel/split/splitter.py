@@ -70,6 +70,8 @@ class Splitter:
         if not rows:
             raise NotSplit
         self._send_variables(route)
+        if route.notice_resizing(self.mirror.shapes):
+            return self._step(route, run)
         if plan.name in route.on_trial:
             with self._report.timing("planning"):
                 self._try(route, plan, feeds, rows)
@@ -95,7 +97,12 @@ class Splitter:
         with self._report.timing("planning"):
             try:
                 plan = make_plan(
-                    name, route.subgraph, route.effects, feeds, lenient=bool(route.plans)
+                    name,
+                    route.subgraph,
+                    route.effects,
+                    feeds,
+                    bool(route.plans),
+                    route.trust_shapes,
                 )
                 for failure in self._stepper.load(plan, self._config):
                     raise _unloadable(route, failure.rank, failure.message)

@@ -20,7 +20,7 @@ def no_batch():
 @case
 def nothing_left_to_divide():
     x = floats(None, 3)
-    first = tf.strided_slice(x, [0], [1], name="first")
+    first = tf.cumsum(tf.reshape(x, [-1]), name="first")[:3]
     return train(tf.reduce_mean(tf.square(first * weights(3) - 1)), lambda n: {x: normal(n, 3)})
 
 
