@@ -75,6 +75,10 @@ class Plan(NamedTuple):
     # The seconds that a step spent in collectives.
     stopwatch: str | None
 
+    def without_graphs(self) -> Plan:
+        """All that is needed once the plan is loaded, and much smaller."""
+        return self._replace(graph_def=b"", variables=b"")
+
     def feeds_for(self, share: Share, feeds: Feeds) -> dict[str, Any]:
         rows = self.batch.cut(feeds, share.start, share.rows)
         return {

@@ -54,8 +54,7 @@ def run(
         if world.rank == 0:
             raise
         return 0  # A worker's failure would have mpirun kill rank 0 before it has said why.
-    tuning = Tuning(world, uses_gpu=device.gpu is not None)
-    tuning.before_session.append(device.before_session)
+    tuning = Tuning(world, device)
     tf1_names.install()
     wrapt.register_post_import_hook(tuning.prepare_tensorflow, "tensorflow")
     if world.rank > 0:

@@ -7,11 +7,12 @@ import contextlib
 import copy
 import ctypes
 import os
-from typing import TYPE_CHECKING, Any, Callable, Iterator, List, NamedTuple, Optional, Sequence, Set
+from typing import TYPE_CHECKING, Any, Iterator, List, NamedTuple, Optional, Sequence, Set
 
 from din_parallel.compat import seam
 
 if TYPE_CHECKING:
+    from din_parallel.runtime.devices import Device
     from din_parallel.runtime.world import World
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
@@ -74,18 +75,17 @@ def _siblings_together(cores: Set[int]) -> List[int]:
 class Tuning:
     """A rank's share of its host. Every rank must make one, at the same point."""
 
-    def __init__(self, world: "World", uses_gpu: bool) -> None:
-        self.before_session: List[Callable[[], None]] = []
-        self.uses_gpu = uses_gpu
+    def __init__(self, world: "World", device: "Device") -> None:
+        self._device = device
+        self.uses_gpu = device.gpu is not None
         granted = os.sched_getaffinity(0)
         # A launcher that bound ranks to different cores has divided them already.
         claim = (os.uname().nodename, granted)
-        claims = world.comm.allgather(claim) if world.comm is not None else [claim]
+        claims = world.exchange(claim)
         rivals = [rank for rank, other in enumerate(claims) if other == claim]
         position = rivals.index(world.rank)
         self.cores = share_of_cores(_siblings_together(granted), position, len(rivals))
         self.threads = max(1, len(granted) // len(rivals))
-        self.oversubscribed = len(rivals) > len(granted)
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[None]:
@@ -122,8 +122,7 @@ class Tuning:
 
     def session_settings(self, wished: Any) -> Settings:
         """Get ready for a session, and size the thread pools that its config leaves open."""
-        for prepare in self.before_session:
-            prepare()
+        self._device.before_session()
         config = copy.deepcopy(wished)
         if not config.intra_op_parallelism_threads and "TF_NUM_INTRAOP_THREADS" not in os.environ:
             config.intra_op_parallelism_threads = self.threads

@@ -49,7 +49,7 @@ class Replica:
         self._graph.add(variables)
         self._graph.add(self.variables.access_ops(variables, f"{plan.name}_variables"))
         self._graph.add(tf.GraphDef.FromString(plan.graph_def))
-        self._plans[plan.name] = plan._replace(graph_def=b"", variables=b"")
+        self._plans[plan.name] = plan.without_graphs()
 
     def run(self, step: RunStep, options: Any = None, metadata: Any = None) -> Reply:
         plan = self._plans[step.plan]

@@ -81,12 +81,12 @@ class SplitSession(StandIn):
         return values
 
     def run_partially(self, fetches: Sequence[str], unsplit: Callable[[], Any]) -> Any:
-        # A stage also runs whichever of the targets it can, and these are not known here.
-        everything = Route(self._graph, [], [op.name for op in self._graph.get_operations()], [])
         route = Route(self._graph, fetches, [], [])
         if self._splitter and self._chief.team:
             self._cannot_split(route, "is run by partial_run", "Use Session.run.")
-            self._splitter.mirror.distrust(everything.writes)
+            # A stage also runs whichever of the targets it can, and these are not known here.
+            every_op = [op.name for op in self._graph.get_operations()]
+            self._splitter.mirror.distrust(Route(self._graph, [], every_op, []).writes)
         return self._run_alone(route, unsplit, 0)
 
     def close(self) -> None:

@@ -116,7 +116,7 @@ class Splitter:
                 route.obstacle = Unsplittable(route.effects.main_op, problem, OUR_FAULT)
         if route.obstacle:
             raise NotSplit(route.obstacle)
-        plan = plan._replace(graph_def=b"", variables=b"")
+        plan = plan.without_graphs()
         if route.effects.trains and not route.plans and plan.divided_share < _POOR_SHARE:
             self._warn_of_little_gain(plan.divided_share)
         route.plans.append(plan)
