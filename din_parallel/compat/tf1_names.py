@@ -1,7 +1,7 @@
 """Give a script TensorFlow 1 when it imports TensorFlow 2.
 
     tf1_names.install()
-    import tensorflow as tf  # tf.placeholder, tf.Session, graph mode
+    import tensorflow as tf  # tf.placeholder, tf.Session, tf.contrib, graph mode
 
 `sys.modules` keeps the real module, which TensorFlow's own libraries need. What an import
 returns depends on who asks.
@@ -13,6 +13,7 @@ import importlib
 import importlib.util
 import logging
 import os
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -21,9 +22,13 @@ from typing import Any, List, Mapping, Optional, Sequence, Tuple
 
 import wrapt
 
+from din_parallel.compat.contrib import absences, keras_cells, private_names
+from din_parallel.compat.contrib import modules as contrib
+
 _WRITTEN_FOR_TF2 = {"tensorflow", "keras", "tensorboard", "horovod", "din_parallel"}
 # Such as tensorflow_estimator and tf_keras, but not a script's own tf_utils.py.
 _INSTALLED_COMPANIONS = ("tensorflow_", "tensorboard_", "tf_", "keras_")
+_ESTIMATOR = re.compile(r"tensorflow\.(compat\.v[12]\.|python\.)?estimator\b")
 
 _real_import = builtins.__import__
 _real_import_module = importlib.import_module
@@ -40,6 +45,7 @@ def install() -> None:
     builtins.__import__ = _import
     importlib.import_module = _import_module
     wrapt.register_post_import_hook(_disable_v2_behavior, "tensorflow")
+    wrapt.register_post_import_hook(_restore_old_names, "tensorflow")
     wrapt.register_post_import_hook(_extend_to_spawned_children, "multiprocessing.spawn")
 
 
@@ -52,7 +58,9 @@ class _TensorFlow1(ModuleType):
             return [name for name in dir(self) if not name.startswith("_")]
         if name in ("compat", "__file__", "__path__"):
             return getattr(real, name)
-        if hasattr(real.compat.v1, name):
+        if name == "contrib":
+            return contrib.load(contrib.ROOT)
+        if name == "estimator" or hasattr(real.compat.v1, name):
             return getattr(real.compat.v1, name)
         if f"tensorflow.{name}" in sys.modules:  # Such as `python` and `core`.
             return sys.modules[f"tensorflow.{name}"]
@@ -113,6 +121,11 @@ def _wants_tf1(importer: Mapping[str, Any]) -> bool:
 def _find(name: str, fromlist: Sequence[str]) -> ModuleType:
     """The public module that TensorFlow 1 had under this name, or else the real one."""
     parts = name.split(".")[1:]
+    if parts[:1] == ["contrib"]:
+        return contrib.load(name, fromlist)
+    for wanted in (name, *(f"{name}.{item}" for item in fromlist)):
+        if _ESTIMATOR.match(wanted) and not absences.has_estimator():
+            raise ModuleNotFoundError(absences.estimator(wanted), name=name)
     public: Any = _tensorflow_1
     if not parts or hasattr(sys.modules["tensorflow"].compat.v1, parts[0]):
         for part in parts:
@@ -151,6 +164,24 @@ def _disable_v2_behavior(tensorflow: Any) -> None:
     warnings.filterwarnings(
         "ignore", r"`tf\.(layers|nn\.rnn_cell)\.\w+` is deprecated", append=True
     )
+
+
+def _restore_old_names(tensorflow: Any) -> None:
+    private_names.restore(tensorflow.compat.v1)
+    keras_cells.keep_variable_names()
+    if not absences.has_estimator():
+        _explain_estimator(tensorflow.compat.v1)
+
+
+def _explain_estimator(v1: Any) -> None:
+    """Scripts also reach `compat.v1` directly, so the error has to come from there."""
+
+    def explain(name: str) -> Any:
+        if name == "estimator":
+            raise AttributeError(absences.estimator("tf.estimator"))
+        raise AttributeError(f"module 'tensorflow.compat.v1' has no attribute {name!r}")
+
+    vars(getattr(v1, "_tfmw_wrapped_module", v1)).setdefault("__getattr__", explain)
 
 
 class _InstallWhenUnpickled:

@@ -1,0 +1,44 @@
+"""What to tell a script that uses a TF1 name which this TensorFlow 2 stack cannot give it."""
+
+import importlib.util
+import sys
+
+
+def has_estimator() -> bool:
+    # An upgrade of TensorFlow leaves the old tensorflow-estimator behind, where it cannot work.
+    return tuple(int(part) for part in _version().split(".")[:2]) < (2, 16)
+
+
+def contrib(name: str) -> str:
+    return (
+        f"{name} has no equivalent on TensorFlow {_version()}. "
+        "Run this script on the tf1.15 stack, which has tf.contrib."
+    )
+
+
+def older_contrib(name: str) -> str:
+    return f"{name} is on no supported stack: even TensorFlow 1.15 does not have it."
+
+
+def estimator(name: str) -> str:
+    return (
+        f"{name} needs Estimator, which TensorFlow {_version()} does not have. "
+        "Run this script on the tf2.15 or tf1.15 stack."
+    )
+
+
+def slim(name: str) -> str:
+    return f"{name} needs tf-slim. Install it with: {sys.executable} -m pip install tf-slim"
+
+
+def broken(name: str, module: str, error: Exception) -> str:
+    if not has_estimator() and not importlib.util.find_spec("tf_keras"):
+        return f"{name} needs tf-keras on TensorFlow {_version()}. Run `din-parallel setup`."
+    return (
+        f"{name} needs {module}, which fails to load on TensorFlow {_version()}: {error}. "
+        "The tf1.15 stack has the original."
+    )
+
+
+def _version() -> str:
+    return str(sys.modules["tensorflow"].__version__)

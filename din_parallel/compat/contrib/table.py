@@ -1,0 +1,266 @@
+"""Where each `tf.contrib` name lives on TensorFlow 2.
+
+A name belongs here only if its arguments, defaults, variable names and results are those of
+TensorFlow 1.15. A near match would train a different model without a word.
+"""
+
+from typing import Dict, List, NamedTuple
+
+# Every package of tf.contrib in TensorFlow 1.15. Each can be imported, mapped or not.
+_PACKAGES = """
+    all_reduce autograph batching bayesflow bigtable boosted_trees checkpoint cloud cluster_resolver
+    compiler constrained_optimization copy_graph crf cudnn_rnn data decision_trees deprecated
+    distribute distributions eager estimator factorization feature_column ffmpeg framework
+    fused_conv graph_editor grid_rnn hadoop hooks ignite image input_pipeline integrate kafka keras
+    kernel_methods kinesis labeled_tensor layers learn legacy_seq2seq libsvm linear_optimizer lookup
+    losses memory_stats meta_graph_transform metrics mixed_precision model_pruning nearest_neighbor
+    nn opt optimizer_v2 periodic_resample predictor proto quantization quantize receptive_field
+    recurrent reduce_slice_ops remote_fused_graph resampler rnn rpc saved_model seq2seq
+    session_bundle signal slim solvers sparsemax specs staging stat_summarizer stateless summary
+    tensor_forest tensorboard tensorrt testing text tfprof timeseries tpu training util
+"""
+PACKAGES = frozenset(_PACKAGES.split())
+
+
+class Source(NamedTuple):
+    """A module that has some of a contrib module's names. `tf` stands for `tf.compat.v1`."""
+
+    module: str
+    # From contrib's name to this module's. Empty if this is the contrib module, moved whole.
+    names: Dict[str, str]
+
+
+def _all(module: str) -> Source:
+    return Source(module, {})
+
+
+def _some(module: str, same: str = "", **renamed: str) -> Source:
+    return Source(module, {**{name: name for name in same.split()}, **renamed})
+
+
+def _each(package: str, target: str, modules: str) -> Dict[str, List[Source]]:
+    return {f"{package}.{name}": [_all(f"{target}.{name}")] for name in modules.split()}
+
+
+_OWN = __name__.rpartition(".")[0]
+_PRIVATE = "tensorflow.python"
+
+_ARG_SCOPE = _some(
+    "tf_slim", "add_arg_scope arg_scope arg_scoped_arguments current_arg_scope has_arg_scope"
+)
+_VARIABLES = _all("tf_slim.ops.variables")
+_CHECKPOINTS = _some(
+    f"{_OWN}.checkpoints", "init_from_checkpoint list_variables load_checkpoint load_variable"
+)
+_EMBED_SEQUENCE = _some(f"{_OWN}.layers", "embed_sequence")
+_LAYERS = [_EMBED_SEQUENCE, _all("tf_slim.layers")]
+_NETS = "alexnet inception overfeat resnet_utils resnet_v1 resnet_v2 vgg"
+_STACKED_RNN = _some(f"{_OWN}.rnn", "stack_bidirectional_dynamic_rnn")
+_WRAPPED_RNN = _some(f"{_OWN}.rnn", "OutputProjectionWrapper")
+_DECODER = _some(f"{_OWN}.legacy_seq2seq", "rnn_decoder sequence_loss sequence_loss_by_example")
+_SEQUENCE_LOSS = _some(f"{_OWN}.seq2seq", "sequence_loss")
+_CRF = _some(
+    f"{_OWN}.crf",
+    """crf_binary_score crf_decode crf_log_likelihood crf_log_norm crf_sequence_score
+    crf_unary_score viterbi_decode""",
+)
+_HPARAMS = _some(f"{_OWN}.hparams", "HParams")
+_VOCABULARY = _some(f"{_OWN}.vocabulary", "CategoricalVocabulary VocabularyProcessor tokenizer")
+_BATCHING = [
+    _some("tf.data.experimental", "dense_to_sparse_batch map_and_batch unbatch"),
+    _some(f"{_OWN}.data", "batch_and_drop_remainder padded_batch_and_drop_remainder"),
+]
+_INTERLEAVING = _some(
+    "tf.data.experimental", "choose_from_datasets parallel_interleave sample_from_datasets"
+)
+_LOOKUP = [
+    _some(
+        f"{_PRIVATE}.ops.lookup_ops",
+        """FastHashSpec HasherSpec IdTableWithHashBuckets KeyValueTensorInitializer MutableHashTable
+        StrongHashSpec TextFileIdTableInitializer TextFileIndex TextFileInitializer
+        TextFileStringTableInitializer index_table_from_file index_to_string_table_from_file""",
+    ),
+    _some(f"{_OWN}.lookup", "HashTable index_table_from_tensor index_to_string_table_from_tensor"),
+]
+_SUMMARY = _some(
+    f"{_PRIVATE}.ops.summary_ops_v2",
+    """always_record_summaries audio create_file_writer generic histogram image initialize
+    never_record_summaries record_summaries_every_n_global_steps scalar
+    summary_writer_initializer_op""",
+    all_summary_ops="all_v2_summary_ops",
+)
+
+MODULES: Dict[str, List[Source]] = {
+    "cluster_resolver": [
+        _some(
+            "tf.distribute.cluster_resolver",
+            """ClusterResolver GCEClusterResolver KubernetesClusterResolver SimpleClusterResolver
+            TFConfigClusterResolver TPUClusterResolver""",
+            UnionClusterResolver="UnionResolver",
+        )
+    ],
+    "crf": [_CRF],
+    "crf.python.ops.crf": [_CRF],
+    "data": [
+        *_BATCHING,
+        _INTERLEAVING,
+        _some(
+            "tf.data.experimental",
+            """AUTOTUNE Counter CsvDataset Reducer TFRecordWriter bucket_by_sequence_length
+            copy_to_device enumerate_dataset get_single_element group_by_reducer group_by_window
+            ignore_errors make_batched_features_dataset make_csv_dataset parse_example_dataset
+            prefetch_to_device rejection_resample scan shuffle_and_repeat unique""",
+        ),
+    ],
+    "data.python.ops.batching": _BATCHING,
+    "data.python.ops.interleave_ops": [_INTERLEAVING],
+    "distributions": [
+        _some(
+            "tf.distributions",
+            """Bernoulli Beta Categorical Dirichlet DirichletMultinomial Distribution Exponential
+            FULLY_REPARAMETERIZED Gamma Laplace Multinomial NOT_REPARAMETERIZED Normal RegisterKL
+            StudentT Uniform kl_divergence""",
+        )
+    ],
+    "estimator": [
+        _some(
+            "tf.estimator.experimental",
+            "build_raw_supervised_input_receiver_fn dnn_logit_fn_builder linear_logit_fn_builder",
+        )
+    ],
+    "framework": [
+        _ARG_SCOPE,
+        _CHECKPOINTS,
+        _some(
+            "tf",
+            """TensorSpec argsort assert_same_float_dtype assert_scalar
+            convert_to_tensor_or_sparse_tensor is_tensor sort""",
+        ),
+        _some("tf_slim.ops.framework_ops", "get_graph_from_inputs get_name_scope"),
+        _some(f"{_PRIVATE}.framework.smart_cond", "smart_case smart_cond smart_constant_value"),
+        _some(f"{_PRIVATE}.util.deprecation", "deprecated deprecated_arg_values deprecated_args"),
+        _VARIABLES,
+    ],
+    "framework.nest": [_all(f"{_PRIVATE}.util.nest")],
+    "framework.python.framework.checkpoint_utils": [_CHECKPOINTS],
+    "framework.python.ops": [_ARG_SCOPE, _VARIABLES],
+    **_each("framework.python.ops", "tf_slim.ops", "arg_scope variables"),
+    # Its layers and optimizers are not those of tf.keras, even on TensorFlow 1.15.
+    **_each("keras", "tf.keras", "datasets preprocessing"),
+    "keras.utils": [_some("tf.keras.utils", "to_categorical")],
+    "layers": _LAYERS,
+    "layers.python.layers": _LAYERS,
+    "layers.python.layers.encoders": [_EMBED_SEQUENCE],
+    **_each(
+        "layers.python.layers",
+        "tf_slim.layers",
+        "initializers layers normalization optimizers regularizers rev_block_lib summaries utils",
+    ),
+    "learn": [_some("tf.estimator", "ModeKeys")],
+    "learn.preprocessing": [_VOCABULARY],
+    "learn.python.learn.preprocessing": [_VOCABULARY],
+    "learn.python.learn.preprocessing.categorical_vocabulary": [
+        _some(_VOCABULARY.module, "CategoricalVocabulary")
+    ],
+    "learn.python.learn.preprocessing.text": [_VOCABULARY],
+    "legacy_seq2seq": [_DECODER],
+    "legacy_seq2seq.python.ops.seq2seq": [_DECODER],
+    "lookup": _LOOKUP,
+    "lookup.lookup_ops": _LOOKUP,
+    "losses": [_all("tf_slim.losses")],
+    "losses.python.losses.loss_ops": [_all("tf_slim.losses.loss_ops")],
+    "metrics": [
+        _some("tf.sets", "set_difference set_intersection set_size set_union"),
+        _all("tf_slim.metrics"),
+    ],
+    "metrics.python.ops.metric_ops": [_all("tf_slim.metrics.metric_ops")],
+    "nn": [_some("tf.nn", "conv1d_transpose"), _some(f"{_PRIVATE}.ops.nn_ops", "nth_element")],
+    "rnn": [
+        _some(
+            "tf.nn.rnn_cell",
+            """BasicLSTMCell BasicRNNCell DeviceWrapper DropoutWrapper GRUCell LSTMCell
+            LSTMStateTuple MultiRNNCell RNNCell ResidualWrapper""",
+        ),
+        _some("tf.nn", "static_bidirectional_rnn static_rnn static_state_saving_rnn"),
+        _some(f"{_OWN}.rnn", "LayerRNNCell"),
+        _STACKED_RNN,
+        _WRAPPED_RNN,
+    ],
+    "rnn.python.ops.core_rnn_cell": [
+        _some("tf.nn.rnn_cell", "RNNCell"),
+        _some(f"{_OWN}.rnn", _linear="linear"),
+        _WRAPPED_RNN,
+    ],
+    "rnn.python.ops.rnn": [_STACKED_RNN],
+    "seq2seq": [_SEQUENCE_LOSS],
+    "seq2seq.python.ops.loss": [_SEQUENCE_LOSS],
+    "signal": [
+        _some(
+            "tf.signal",
+            """frame hamming_window hann_window inverse_stft inverse_stft_window_fn
+            linear_to_mel_weight_matrix mfccs_from_log_mel_spectrograms overlap_and_add stft""",
+        )
+    ],
+    "slim": [_EMBED_SEQUENCE, _all("tf_slim")],
+    **_each("slim.nets", "tf_slim.nets", _NETS),
+    **_each("slim.python.slim", "tf_slim", "evaluation learning model_analyzer queues summaries"),
+    **_each(
+        "slim.python.slim.data",
+        "tf_slim.data",
+        """data_decoder data_provider dataset dataset_data_provider parallel_reader prefetch_queue
+        tfexample_decoder""",
+    ),
+    **_each(
+        "slim.python.slim.nets", "tf_slim.nets", f"{_NETS} inception_v1 inception_v2 inception_v3"
+    ),
+    "stateless": [
+        _some(
+            "tf.random",
+            "stateless_multinomial stateless_truncated_normal",
+            stateless_random_normal="stateless_normal",
+            stateless_random_uniform="stateless_uniform",
+        )
+    ],
+    "summary": [_SUMMARY],
+    "summary.summary": [_SUMMARY],
+    "tpu": [
+        _some(
+            "tf.estimator.tpu",
+            "InputPipelineConfig RunConfig TPUConfig TPUEstimator TPUEstimatorSpec",
+        ),
+        _some(
+            "tf.tpu",
+            """CrossShardOptimizer batch_parallel bfloat16_scope core cross_replica_sum
+            initialize_system outside_compilation replicate rewrite shard shutdown_system""",
+        ),
+        _some(f"{_PRIVATE}.tpu.async_checkpoint", "AsyncCheckpointSaverHook"),
+        _some(f"{_PRIVATE}.tpu.training_loop", "repeat while_loop"),
+    ],
+    "tpu.python.ops.tpu_ops": [_some("tf.tpu", "cross_replica_sum")],
+    **_each(
+        "tpu.python.tpu",
+        f"{_PRIVATE}.tpu",
+        "async_checkpoint bfloat16 tpu tpu_function tpu_optimizer training_loop",
+    ),
+    **_each(
+        "tpu.python.tpu",
+        "tensorflow_estimator.python.estimator.tpu",
+        "tpu_config tpu_context tpu_estimator",
+    ),
+    "training": [
+        _HPARAMS,
+        _some(
+            "tf_slim.training.training",
+            """add_gradients_summaries clip_gradient_norms clip_gradient_norms_fn create_train_op
+            multiply_gradients train""",
+        ),
+        _some(
+            "tf_slim.training.evaluation",
+            """StopAfterNEvalsHook SummaryAtEndHook checkpoints_iterator evaluate_once
+            evaluate_repeatedly get_or_create_eval_step wait_for_new_checkpoint""",
+        ),
+    ],
+    "training.python.training.hparam": [_HPARAMS],
+    **_each("training.python.training", "tf_slim.training", "evaluation training"),
+    "util": [_some("tf", "make_ndarray make_tensor_proto", constant_value="get_static_value")],
+}
