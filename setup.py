@@ -17,6 +17,6 @@ setup(
     # TensorFlow is the user's choice. Horovod and mpi4py must be compiled against it and
     # against the system's MPI, which `din-parallel setup` does.
     install_requires=["psutil>=5.6", "wrapt>=1.11"],
-    extras_require={"test": ["pytest>=7"]},
+    extras_require={"contrib": ["tf-slim>=1.1"], "test": ["pytest>=7"]},
     entry_points={"console_scripts": ["din-parallel = din_parallel.commands.main:main"]},
 )
