@@ -1,5 +1,7 @@
 """Every way to import TensorFlow gives TF1. On TensorFlow 1 itself, this checks the tests."""
 
+import importlib.util
+
 import launching
 import pytest
 from launching import DIN_PARALLEL, write
@@ -35,9 +37,83 @@ CASES = {
     "libraries": (
         "import sys, horovod.tensorflow as hvd; ok = hvd.tf is sys.modules['tensorflow']"
     ),
+    "private_cells": "from tensorflow.python.ops.rnn_cell import *; ok = RNNCell and GRUCell",
+    "private_moved": "from tensorflow.python.ops.control_flow_ops import cond, while_loop as ok",
+    "private_nest": "from tensorflow.python.util import nest; ok = nest.is_sequence([])",
+    "private_kernels": "from tensorflow.python.training.training_ops import apply_adam as ok",
+    "private_norm": "from tensorflow.python.layers.normalization import BatchNormalization as ok",
+    "contrib": "import tensorflow as tf; ok = tf.contrib.layers.xavier_initializer()",
+    "contrib_as": "import tensorflow.contrib.slim as slim; ok = slim.learning.train",
+    "contrib_binds": "import tensorflow.contrib.rnn; ok = tensorflow.contrib.rnn.GRUCell",
+    "contrib_top": "from tensorflow import contrib; ok = contrib.data.AUTOTUNE == -1",
+    "contrib_from": "from tensorflow.contrib import rnn; ok = rnn.LayerRNNCell",
+    "contrib_all": "from tensorflow.contrib.layers import *; ok = conv2d and embed_sequence",
+    "contrib_deep": "from tensorflow.contrib.layers.python.layers import batch_norm, utils as ok",
+    "contrib_nets": "from tensorflow.contrib.slim.nets import vgg; ok = vgg.vgg_16",
+    "contrib_tpu": "from tensorflow.contrib.tpu.python.tpu import tpu_function as ok",
+    "contrib_function_over_module": """
+        from tensorflow.contrib.framework.python.ops.arg_scope import arg_scope as original
+        from tensorflow.contrib.framework.python.ops import arg_scope
+        ok = arg_scope is original
+    """,
+    "contrib_unused": """
+        from tensorflow.contrib import cudnn_rnn, seq2seq
+        from tensorflow.contrib.rnn.python.ops import lstm_ops as ok
+    """,
+    "contrib_probed": """
+        import importlib.util, tensorflow as tf
+        assert importlib.util.find_spec("tensorflow.contrib.nccl") is None
+        ok = not hasattr(tf.contrib, "nccl") and not hasattr(tf.contrib.rnn, "AbsentCell")
+    """,
+    "contrib_absent": """
+        import pytest
+        with pytest.raises(ModuleNotFoundError, match="contrib.nccl") as ok:
+            import tensorflow.contrib.nccl
+    """,
 }
-if not launching.ON_TF1:  # TensorFlow 1.15 hides the attributes that this form goes through.
+if not launching.ON_TF1:  # TensorFlow 1.15 hides the attributes that these forms go through.
     CASES["private_as"] = "import tensorflow.python.ops.math_ops as ops; ok = ops.cast"
+    CASES["contrib_nets_as"] = "import tensorflow.contrib.slim.nets as nets; ok = nets.vgg.vgg_16"
+
+
+def failure(statement, error, message):
+    return f"""
+        import pytest, sys, tensorflow as tf, unittest.mock
+        with pytest.raises({error}, match={message!r}) as ok:
+            {statement}
+    """
+
+
+NO_EQUIVALENT = "tf.contrib.{} has no equivalent on TensorFlow 2.* tf1.15 stack"
+NO_ESTIMATOR = "{} needs Estimator, .* tf2.15 or tf1.15 stack"
+if not launching.ON_TF1:
+    CASES["unmapped"] = failure(
+        "tf.contrib.rnn.NASCell", "AttributeError", NO_EQUIVALENT.format("rnn.NASCell")
+    )
+    CASES["unmapped_in_slim"] = failure(
+        "from tensorflow.contrib.layers.python.layers import bow_encoder",
+        "ImportError",
+        NO_EQUIVALENT.format("layers.python.layers.bow_encoder"),
+    )
+    CASES["unmapped_package"] = failure(
+        "from tensorflow.contrib.cudnn_rnn import CudnnLSTM",
+        "ImportError",
+        NO_EQUIVALENT.format("cudnn_rnn.CudnnLSTM"),
+    )
+    CASES["without_slim"] = failure(
+        "with unittest.mock.patch.dict(sys.modules, tf_slim=None): tf.contrib.slim.maxout",
+        "AttributeError",
+        "tf.contrib.slim.maxout needs tf-slim.* pip install tf-slim",
+    )
+if not launching.ON_TF1 and not importlib.util.find_spec("tensorflow_estimator"):
+    for case, statement, error, name in [
+        ("estimator", "tf.estimator", "AttributeError", "tf.estimator"),
+        ("estimator_v1", "tf.compat.v1.estimator", "AttributeError", "tf.estimator"),
+        ("estimator_tpu", "tf.contrib.tpu.RunConfig", "AttributeError", "tpu.RunConfig"),
+        ("estimator_from", "from tensorflow import estimator", "ImportError", "flow.estimator"),
+        ("estimator_private", "import tensorflow.python.estimator.util", "ImportError", "util"),
+    ]:
+        CASES[case] = failure(statement, error, NO_ESTIMATOR.format(name))
 DRIVER = """
     import importlib, json, sys, traceback
     results = {"early": "tensorflow" in sys.modules}

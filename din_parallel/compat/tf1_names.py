@@ -162,7 +162,7 @@ def _disable_v2_behavior(tensorflow: Any) -> None:
         logging.disable(disabled)
     # Every call of a layer would advise a port to TensorFlow 2.
     warnings.filterwarnings(
-        "ignore", r"`tf\.(layers|nn\.rnn_cell)\.\w+` is deprecated", append=True
+        "ignore", r"`(tf\.layers|tf\.nn\.rnn_cell|layer)\.\w+` is deprecated", append=True
     )
 
 

@@ -53,6 +53,7 @@ class _Contrib(ModuleType):
 def _module(path: str) -> ModuleType:
     module = _Contrib(f"{ROOT}.{path}" if path else ROOT)
     module.__spec__ = ModuleSpec(module.__name__, None)
+    module.__path__ = []  # Or `find_spec` would raise when a script probes for a submodule.
     # Where pickle looks for the classes that TensorFlow 1.15 wrote.
     sys.modules[module.__name__] = module
     return module
@@ -74,30 +75,25 @@ def _look_up(path: str, name: str) -> Any:
 
 
 def _take(source: Source, name: str, wanted: str) -> Any:
+    library = _open(source, wanted)
     try:
-        return getattr(_open(source, wanted), name)
-    except _Unavailable:
-        raise
+        return getattr(library, name)
     except AttributeError:
         raise AttributeError(absences.contrib(wanted)) from None
 
 
-class _Unavailable(AttributeError):
-    """The library that has the name is missing or broken."""
-
-
 def _open(source: Source, wanted: str) -> Any:
     top, *rest = source.module.split(".")
-    if "estimator" in source.module and not absences.has_estimator():
-        raise _Unavailable(absences.estimator(wanted))
+    if source.left_with_estimator and not absences.has_estimator():
+        raise AttributeError(absences.estimator(wanted))
     if top == "tf_slim" and not importlib.util.find_spec(top):
-        raise _Unavailable(absences.slim(wanted))
+        raise AttributeError(absences.slim(wanted))
     try:
         if top == "tf":
             return functools.reduce(getattr, rest, importlib.import_module("tensorflow.compat.v1"))
         return importlib.import_module(source.module)
     except (ImportError, AttributeError) as error:
-        raise _Unavailable(absences.broken(wanted, source.module, error)) from error
+        raise AttributeError(absences.broken(wanted, source.module, error)) from error
 
 
 def _submodules(path: str) -> Set[str]:

@@ -4,6 +4,9 @@ tf-slim still looks for them there, as do scripts that carry their own copy of a
 """
 
 import functools
+import importlib
+import importlib.util
+import sys
 from typing import Any, Dict
 
 import wrapt
@@ -24,6 +27,11 @@ _MOVED = {
         "switch_case": "switch_case",
         "while_loop": "while_loop",
     },
+    "ops.nn": {
+        "bidirectional_dynamic_rnn": "nn.bidirectional_dynamic_rnn",
+        "dynamic_rnn": "nn.dynamic_rnn",
+        "static_rnn": "nn.static_rnn",
+    },
     "ops.variable_scope": {"variable": "Variable"},
     "ops.variables": {"VariableV1": "Variable"},
     "util.nest": {"is_sequence": "nest.is_nested"},
@@ -43,6 +51,7 @@ def restore(v1: Any) -> None:
         wrapt.register_post_import_hook(hook, f"tensorflow.python.{module}")
     hook = functools.partial(_redirect_normalization, v1)
     wrapt.register_post_import_hook(hook, "tensorflow.python.layers.normalization")
+    wrapt.register_post_import_hook(_add_training_ops, "tensorflow.python.training")
 
 
 def _add(v1: Any, names: Dict[str, str], module: Any) -> None:
@@ -59,3 +68,11 @@ def _redirect_normalization(v1: Any, module: Any) -> None:
         return getattr(v1.layers, _NORMALIZATION[name])
 
     module.__getattr__ = look_up
+
+
+def _add_training_ops(package: Any) -> None:
+    """Scripts' own optimizers call their kernels through this module, which only forwarded."""
+    name = f"{package.__name__}.training_ops"
+    if name not in sys.modules and not importlib.util.find_spec(name):
+        kernels = importlib.import_module("tensorflow.python.ops.gen_training_ops")
+        package.training_ops = sys.modules[name] = kernels

@@ -29,6 +29,10 @@ class Source(NamedTuple):
     # From contrib's name to this module's. Empty if this is the contrib module, moved whole.
     names: Dict[str, str]
 
+    @property
+    def left_with_estimator(self) -> bool:
+        return "estimator" in self.module or self.module.endswith(".async_checkpoint")
+
 
 def _all(module: str) -> Source:
     return Source(module, {})
@@ -156,7 +160,6 @@ MODULES: Dict[str, List[Source]] = {
         "tf_slim.layers",
         "initializers layers normalization optimizers regularizers rev_block_lib summaries utils",
     ),
-    "learn": [_some("tf.estimator", "ModeKeys")],
     "learn.preprocessing": [_VOCABULARY],
     "learn.python.learn.preprocessing": [_VOCABULARY],
     "learn.python.learn.preprocessing.categorical_vocabulary": [

@@ -11,6 +11,8 @@ from typing import Any, Dict, Iterable, Iterator, List
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from din_parallel.compat.contrib import modules
+
 _ACRONYM = r"[A-Z]{2,}(?![a-z])"
 _CAMEL_CASE_PART = r"[A-Z][a-z]+(?=[A-Z])"
 _WORD = r"[\w'-]+"
@@ -107,5 +109,8 @@ class VocabularyProcessor:
 
     @classmethod
     def restore(cls, filename: str) -> Any:
+        # A file from TensorFlow 1.15 names these modules, and the toolkit's imports are not mapped.
+        for module in ("text", "categorical_vocabulary"):
+            modules.load(f"{modules.ROOT}.learn.python.learn.preprocessing.{module}")
         with tf.io.gfile.GFile(filename, "rb") as file:
             return pickle.loads(file.read())

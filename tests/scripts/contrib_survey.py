@@ -1,0 +1,16 @@
+"""Run every contrib case in one process, and print JSON: `contrib_survey.py save|restore DIR`."""
+
+import json
+import sys
+
+import contrib_models
+import contrib_names
+import contrib_tools
+
+action, directory = sys.argv[1:]
+results = {
+    "models": contrib_models.survey(directory, action == "restore"),
+    "tools": contrib_tools.survey(directory),
+    "names": contrib_names.survey(),
+}
+print(json.dumps(results))
