@@ -26,6 +26,12 @@ class Refusal(BaseException):
     """
 
 
+def show(result: str) -> None:
+    """Print a command's result on the real standard output."""
+    if sys.__stdout__ is not None and not sys.__stdout__.closed:
+        print(result, file=sys.__stdout__, flush=True)
+
+
 def say(message: str) -> None:
     """Print on the real standard error, since scripts replace `sys.stderr` with loggers."""
     stream = sys.__stderr__

@@ -18,7 +18,7 @@ class Batch(NamedTuple):
 
     # The feeds that are dealt out, and along which axis.
     axes: dict[str, int]
-    # Scalar feeds that give the number of rows.
+    # Feeds that give the number of rows: scalars, and the shapes of sparse matrices.
     counts: tuple[str, ...]
     # The number of rows, if the graph only works with that number.
     baked_rows: int | None
@@ -36,14 +36,14 @@ class Batch(NamedTuple):
         """The number of rows, or None if these feeds cannot be read in this way."""
         if any(np.ndim(feeds[name]) != rank for name, rank in self.ranks.items()):
             return None
-        sizes = {feeds[name].shape[axis] for name, axis in self.axes.items()}
-        sizes.update(int(feeds[name]) for name in self.counts)
+        sizes: set[int | None] = {feeds[name].shape[axis] for name, axis in self.axes.items()}
+        sizes.update(_count_in(feeds[name]) for name in self.counts)
         if self.baked_rows is not None:
             sizes.add(self.baked_rows)
-        if len(sizes) != 1:
+        if len(sizes) != 1 or None in sizes:
             return None
         (rows,) = sizes
-        known = {**sizes_of(feeds), BATCH: rows} if self.integers or self.ones else {}
+        known = {**sizes_of(feeds), BATCH: rows or 0} if self.integers or self.ones else {}
         fits = all(dims.is_integer(ratio, known) for ratio in self.integers) and all(
             (dims.evaluated(size, known) == 1) == is_one for size, is_one in self.ones
         )
@@ -62,6 +62,11 @@ class Batch(NamedTuple):
         return {**feeds, **self.cut(feeds, 0, count), **counts}
 
 
+def _count_in(value: np.ndarray) -> int | None:
+    is_count = not value.ndim or (value.shape == (2,) and value.dtype == np.int64)
+    return int(value.flat[0]) if is_count and value.dtype.kind == "i" else None
+
+
 def sizes_of(feeds: Feeds) -> dict[Product, int]:
     """The values of the symbols that stand for the feeds' sizes."""
     return {
@@ -69,6 +74,12 @@ def sizes_of(feeds: Feeds) -> dict[Product, int]:
         for name, value in feeds.items()
         for axis, size in enumerate(value.shape)
     }
+
+
+def unsplit_reading(subgraph: Subgraph, feeds: Feeds, baked_rows: int | None = None) -> Batch:
+    """A reading in which no feed is dealt out."""
+    ranks = {name: feeds[name].ndim for name in subgraph.feeds if name in feeds}
+    return Batch({}, (), baked_rows, ranks)
 
 
 def readings(subgraph: Subgraph, feeds: Feeds) -> Iterator[Batch]:
@@ -88,14 +99,14 @@ def readings(subgraph: Subgraph, feeds: Feeds) -> Iterator[Batch]:
             if fitting:
                 axes[name] = fitting[0]
         counts = tuple(
-            name
-            for name, value in feeds.items()
-            if not value.ndim and value.dtype.kind == "i" and value == rows
+            name for name, value in feeds.items() if name not in axes and _count_in(value) == rows
         )
         return Batch(axes, counts, rows if baked else None, ranks)
 
     # Time-major feeds have their rows on axis 1.
     candidates = {(v.shape[a], a) for v in feeds.values() for a in range(min(v.ndim, 2))}
+    # With no rows fed, a count may say how many to draw.
+    candidates = candidates or {(_count_in(value) or 0, 0) for value in feeds.values()}
 
     def likelihood(candidate: tuple[int, int]) -> tuple[int, int, int]:
         rows, axis = candidate
@@ -105,6 +116,6 @@ def readings(subgraph: Subgraph, feeds: Feeds) -> Iterator[Batch]:
     for rows, axis in sorted(candidates, key=likelihood, reverse=True):
         for baked in (False, True):
             batch = reading(rows, axis, baked)
-            if batch.axes and rows > baked and batch not in seen:
+            if (batch.axes or (batch.counts and not baked)) and rows > baked and batch not in seen:
                 seen.append(batch)
                 yield batch

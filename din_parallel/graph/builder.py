@@ -86,8 +86,9 @@ class Builder:
         names = [self.inside(frame, operand).name for operand in operands]
         attrs = {"T": operands[0].dtype, **attrs}
         attrs = {key: value for key, value in attrs.items() if value is not None}
+        dtype = attrs["T"] if isinstance(attrs.get("T"), tf.DType) else operands[0].dtype
         node = self.node(op, names + [f"^{other}" for other in after], name, **attrs)
-        return Output(f"{node.name}:0", returns or attrs.get("T", operands[0].dtype), frame)
+        return Output(f"{node.name}:0", returns or dtype, frame)
 
     def constant(self, value: Any, dtype: tf.DType = tf.int32) -> Output:
         key = (repr(value), dtype.name)
@@ -150,5 +151,12 @@ class Builder:
             end_mask=others,
         )
 
-    def zeros_unless(self, condition: Output, x: Output) -> Output:
-        return self.op("Select", condition, x, self.op("ZerosLike", x), T=x.dtype)
+    def gather(self, x: Output, indices: Output, axis: int) -> Output:
+        types = {"Tparams": x.dtype, "Tindices": indices.dtype, "Taxis": tf.int32}
+        return self.op("GatherV2", x, indices, axis, T=None, **types)
+
+    def range(self, start: Any, stop: Any) -> Output:
+        return self.op("Range", start, stop, 1, T=None, Tidx=tf.int32)
+
+    def zeros_unless(self, condition: Output, x: Output, name: str | None = None) -> Output:
+        return self.op("Select", condition, x, self.op("ZerosLike", x), T=x.dtype, name=name)

@@ -2,27 +2,68 @@
 
 from __future__ import annotations
 
-from din_parallel.graph import dims, ops
+from typing import Callable, Iterator
+
+from din_parallel.graph import dims, draws, ops
+from din_parallel.graph.flow import Flow
 from din_parallel.graph.layouts import Rows
 from din_parallel.graph.partition import Partition
+from din_parallel.graph.plan import Work
+from din_parallel.graph.shapes import Shapes
 from din_parallel.graph.subgraph import Node
+
+# About what a core does while one collective passes.
+_OPERATIONS_IN_A_COLLECTIVE = 100_000
+_OPS_TO_NAME = 5
 
 
 def divided_share(partition: Partition) -> float:
-    divided = total = 0.0
-    for block in partition.flow.blocks:
+    return work_of(partition).share
+
+
+def work_of(partition: Partition) -> Work:
+    divided, whole = 0.0, {}
+    for node, count in operations(partition.flow, partition.shapes):
+        decision = partition.decisions[node.name]
+        has_rows = any(isinstance(layout, Rows) for layout in (*decision.inputs, *decision.outputs))
+        if has_rows and not (
+            node.op in draws.STATEFUL and draws.is_seeded(node.operation.node_def)
+        ):
+            divided += count
+        elif count:
+            whole[node.name] = count
+    largest = sorted(whole.items(), key=lambda item: -item[1])[:_OPS_TO_NAME]
+    rows = partition.shapes.estimate([partition.batch.size])
+    return Work(divided, sum(whole.values()), tuple(largest), rows=rows)
+
+
+def operations(flow: Flow, shapes: Shapes) -> Iterator[tuple[Node, float]]:
+    for block in flow.blocks:
         for node in block.nodes:
-            turns = dims.TYPICAL_SIZE ** len(partition.flow.frame(node.name))
-            operations = turns * _operations(node, partition)
-            decision = partition.decisions[node.name]
-            total += operations
-            if any(isinstance(layout, Rows) for layout in (*decision.inputs, *decision.outputs)):
-                divided += operations
-    return divided / total if total else 0.0
+            yield node, dims.TYPICAL_SIZE ** len(flow.frame(node.name)) * _operations(node, shapes)
 
 
-def _operations(node: Node, partition: Partition) -> float:
-    shapes = partition.shapes
+def repeatable(partition: Partition) -> Callable[[Node], bool]:
+    """Tells whether every rank had better compute an op whole, from feeds, than exchange it."""
+    subgraph, shapes = partition.subgraph, partition.shapes
+    barred = subgraph.progeny(
+        node.name
+        for node in subgraph
+        if node.operation.op_def.is_stateful or node.kind in ("Enter", "Switch")
+    )
+
+    def is_cheap(node: Node) -> bool:
+        if node.name in barred:
+            return False
+        sources = subgraph.ancestry([node.name])
+        read = {tensor for source in sources for tensor in source.inputs} & subgraph.feeds
+        sent = sum(shapes.estimate(shapes[tensor].shape or ()) for tensor in read)
+        return sent + sum(_operations(s, shapes) for s in sources) <= _OPERATIONS_IN_A_COLLECTIVE
+
+    return is_cheap
+
+
+def _operations(node: Node, shapes: Shapes) -> float:
     if node.kind in ops.FREE:
         return 0.0
     signature = shapes.signatures[node.name]

@@ -38,6 +38,18 @@ def size_of(tensor: str, axis: int) -> Product:
     return symbol(f"{tensor} {axis}")
 
 
+def source_of(size: str) -> tuple[str, int, bool]:
+    """For a symbol's name: its tensor, a position, and whether it is an element or else an axis."""
+    owner, _, position = size.rpartition(" ")
+    tensor, _, element = owner.partition(" ")
+    return tensor, int(position), element == "element"
+
+
+def symbols_in(dim: Dim | None) -> list[str]:
+    """The names of its symbols, other than the batch size."""
+    return [name for name, _ in dim.powers if name != _BATCH] if isinstance(dim, Product) else []
+
+
 def _as_product(dim: Dim) -> Product:
     return dim if isinstance(dim, Product) else Product(Fraction(dim), ())
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from typing import Iterable
+from typing import Collection, Iterable
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import ops
+from din_parallel.graph import draws, functions, ops
 from din_parallel.graph.signatures import HEAVY
-from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable
+from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, is_reference
 
 _PASSING = ops.FORWARDING | {"Merge"}
 _GRADIENT_SCOPE = re.compile(r"_grad(_\d+)?/|(^|/)gradient_tape/|/grad_ys_\d+")
@@ -28,8 +28,8 @@ _OBSTACLES = [
         "Fetch each batch in a separate run, and pass it in through feed_dict.",
     ),
     (
-        "Random|TruncatedNormal|Multinomial|Sampler",
-        "draws random numbers, and the ranks would not draw what one device does",
+        ops.SAMPLERS,
+        "draws random numbers in a way that the ranks cannot share",
         "Draw them with NumPy, and pass them in through feed_dict.",
     ),
     ("Table", "uses a lookup table, which only rank 0 has", _FEED_IT),
@@ -42,6 +42,23 @@ def storage(variable: tf.NodeDef) -> str:
     container, shared = (variable.attr.get(name) for name in ("container", "shared_name"))
     place = container.s.decode() if container else ""
     return f"{place}/{(shared and shared.s.decode()) or variable.name}"
+
+
+def is_optimizer(node: Node) -> bool:
+    return bool(_OPTIMIZER.match(node.op))
+
+
+def computes_gradient(node: Node) -> bool:
+    return is_optimizer(node) or bool(_GRADIENT_SCOPE.search(node.name))
+
+
+def is_data(dtype: tf.DType) -> bool:
+    """Whether a tensor can be fetched from one run and fed to another."""
+    return dtype not in _HANDLES and not is_reference(dtype)
+
+
+def only_makes_a_handle(node: Node, subgraph: Subgraph) -> bool:
+    return bool(node.outputs) and not any(is_data(subgraph.dtype(t)) for t in node.outputs)
 
 
 class Effects:
@@ -57,37 +74,52 @@ class Effects:
         }
         # An input pipeline may write these later, in runs that do not mention them.
         self.captured = self.written_by(node for node in self.writers if "Dataset" in node.op)
+        self.draws = [node for node in subgraph if _has_stream(node)]
         self.heavy = any(node.op in HEAVY for node in subgraph)
         self.trains = self._trains()
         obstacles = ((node.name, self._obstacle(node)) for node in subgraph)
-        self._obstacles = {name: obstacle for name, obstacle in obstacles if obstacle}
-        self.is_portable = not self._obstacles
+        # For each op that only rank 0 can run: why, and what to do if that prevents splitting.
+        self.obstacles = {name: obstacle for name, obstacle in obstacles if obstacle}
+        self.is_portable = not self.obstacles
 
     @property
     def main_op(self) -> str:
         """The op to name when the run as a whole is at fault."""
-        updates = [node for node in self.writers if _OPTIMIZER.match(node.op)]
+        updates = [node for node in self.writers if is_optimizer(node)]
         return (updates or self.writers or list(self._subgraph))[0].name
 
     def written_by(self, nodes: Iterable[Node]) -> set[str]:
         return {variable for node in nodes for variable in self._written[node.name]}
 
-    def require_portable(self) -> None:
+    def variable_behind(self, tensor: str) -> str | None:
+        node = self._subgraph.producer(tensor)
+        if node and node.kind in _PASSING:
+            return self.variable_behind(node.inputs[0])
+        return node.name if node and node.op in ops.VARIABLES else None
+
+    def require_portable(self, among: Collection[str] | None = None) -> None:
         """Raise if an op could behave differently on a worker than on rank 0."""
-        if self.is_portable:
+        names = {name for name in self.obstacles if among is None or name in among}
+        if not names:
             return
         # A reader will recognise the first op that uses a resource, sooner than the resource.
-        made = [op for op in self._subgraph.graph.get_operations() if op.name in self._obstacles]
+        made = [op for op in self._subgraph.graph.get_operations() if op.name in names]
         users = [op for op in made if any(t.dtype not in _HANDLES for t in op.outputs)]
         name = (users or made)[0].name
-        raise Unsplittable(name, *self._obstacles[name])
+        problem, advice = self.obstacles[name]
+        if among is not None:
+            problem += ", between one update of a variable and another"
+        raise Unsplittable(name, problem, advice)
 
     def _obstacle(self, node: Node) -> tuple[str, str] | None:
         definition = node.operation.op_def
-        is_function = node.op in self._subgraph.graph._functions
-        if is_function or any("func" in attr.type for attr in definition.attr):
-            if "Iterator" not in node.op:
-                return "calls a graph function", "Build that part from ordinary ops."
+        if _has_stream(node):
+            return None
+        if functions.calls_any(node.operation):
+            if not re.search("Iterator|Dataset", node.op):
+                if functions.is_pure(node.operation):
+                    return None
+                return "calls a graph function with state", "Build that part from ordinary ops."
         elif node.op not in ops.HOST_BOUND:
             updates = self._written[node.name] and _UPDATE.match(node.op)
             if not definition.is_stateful or node.op in ops.SELF_CONTAINED or updates:
@@ -95,7 +127,7 @@ class Effects:
         return next((what, cure) for kinds, what, cure in _OBSTACLES if re.search(kinds, node.op))
 
     def _trains(self) -> bool:
-        if self.heavy and any(_OPTIMIZER.match(node.op) for node in self.writers):
+        if self.heavy and any(map(is_optimizer, self.writers)):
             return True
         sources = self._subgraph.ancestry(node.name for node in self.writers)
         return any(_GRADIENT_SCOPE.search(node.name) for node in sources)
@@ -132,5 +164,8 @@ class Effects:
         return bool(self._subgraph.dtype(tensor) == tf.resource)
 
     def _is_reference(self, tensor: str) -> bool:
-        dtype = self._subgraph.dtype(tensor)
-        return bool(dtype.as_datatype_enum != dtype.base_dtype.as_datatype_enum)
+        return is_reference(self._subgraph.dtype(tensor))
+
+
+def _has_stream(node: Node) -> bool:
+    return node.op in draws.STATEFUL and draws.has_stream(node.operation.node_def)

@@ -15,6 +15,7 @@ import tensorflow.compat.v1 as tf
 from din_parallel.graph.builder import Builder, Output
 from din_parallel.graph.flow import Guard
 from din_parallel.graph.local import Local
+from din_parallel.graph.plan import Cargo, Collective
 
 _PLAIN_SUM = {"reduce_op": 1, "prescale_factor": 1.0, "postscale_factor": 1.0}
 _NATIVE = (tf.float32, tf.float64, tf.int32, tf.int64)
@@ -26,6 +27,7 @@ class _Request(NamedTuple):
     # The name that the result has been promised under.
     result: str
     guard: Guard
+    cargo: Cargo | None
 
 
 def _on_the_wire(dtype: tf.DType) -> tf.DType:
@@ -42,24 +44,29 @@ class Exchange:
         self._durations: list[Output] = []
         # The node that runs once all collectives so far have run or been skipped.
         self.last: str | None = None
+        self.collectives: list[Collective] = []
 
-    def sum(self, term: Output, guard: Guard) -> Output:
-        return self._request(True, term, guard)
+    def sum(self, term: Output, guard: Guard, cargo: Cargo | None = None) -> Output:
+        return self._request(True, term, guard, cargo)
 
-    def join(self, part: Output, axis: int, rank: int, guard: Guard) -> Output:
+    def join(
+        self, part: Output, axis: int, rank: int, guard: Guard, cargo: Cargo | None = None
+    ) -> Output:
         """The ranks' parts, concatenated along `axis`."""
         if axis == 0:
-            return self._request(False, self._local.real_rows(part), guard)
+            return self._request(False, self._local.real_rows(part), guard, cargo)
         order = list(range(rank))
         order[0], order[axis] = axis, 0
-        joined = self.join(self._builder.op("Transpose", part, order), 0, rank, guard)
+        joined = self.join(self._builder.op("Transpose", part, order), 0, rank, guard, cargo)
         return self._builder.op("Transpose", joined, order)
 
-    def reduce(self, term: Output, reduction: str, guard: Guard) -> Output:
+    def reduce(
+        self, term: Output, reduction: str, guard: Guard, cargo: Cargo | None = None
+    ) -> Output:
         if reduction == "Sum":
-            return self.sum(term, guard)
+            return self.sum(term, guard, cargo)
         # TensorFlow's own op treats NaN and booleans as it would on one device; MPI's does not.
-        terms = self._request(False, self._builder.op("ExpandDims", term, 0), guard)
+        terms = self._request(False, self._builder.op("ExpandDims", term, 0), guard, cargo)
         typed: dict[str, Any] = {"T": None} if reduction in ("All", "Any") else {}
         return self._builder.op(reduction, terms, 0, **typed)
 
@@ -72,17 +79,26 @@ class Exchange:
             kind = (wire, sorted(request.guard)) if request.summed else index
             groups[rounds[request.result], repr(kind)].append(request)
         for key in sorted(groups, key=lambda key: key[0]):
-            if groups[key][0].summed:
+            first = groups[key][0]
+            if first.summed:
                 self._allreduce(groups[key])
             else:
-                self._allgather(groups[key][0])
+                self._allgather(first)
+            self.collectives.append(
+                Collective(
+                    "allreduce" if first.summed else "allgather",
+                    _on_the_wire(first.source.dtype).size,
+                    tuple(request.cargo for request in groups[key] if request.cargo),
+                    bool(first.guard),
+                )
+            )
         if not self._durations:
             return None
         return self._builder.op("AddN", *self._durations, N=len(self._durations))
 
-    def _request(self, summed: bool, source: Output, guard: Guard) -> Output:
+    def _request(self, summed: bool, source: Output, guard: Guard, cargo: Cargo | None) -> Output:
         name = self._builder.fresh_name("exchanged")
-        self._requests.append(_Request(summed, source, name, guard))
+        self._requests.append(_Request(summed, source, name, guard, cargo))
         return Output(f"{name}:0", source.dtype)
 
     def _rounds(self) -> dict[str, int]:

@@ -59,5 +59,9 @@ def serves_as(have: Layout, want: Layout) -> bool:
     return have == want
 
 
+def is_interleaved(layout: Layout) -> bool:
+    return isinstance(layout, Rows) and layout.order not in (IN_SEQUENCE, UNIFORM)
+
+
 def sizes_at(position: int, length: int) -> Sizes:
     return Sizes(tuple(index == position for index in range(length)))

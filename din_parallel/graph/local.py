@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph.builder import Builder, Output
@@ -13,26 +15,57 @@ class Local:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._factors: dict[tuple[Sizes, bool], tuple[Output, Output]] = {}
-        count = len(Share._fields) + 1
+        count = len(Share._fields) + 2
         self.input = builder.placeholder(tf.int64, [count])
         fields = builder.op("Unpack", self.input, num=count)
-        self._start, self._count, self._total, *flags = map(fields.sibling, range(count))
+        self._start, self._count, self.total, *flags = map(fields.sibling, range(count))
         # `speaks` is whether print ops print.
-        self.first, self.active, self.speaks = (builder.cast(flag, tf.bool) for flag in flags)
+        self.first, self.active, self.speaks, self.draws_apart = (
+            builder.cast(flag, tf.bool) for flag in flags
+        )
 
     def own_rows(self, whole: Output, axis: int, check: bool) -> Output:
         build = self._builder
         size = build.size_of_axis(whole, axis)
         if check:
-            size = build.op("Identity", size, after=[self._assert_fits(size)])
-        start = self._scaled(size, self._start, self._total)
-        stop = self._scaled(size, build.op("Add", self._start, self._count), self._total)
+            rest = build.op("FloorMod", size, build.cast(self.total, tf.int32))
+            size = build.op("Identity", size, after=[self._assert_fits(size, rest)])
+        start, stop = self.bounds(size)
         # An axis of size 1 is about to be broadcast, so every rank needs it.
         return build.cut(whole, axis, start, build.op("Maximum", stop, build.op("Add", start, 1)))
 
-    def own_term(self, whole: Output) -> Output:
+    def positions(self, size: Output, blocks: Sequence[tuple[Output, Output | None]]) -> Output:
+        """Where this rank's rows are on an axis of `size`, made of (count, length) blocks."""
+        build = self._builder
+        parts, end = [], build.constant(0)
+        for count, length in blocks:
+            length = length or build.op("FloorDiv", size, build.op("Maximum", count, 1))
+            starts = build.op("Add", end, build.op("Mul", build.range(0, count), length))
+            own = build.range(*self.bounds(length))
+            grid = build.op("Add", build.op("ExpandDims", starts, 1), own)
+            parts.append(build.op("Reshape", grid, [-1]))
+            end = build.op("Add", end, build.op("Mul", count, length))
+        # An axis of size 1 is about to be broadcast, so every rank needs it.
+        stretches = build.op("Equal", size, 1, returns=tf.bool)
+        found = build.concat([build.constant([0]), *parts])
+        bounds = (
+            build.op("Select", stretches, *options, T=tf.int32)
+            for options in ((0, 1), (1, build.size_of_axis(found, 0)))
+        )
+        fits = self._assert_fits(size, build.op("Sub", size, end))
+        return build.op("Identity", build.cut(found, 0, *bounds), after=[fits])
+
+    def bounds(self, size: Output) -> tuple[Output, Output]:
+        """Where this rank's rows start and stop, on an axis that is in sequence."""
+        stop = self._builder.op("Add", self._start, self._count)
+        return self._scaled(size, self._start, self.total), self._scaled(size, stop, self.total)
+
+    def whole_size(self, size: Output) -> Output:
+        return self._scaled(size, self.total, self._count)
+
+    def own_term(self, whole: Output, name: str | None = None) -> Output:
         """Make a whole tensor count once in a sum over the ranks."""
-        return self._builder.zeros_unless(self.first, whole)
+        return self._builder.zeros_unless(self.first, whole, name)
 
     def own_sizes(self, sizes: Output, layout: Sizes, scalar: bool) -> Output:
         return self._scaled(sizes, *self._counts(layout, scalar))
@@ -41,10 +74,10 @@ class Local:
         own, total = self._counts(layout, scalar)
         return self._scaled(sizes, total, own)
 
-    def weighted(self, mean: Output, name: str) -> Output:
+    def weighted(self, mean: Output, name: str | None) -> Output:
         """Turn the mean of this rank's rows into its term of the batch's mean."""
         build = self._builder
-        own, total = (build.cast(count, tf.float64) for count in (self._count, self._total))
+        own, total = (build.cast(count, tf.float64) for count in (self._count, self.total))
         weight = build.cast(build.op("RealDiv", own, total), mean.dtype)
         return build.op("Mul", mean, weight, name=name)
 
@@ -54,13 +87,12 @@ class Local:
         stop = build.op("Mul", build.size_of_axis(x, 0), build.cast(self.active, tf.int32))
         return build.cut(x, 0, 0, stop)
 
-    def _assert_fits(self, size: Output) -> str:
+    def _assert_fits(self, size: Output, rest: Output) -> str:
         """One device would reject a size that matches no batch, but its parts might pass."""
         build = self._builder
-        rest = build.op("FloorMod", size, build.cast(self._total, tf.int32))
         options = [build.op("Equal", *pair, returns=tf.bool) for pair in ((rest, 0), (size, 1))]
         message = build.constant("Incompatible shapes: a size and the batch size:", tf.string)
-        data = [message, size, self._total]
+        data = [message, size, self.total]
         fits = build.op("LogicalOr", *options, T=None)
         return build.op("Assert", fits, *data, T=[x.dtype for x in data], returns=tf.bool).node
 
@@ -72,12 +104,12 @@ class Local:
 
     def _counts(self, layout: Sizes, scalar: bool) -> tuple[Output, Output]:
         if scalar:
-            return self._count, self._total
+            return self._count, self.total
         if (layout, scalar) not in self._factors:
             one = self._builder.constant(1, tf.int64)
             own, total = (
                 self._builder.pack(*(count if local else one for local in layout.local))
-                for count in (self._count, self._total)
+                for count in (self._count, self.total)
             )
             self._factors[layout, scalar] = own, total
         return self._factors[layout, scalar]

@@ -1,5 +1,7 @@
 """Kinds of ops. An op in none of the tables here or in `signatures` runs whole, if stateless."""
 
+import re
+
 
 def _names(text: str) -> frozenset:
     return frozenset(text.split())
@@ -49,6 +51,7 @@ OVERWRITING = _names("Assign AssignVariableOp")
 # Duplicate indices add up, so rows may be merged before they travel.
 ADDING_SCATTERS = _names("ResourceScatterAdd ResourceScatterSub ScatterAdd ScatterSub")
 
+CELL_MAKERS = _names("StackV2 TensorArrayGradV3 TensorArrayV3")
 # For each op that stores a tensor for later in the step: the input that holds it.
 CELL_WRITERS = {"StackPushV2": 1, "TensorArrayWriteV3": 2, "TensorArrayScatterV3": 2}
 CELL_READERS = _names("StackPopV2 TensorArrayGatherV3 TensorArrayReadV3")
@@ -70,3 +73,13 @@ HOST_BOUND = _names("""
     EagerPyFunc GenerateVocabRemapping ImmutableConst MatchingFiles PyFuncStateless ReadFile
     WriteFile
 """)
+
+FUSED_NORMS = _names("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
+FUSED_NORM_GRADIENTS = _names("FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3")
+SPARSE_PRODUCT = "SparseTensorDenseMatMul"
+
+SAMPLERS = "Random|TruncatedNormal|Multinomial|Sampler|SampleDistorted|FractionalMaxPool"
+
+
+def is_sampler(op: str) -> bool:
+    return bool(re.search(SAMPLERS, op))

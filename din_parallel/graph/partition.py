@@ -10,7 +10,7 @@ from typing import Iterator
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import dims, ops, rules
+from din_parallel.graph import dims, draws, ops, rules
 from din_parallel.graph.batch import Batch
 from din_parallel.graph.flow import Block, Flow
 from din_parallel.graph.layouts import (
@@ -21,10 +21,11 @@ from din_parallel.graph.layouts import (
     Layout,
     Partial,
     Rows,
+    is_interleaved,
     serves_as,
 )
-from din_parallel.graph.rules import Decision, Site, padded
 from din_parallel.graph.shapes import Shapes, forward_cell
+from din_parallel.graph.site import Decision, Site, padded
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, producer_name
 
 _MOST_LOOP_PASSES = 12
@@ -36,6 +37,14 @@ def can_travel(dtype: tf.DType) -> bool:
     return dtype.is_floating or dtype.is_bool or (dtype.is_integer and dtype != tf.uint64)
 
 
+def varying_tensors(subgraph: Subgraph) -> set[str]:
+    """Those that come from feeds or random numbers."""
+    sources = [user.name for name in subgraph.feeds for user in subgraph.consumers[name]]
+    sources += [node.name for node in subgraph if node.op in draws.STATEFUL]
+    made = (t for name in subgraph.progeny(sources) for t in subgraph.nodes[name].outputs)
+    return {*subgraph.feeds, *made}
+
+
 class Partition:
     def __init__(self, subgraph: Subgraph, flow: Flow, shapes: Shapes, batch: Batch) -> None:
         self.subgraph = subgraph
@@ -43,6 +52,7 @@ class Partition:
         self.shapes = shapes
         self.batch = batch
         self._pinned: set[str] = set()
+        self._varying = varying_tensors(subgraph)
         while True:
             self._assign()
             blamed = set(self._blame())
@@ -110,6 +120,8 @@ class Partition:
             decision = self._through_cell(node, pinned)
         elif pinned:
             decision = padded(node)
+        elif node.op in draws.STATEFUL:
+            decision = self._draw(node)
         else:
             decision = self._on_loop_variable(node) or rules.decide(self._site(node, loop))
         self.decisions[node.name] = decision
@@ -134,7 +146,32 @@ class Partition:
             self.shapes.feed_sizes,
             loop is not None,
             [is_sole_user(tensor) for tensor in node.inputs],
+            [tensor in self._varying for tensor in node.inputs],
         )
+
+    def _draw(self, node: Node) -> Decision:
+        """Random numbers in the shape of a tensor, as for dropout, are laid out as it is."""
+        measure = self.subgraph.producer(node.inputs[0])
+        rows = self.layouts[measure.inputs[0]] if measure and measure.op == "Shape" else WHOLE
+        signature = self.shapes.signatures[node.name]
+        if not isinstance(rows, Rows) or not signature or not self._can_locate(rows):
+            return padded(node)
+        return rules.split_along(node, signature, str(signature.outputs[0][rows.axis]), rows)
+
+    def _can_locate(self, rows: Rows) -> bool:
+        """Whether a rank can work out where its rows are in the whole tensor."""
+
+        def is_at_hand(size: str) -> bool:
+            tensor, position, is_element = dims.source_of(size)
+            if tensor not in self.layouts or self.flow.frame(tensor) or self.flow.guard(tensor):
+                return False
+            info = self.shapes[tensor]
+            known = (info.value if is_element else info.shape) or ()
+            split = is_element and isinstance(self.layouts[tensor], Rows)
+            return not split and known[position : position + 1] == (dims.symbol(size),)
+
+        sizes = [name for block in rows.order for dim in block for name in dims.symbols_in(dim)]
+        return rows.order != UNIFORM and all(map(is_at_hand, sizes))
 
     def _on_loop_variable(self, node: Node) -> Decision | None:
         """A loop variable is converted before it enters, and before it goes round."""
@@ -214,17 +251,20 @@ class Partition:
         have = self.layouts[tensor]
         if serves_as(have, want):
             return
-        if isinstance(want, Rows) and want.order != IN_SEQUENCE:
+        if isinstance(want, Rows) and not self._can_locate(want):
             yield from want.origins
         producer = self.subgraph.producer(tensor)
         if producer is None or not isinstance(have, (Rows, Partial)):
             return
         frame = self.flow.frame(tensor)
-        if isinstance(have, Rows) and have.order != IN_SEQUENCE:
+        travels = can_travel(self.subgraph.dtype(tensor))
+        if isinstance(have, Rows) and (
+            not self._can_locate(have) or (is_interleaved(have) and (frame or not travels))
+        ):
             yield from have.origins
         elif frame:
             # Ranks could go round a loop in different orders, so no collective may sit in one.
             from_outside = producer.kind == "Enter" and producer.attr("is_constant")
             yield producer.name if from_outside else f"{frame[0]} (loop)"
-        elif not can_travel(self.subgraph.dtype(tensor)):
+        elif not travels:
             yield producer.name

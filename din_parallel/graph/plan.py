@@ -45,6 +45,51 @@ class Probe(NamedTuple):
 
     originals: tuple[str, ...]
     fetches: tuple[Fetch, ...]
+    # The variable, if they are the gradient that its optimizer is given.
+    variable: str | None = None
+
+
+class Cargo(NamedTuple):
+    """What a collective carries for one tensor of the script's graph."""
+
+    tensor: str
+    elements: int
+    # False if only a step can tell, so that the number is an estimate.
+    exact: bool
+
+
+class Collective(NamedTuple):
+    kind: str
+    element_bytes: int
+    cargo: tuple[Cargo, ...]
+    # Whether it is in a branch that not every step takes.
+    conditional: bool
+
+
+class Work(NamedTuple):
+    """A step's estimated arithmetic, in operations."""
+
+    divided: float
+    # What every rank runs whole, and the ops with most of that.
+    repeated: float
+    largest_repeated: tuple[tuple[str, float], ...] = ()
+    on_rank_0: float = 0.0
+    # The batch size that it was estimated for.
+    rows: float = 1.0
+
+    @property
+    def total(self) -> float:
+        return self.divided + self.repeated + self.on_rank_0
+
+    @property
+    def share(self) -> float:
+        return self.divided / self.total if self.divided else 0.0
+
+    def for_rows(self, rows: int) -> Work:
+        scale = rows / self.rows
+        return self._replace(
+            divided=self.divided * scale, on_rank_0=self.on_rank_0 * scale, rows=rows
+        )
 
 
 class Program(NamedTuple):
@@ -74,6 +119,9 @@ class Plan(NamedTuple):
     divided_share: float
     # The seconds that a step spent in collectives.
     stopwatch: str | None
+    # For the feeds that the plan was made with.
+    work: Work = Work(0.0, 0.0)
+    collectives: tuple[Collective, ...] = ()
 
     def without_graphs(self) -> Plan:
         """All that is needed once the plan is loaded, and much smaller."""
@@ -86,5 +134,6 @@ class Plan(NamedTuple):
             **{placeholder: feeds[name] for name, placeholder in self.whole_inputs.items()},
         }
 
-    def describe(self, share: Share, speaks: bool) -> dict[str, Any]:
-        return {self.share_input: np.array([*share, speaks], np.int64)}
+    def describe(self, share: Share, speaks: bool, draws_apart: bool = False) -> dict[str, Any]:
+        """With `draws_apart`, ranks need not agree on what an unseeded op draws for their rows."""
+        return {self.share_input: np.array([*share, speaks, draws_apart], np.int64)}

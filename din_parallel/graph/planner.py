@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import itertools
+from typing import Iterable, Iterator
 
-from din_parallel.graph.batch import Batch, Feeds, readings
-from din_parallel.graph.cost import divided_share
-from din_parallel.graph.effects import Effects
+from din_parallel.graph import cost, ops
+from din_parallel.graph.batch import Batch, Feeds, readings, unsplit_reading
+from din_parallel.graph.copier import Copier
+from din_parallel.graph.effects import Effects, computes_gradient
 from din_parallel.graph.flow import Flow
 from din_parallel.graph.layouts import WHOLE, Rows
-from din_parallel.graph.partition import Partition
+from din_parallel.graph.partition import Partition, varying_tensors
 from din_parallel.graph.plan import Plan
 from din_parallel.graph.rewrite import rewrite
 from din_parallel.graph.shapes import Shapes
+from din_parallel.graph.signatures import DENSE_HEAVY
+from din_parallel.graph.sinking import sink_cuts
 from din_parallel.graph.subgraph import Subgraph, Unsplittable
 
 _MOST_READINGS = 6
 _GOOD_SHARE = 0.9
 # A plan for one batch size is made again for each other size, so it must be clearly better.
 _WORTH_CHANGING = 0.1
+# Rows that are no feed's may be anything, such as a table's. They must be most of the work.
+_SHARE_FOR_UNFED_ROWS = 0.75
 
 
 def make_plan(
@@ -28,34 +34,101 @@ def make_plan(
     feeds: Feeds,
     lenient: bool = False,
     trust_shapes: bool = True,
+    before: Subgraph | None = None,
 ) -> Plan:
     """A plan for feeds like these. Raises `Unsplittable`.
 
     If `lenient`, it may divide nothing, which will do for an odd batch among ordinary ones.
+    `before` is what rank 0 runs alone beforehand, which counts as undivided.
     """
     effects.require_portable()
     flow = Flow(subgraph)
-    best, best_share = None, 0.0
-    for batch in itertools.islice(readings(subgraph, feeds), _MOST_READINGS):
-        partition = Partition(subgraph, flow, Shapes(subgraph, flow, batch, feeds), batch)
-        share = divided_share(partition)
-        if best is None or share > best_share + (_WORTH_CHANGING if best_share else 0.0):
-            best, best_share = partition, share
-        if best_share >= _GOOD_SHARE:
-            break
+    graph_sizes = _sizes_of_fed_graphs(subgraph, feeds)
+
+    def best_of(batches: Iterable[Batch]) -> tuple[Partition | None, float]:
+        best, best_share = None, 0.0
+        usable = (batch for batch in batches if batch.rows(feeds) not in graph_sizes)
+        for batch in itertools.islice(usable, _MOST_READINGS):
+            partition = Partition(subgraph, flow, Shapes(subgraph, flow, batch, feeds), batch)
+            sink_cuts(partition)
+            share = cost.divided_share(partition)
+            if best is None or share > best_share + (_WORTH_CHANGING if best_share else 0.0):
+                best, best_share = partition, share
+            if best_share >= _GOOD_SHARE:
+                break
+        return best, best_share
+
+    best, share = best_of(readings(subgraph, feeds))
+    if share < _SHARE_FOR_UNFED_ROWS - _WORTH_CHANGING:
+        other, other_share = best_of(_unfed_readings(subgraph, feeds))
+        if other_share >= _SHARE_FOR_UNFED_ROWS or (other_share and not share):
+            best, share = other, other_share
+    if graph_sizes and not share:
+        raise Unsplittable(
+            max(graph_sizes.items())[1],
+            "mixes all the nodes of a graph, and the step has no batch axis to divide",
+            "Train on batches of sampled nodes or subgraphs.",
+        )
     if best is None:
         raise Unsplittable(
             effects.main_op,
             "depends on no batch of rows that could be divided among the ranks",
-            "Pass the examples in through feed_dict, with one row for each.",
+            "Pass the examples in through feed_dict or tf.data, with one row for each.",
         )
-    if not best_share and not lenient:
+    if not share and not lenient:
         raise Unsplittable(
             _first_to_gather(best) or effects.main_op,
             "needs all the rows at once, which leaves no arithmetic to divide",
             "Apply it to the batch before feeding it.",
         )
-    return rewrite(name, best, effects, trust_shapes)
+    plan = rewrite(name, best, effects, trust_shapes)
+    work = plan.work._replace(on_rank_0=_operations(before, feeds) if before else 0.0)
+    return plan._replace(work=work, divided_share=work.share)
+
+
+def make_whole_plan(name: str, subgraph: Subgraph, feeds: Feeds | None = None) -> Plan:
+    """A plan that one rank runs by itself, whatever the feeds."""
+    return Copier(name, subgraph, Flow(subgraph), Effects(subgraph)).plan()
+
+
+def _operations(subgraph: Subgraph, feeds: Feeds) -> float:
+    """`feeds` are those of the stage after it, which show how large its results are."""
+    flow = Flow(subgraph)
+    shapes = Shapes(subgraph, flow, unsplit_reading(subgraph, feeds), feeds)
+    return sum(count for _, count in cost.operations(flow, shapes))
+
+
+def _unfed_readings(subgraph: Subgraph, feeds: Feeds) -> Iterator[Batch]:
+    """Batches that the graph makes itself, as of a generator's noise."""
+    varying = varying_tensors(subgraph)
+    layers = [node for node in subgraph if node.op in DENSE_HEAVY and not computes_gradient(node)]
+    inputs = (node.inputs[2 if "BackpropInput" in node.op else 0] for node in layers)
+    shapes = (subgraph.static_shape(tensor) for tensor in inputs if tensor in varying)
+    for rows in sorted({shape[0] or 0 for shape in shapes if shape} - {0, 1}):
+        yield unsplit_reading(subgraph, feeds, rows)
+
+
+def _sizes_of_fed_graphs(subgraph: Subgraph, feeds: Feeds) -> dict[int, str]:
+    """The numbers that are no batch size, because they count the nodes or edges of a graph.
+
+    A graph is a square sparse matrix that is fed and applied to activations. Each number comes
+    with such an op.
+    """
+    products = [node for node in subgraph if node.op == ops.SPARSE_PRODUCT]
+    activations = varying_tensors(subgraph) if products else set()
+    found: dict[int, str] = {}
+    for node in products:
+        size = feeds.get(node.inputs[2], ())
+        is_square = len(size) == 2 and size[0] == size[1]
+        if is_square and node.inputs[3] in activations and not computes_gradient(node):
+            found[int(size[0])] = node.name
+    if not found:
+        return {}
+    sources = subgraph.ancestry(subgraph.producers(node.inputs[0] for node in products))
+    for tensor in {t for node in (*sources, *products) for t in node.inputs} & subgraph.feeds:
+        if feeds[tensor].ndim and feeds[tensor].dtype.kind == "i":
+            found.setdefault(len(feeds[tensor]), next(iter(found.values())))
+    return found
 
 
 def _first_to_gather(partition: Partition) -> str | None:
@@ -65,11 +138,3 @@ def _first_to_gather(partition: Partition) -> str | None:
                 if want == WHOLE and isinstance(partition.layouts[tensor], Rows):
                     return node.name
     return None
-
-
-def make_whole_plan(name: str, subgraph: Subgraph, feeds: Feeds) -> Plan:
-    """A plan that one rank runs by itself."""
-    flow = Flow(subgraph)
-    batch = Batch({}, (), None, {})
-    partition = Partition(subgraph, flow, Shapes(subgraph, flow, batch, feeds), batch)
-    return rewrite(name, partition, Effects(subgraph))

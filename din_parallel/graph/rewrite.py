@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import dims, ops
-from din_parallel.graph.builder import Builder, Output, set_attr
-from din_parallel.graph.cost import divided_share
-from din_parallel.graph.effects import Effects
+from din_parallel.graph import cost, draws, ops, sparse
+from din_parallel.graph.builder import Output, set_attr
+from din_parallel.graph.convert import Converter, Sources
+from din_parallel.graph.copier import Copier
+from din_parallel.graph.effects import Effects, is_optimizer
 from din_parallel.graph.exchange import Exchange
-from din_parallel.graph.flow import Guard
-from din_parallel.graph.layouts import SUMMED, WHOLE, Layout, Partial, Rows, Sizes, serves_as
-from din_parallel.graph.local import Local
+from din_parallel.graph.layouts import SUMMED, WHOLE, Rows
+from din_parallel.graph.norm import Norm
 from din_parallel.graph.partition import Partition, can_travel
 from din_parallel.graph.plan import Fetch, Plan, Probe, Program
-from din_parallel.graph.sparse import exchange_rows
-from din_parallel.graph.subgraph import Node
-
-_COLOCATED = b"loc:@"
+from din_parallel.graph.subgraph import Node, producer_name
 
 
 def rewrite(name: str, partition: Partition, effects: Effects, trust_shapes: bool = True) -> Plan:
@@ -25,100 +22,85 @@ def rewrite(name: str, partition: Partition, effects: Effects, trust_shapes: boo
     return _Rewriter(name, partition, effects, trust_shapes).plan()
 
 
-class _Rewriter:
+class _Rewriter(Copier):
     def __init__(
         self, name: str, partition: Partition, effects: Effects, trust_shapes: bool
     ) -> None:
+        super().__init__(name, partition.subgraph, partition.flow, effects)
         self._trust_shapes = trust_shapes
-        self._name = name
         self._partition = partition
-        self._effects = effects
-        self._subgraph = partition.subgraph
-        self._flow = partition.flow
         self._shapes = partition.shapes
-        self._builder = Builder(name, self._flow.parallel_iterations)
-        self._local = Local(self._builder)
         self._exchange = Exchange(self._builder, self._local)
-        self._variables = tf.GraphDef()
-        self._converted: dict[tuple[str, Layout], Output] = {}
+        sources = Sources(self._own, self._without_exchange)
+        self._converter = Converter(partition, self._builder, self._local, self._exchange, sources)
+        self._get = self._converter.get
+        self._is_cheap_to_repeat = cost.repeatable(partition)
         self._row_inputs: dict[str, str] = {}
-        self._whole_inputs: dict[str, str] = {}
-        self._probes: list[Probe] = []
-        self._exchanged: list[str] = []
+        self._probes: dict[tuple[str, ...], Probe] = {}
 
     def plan(self) -> Plan:
         subgraph = self._subgraph
-        for block in self._flow.blocks:
-            for node in block.nodes:
-                self._copy(node)
+        self._copy_all()
         fetches = [self._fetch(tensor) for tensor in subgraph.fetches]
+        for tensor, whole in self._converter.exchanged.items():
+            self._probe([tensor], [whole])
+        updated = subgraph.progeny(node.name for node in self._effects.writers)
         for tensor, fetch in zip(subgraph.fetches, fetches):
-            sources = subgraph.ancestry(subgraph.producers([tensor]))
-            if can_travel(subgraph.dtype(tensor)) and not self._effects.written_by(sources):
-                self._probes.append(Probe((tensor,), (fetch,)))
+            if can_travel(subgraph.dtype(tensor)) and producer_name(tensor) not in updated:
+                self._probes.setdefault((tensor,), Probe((tensor,), (fetch,)))
         stopwatch = self._exchange.finish()
         collectives = [self._exchange.last] if self._exchange.last else []
-        versions = subgraph.graph.graph_def_versions
-        self._builder.graph_def.versions.CopyFrom(versions)
-        self._variables.versions.CopyFrom(versions)
-        trial_nodes = subgraph.ancestry(subgraph.producers(self._exchanged))
-        return Plan(
-            name=self._name,
-            graph_def=self._builder.graph_def.SerializeToString(),
-            variables=self._variables.SerializeToString(),
+        probes = list(self._probes.values())
+        tried = [tensor for probe in probes for tensor in probe.originals]
+        tried += [cargo.tensor for sent in self._exchange.collectives for cargo in sent.cargo]
+        plan = self._plan(fetches)
+        work = cost.work_of(self._partition)
+        return plan._replace(
             batch=self._partition.batch,
             row_inputs=self._row_inputs,
-            whole_inputs=self._whole_inputs,
-            share_input=self._local.input.name,
-            step=Program(fetches, [*map(self._copy_name, subgraph.targets), *collectives]),
-            trial=Program([f for probe in self._probes for f in probe.fetches], collectives),
-            probes=self._probes,
-            trial_writes=sorted(self._effects.written_by(trial_nodes)),
+            step=Program(fetches, [*plan.step.targets, *collectives]),
+            trial=Program([fetch for probe in probes for fetch in probe.fetches], collectives),
+            probes=probes,
+            trial_writes=sorted(
+                self._effects.written_by(subgraph.ancestry(subgraph.producers(tried)))
+                | {draws.stream_name(node.name) for node in self._effects.draws}
+            ),
             has_collectives=bool(collectives),
-            divided_share=divided_share(self._partition),
+            divided_share=work.share,
             stopwatch=stopwatch.name if stopwatch else None,
+            work=work,
+            collectives=tuple(self._exchange.collectives),
         )
 
     def _fetch(self, tensor: str) -> Fetch:
         layout = self._partition.fetched_layout(tensor)
         return Fetch(self._get(tensor, layout).name, getattr(layout, "axis", None))
 
-    def _copy_name(self, name: str) -> str:
-        # Variables are shared with the runs that are not split.
-        return name if self._subgraph.nodes[name].op in ops.VARIABLES else f"{self._name}/{name}"
-
     def _copy(self, node: Node) -> None:
-        definition = tf.NodeDef()
-        definition.CopyFrom(node.operation.node_def)
-        del definition.input[:]
-        self._drop_hints(definition)
-        if node.op in ops.VARIABLES:
-            definition.attr.pop("_class", None)
-            self._variables.node.add().CopyFrom(definition)
-            return
         decision = self._partition.decisions[node.name]
         inputs = [self._get(tensor, want) for tensor, want in zip(node.inputs, decision.inputs)]
-        if node.op in ops.ADDING_SCATTERS and isinstance(decision.inputs[1], Rows):
-            inputs[1:] = self._exchange_update(node, *inputs[1:])
-        name = definition.name = self._copy_name(node.name)
+        definition = self._definition(node)
         self._adapt_attrs(node, definition)
-        controls = [self._copy_name(control) for control in node.controls]
-        if node.op in ops.PRINTING:
-            inputs[0] = self._print_once(definition, inputs[0], controls)
-        elif node.op == "Mean" and decision.outputs[0] == SUMMED:
-            definition.name = self._builder.fresh_name("Mean")
-            self._local.weighted(inputs[0]._replace(name=f"{definition.name}:0"), name)
-        definition.input.extend([x.name for x in inputs] + [f"^{name}" for name in controls])
-        self._builder.graph_def.node.add().CopyFrom(definition)
-
-    def _drop_hints(self, definition: tf.NodeDef) -> None:
-        definition.attr.pop("_output_shapes", None)
-        groups = definition.attr.pop("_class", None)
-        for group in groups.list.s if groups else ():
-            other = group[len(_COLOCATED) :].decode()
-            if other in self._subgraph.nodes:
-                copy = _COLOCATED + self._copy_name(other).encode()
-                definition.attr["_class"].list.s.append(copy)
+        made = decision.outputs[0] if decision.outputs else WHOLE
+        if node.op in draws.STATEFUL and isinstance(made, Rows):
+            self._draw_rows(node, definition, inputs, made)
+            return
+        if node.op in ops.FUSED_NORMS | ops.FUSED_NORM_GRADIENTS:
+            if made != WHOLE and node.attr("is_training"):
+                self._normalise(node, inputs)
+                return
+        elif node.op in ops.ADDING_SCATTERS and isinstance(decision.inputs[1], Rows):
+            inputs[1:] = self._exchange_update(node, *inputs[1:])
+        elif node.op == ops.SPARSE_PRODUCT and made != WHOLE:
+            inputs[:3] = sparse.own_entries(self._builder, self._local, *inputs[:3])
+        elif (
+            made == SUMMED and decision.inputs[0] != SUMMED and node.op in ("Mean", "StridedSlice")
+        ):
+            name, definition.name = definition.name, self._builder.fresh_name(node.op)
+            finish = self._local.weighted if node.op == "Mean" else self._local.own_term
+            finish(inputs[0]._replace(name=f"{definition.name}:0"), name)
+        self._probe_gradient(node, inputs)
+        self._add(node, definition, inputs)
 
     def _adapt_attrs(self, node: Node, definition: tf.NodeDef) -> None:
         signature = self._shapes.signatures[node.name]
@@ -127,8 +109,6 @@ class _Rewriter:
         if node.op == "Squeeze" and signature and signature.attrs.get("squeeze_dims") == []:
             definition.op = "Identity"
             del definition.attr["squeeze_dims"]
-        if node.kind == "Enter":
-            set_attr(definition, "frame_name", self._builder.frame_name(node.attr("frame_name")))
         # A shape in an attribute may have the batch size baked in.
         key, layout = "shape", None
         if node.op in ("EnsureShape", "PlaceholderWithDefault"):
@@ -142,89 +122,94 @@ class _Rewriter:
         if isinstance(layout, Rows) and definition.attr[key].shape.dim:
             definition.attr[key].shape.dim[layout.axis].size = -1
 
-    def _print_once(self, definition: tf.NodeDef, first: Output, controls: list[str]) -> Output:
-        """Put a print op in a branch that only rank 0 takes. Returns its new first input."""
-        build = self._builder
-        silent = build.op("Switch", first, self._local.speaks, after=controls)
-        name, definition.name = definition.name, build.fresh_name(definition.op)
-        spoken = build.op("Identity", silent.sibling(1), after=[definition.name])
-        build.op("Merge", silent, spoken, N=2, name=name)
-        return silent.sibling(1)
+    def _draw_rows(
+        self, node: Node, definition: tf.NodeDef, inputs: list[Output], rows: Rows
+    ) -> None:
+        """Draw what one device would and keep a part. Unseeded, a rank may draw only its own."""
+        build, original = self._builder, node.operation.node_def
+        name, controls = definition.name, self._controls(node)
+        shape = self._get(node.inputs[0], WHOLE)
+        if draws.is_seeded(original):
+            shape = build.op("Identity", shape, after=controls)
+        else:
+            shape = build.op("Switch", shape, self._local.draws_apart, after=controls)
+        whole = draws.draw_from(build, original, [shape, *inputs[1:]])
+        part = self._converter.own_rows(whole, node.outputs[0], rows)
+        if draws.is_seeded(original):
+            build.op("Identity", part, name=name)
+            return
+        own_shape = build.op("Switch", inputs[0], self._local.draws_apart, after=controls)
+        definition.name = build.fresh_name(node.op)
+        definition.input.extend(x.name for x in (own_shape.sibling(1), *inputs[1:]))
+        build.graph_def.node.add().CopyFrom(definition)
+        build.op("Merge", part, part._replace(name=f"{definition.name}:0"), N=2, name=name)
 
-    def _exchange_update(self, node: Node, indices: Output, rows: Output) -> list[Output]:
+    def _normalise(self, node: Node, inputs: list[Output]) -> None:
+        build, guard = self._builder, self._flow.guard(node.name)
+        cargo = self._converter.cargo(node.outputs[1], self._shapes[node.inputs[2]].shape)
+        norm = Norm(build, self._local, node, lambda term: self._exchange.sum(term, guard, cargo))
+        inputs[0] = build.op("Identity", inputs[0], after=self._controls(node))
+        outputs = norm.forward(inputs) if node.op in ops.FUSED_NORMS else norm.backward(inputs)
+        build.op(
+            "IdentityN", *outputs, T=[x.dtype for x in outputs], name=self._copy_name(node.name)
+        )
+        for tensor, output in zip(node.outputs[1:3], outputs[1:]):
+            self._probe([tensor], [output])
+
+    def _exchange_update(self, node: Node, indices: Output, rows: Output) -> tuple[Output, Output]:
         variable, index_info, _ = self._shapes.inputs(node)
         shape = (self._shapes.content(variable.cell) if variable.cell else variable).shape or ()
         sizes = [size for size in shape if isinstance(size, int)]
         known = self._trust_shapes and sizes and len(sizes) == len(shape)
-        dense_shape = (
-            sizes if known and sizes[0] <= self._estimate_elements(node.inputs[1]) else None
-        )
+        touched, values = (self._converter.cargo(tensor) for tensor in node.inputs[1:])
+        dense_shape = sizes if known and sizes[0] <= touched.elements else None
+        cargo = [touched._replace(exact=False), values._replace(exact=False)]
+        if dense_shape:
+            cargo = [self._converter.cargo(node.inputs[2], shape)]
         guard = frozenset().union(*map(self._flow.guard, node.inputs[1:]))
         rank = len(index_info.shape or ())
-        exchanged = exchange_rows(
-            self._builder, self._exchange, indices, rows, rank, dense_shape, guard
+        return sparse.exchange_rows(
+            self._builder, self._exchange, indices, rows, rank, dense_shape, guard, cargo
         )
-        self._note_exchange(node.inputs[1:], list(exchanged), guard)
-        return list(exchanged)
 
-    def _estimate_elements(self, tensor: str) -> float:
+    def _probe_gradient(self, node: Node, inputs: list[Output]) -> None:
+        """Have trials compare what an optimizer is given."""
+        if node.op in ops.ADDING_SCATTERS:
+            given = [1, 2]
+        elif is_optimizer(node):
+            names = [argument.name for argument in node.operation.op_def.input_arg]
+            given = [names.index(name) for name in ("indices", "grad", "delta") if name in names]
+        else:
+            return
+        variable = self._effects.variable_behind(node.inputs[0])
+        self._probe([node.inputs[i] for i in given], [inputs[i] for i in given], variable)
+
+    def _probe(self, originals: list[str], ours: list[Output], variable: str | None = None) -> None:
+        if originals and not any(self._flow.guard(t) or self._flow.frame(t) for t in originals):
+            probe = Probe(tuple(originals), tuple(Fetch(x.name) for x in ours), variable)
+            self._probes.setdefault(probe.originals, probe)
+
+    def _own(self, tensor: str) -> Output:
         layout = self._partition.layouts[tensor]
-        if isinstance(layout, Rows) and len(layout.order) > 1:
-            return sum(self._shapes.estimate([count, size or 1]) for count, size in layout.order)
-        return self._shapes.estimate(self._shapes[tensor].shape or ())
-
-    def _note_exchange(self, originals: list[str], results: list[Output], guard: Guard) -> None:
-        self._exchanged += originals
-        if not guard:
-            self._probes.append(Probe(tuple(originals), tuple(Fetch(x.name) for x in results)))
-
-    def _get(self, tensor: str, want: Layout) -> Output:
-        """A tensor of the script's graph, in the given layout."""
-        have = self._partition.layouts[tensor]
-        want = have if serves_as(have, want) else want
-        if (tensor, want) not in self._converted:
-            if tensor in self._subgraph.feeds and want in (have, WHOLE):
-                result = self._feed(tensor, want)
-            elif want == have:
-                name, index = tensor.rsplit(":", 1)
-                dtype = self._subgraph.dtype(tensor).base_dtype
-                result = Output(f"{self._copy_name(name)}:{index}", dtype, self._flow.frame(tensor))
-            elif want == WHOLE:
-                result = self._make_whole(tensor, have)
-            else:
-                result = self._make_local(tensor, want)
-            self._converted[tensor, want] = result
-        return self._converted[tensor, want]
-
-    def _feed(self, tensor: str, layout: Layout) -> Output:
+        if tensor not in self._subgraph.feeds or not isinstance(layout, Rows):
+            return self._whole(tensor)
         shape = self._subgraph.static_shape(tensor)
-        if isinstance(layout, Rows) and shape:
+        if shape:
             shape[layout.axis] = None
         placeholder = self._builder.placeholder(self._subgraph.dtype(tensor).base_dtype, shape)
-        inputs = self._whole_inputs if layout == WHOLE else self._row_inputs
-        inputs[tensor] = placeholder.name
+        self._row_inputs[tensor] = placeholder.name
         return placeholder
 
-    def _make_whole(self, tensor: str, have: Layout) -> Output:
-        own = self._get(tensor, have)
-        shape = self._shapes[tensor].shape
-        if isinstance(have, Sizes):
-            return self._local.whole_sizes(own, have, scalar=shape == ())
-        guard = self._flow.guard(tensor)
-        if isinstance(have, Partial):
-            whole = self._exchange.reduce(own, have.reduction, guard)
-        else:
-            assert isinstance(have, Rows)
-            whole = self._exchange.join(own, have.axis, len(shape or ()), guard)
-        self._note_exchange([tensor], [whole], guard)
-        return whole
-
-    def _make_local(self, tensor: str, want: Layout) -> Output:
-        whole = self._get(tensor, WHOLE)
-        if isinstance(want, Sizes):
-            return self._local.own_sizes(whole, want, scalar=self._shapes[tensor].shape == ())
-        if isinstance(want, Rows):
-            shape = self._shapes[tensor].shape
-            fits = shape is not None and dims.has_batch(shape[want.axis])
-            return self._local.own_rows(whole, want.axis, check=not fits)
-        return self._local.own_term(whole)
+    def _without_exchange(self, tensor: str) -> Output | None:
+        """A feed can be sent whole, and what little follows from feeds be computed again."""
+        node = self._subgraph.producer(tensor)
+        if node is None:
+            return self._whole(tensor)
+        if not self._is_cheap_to_repeat(node):
+            return None
+        definition = self._definition(node)
+        self._adapt_attrs(node, definition)
+        definition.name = self._builder.fresh_name(node.op)
+        self._add(node, definition, [self._get(source, WHOLE) for source in node.inputs])
+        index = node.outputs.index(tensor)
+        return self._as_made(tensor)._replace(name=f"{definition.name}:{index}")

@@ -2,62 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Mapping, NamedTuple, Sequence
+from typing import Sequence
 
-from din_parallel.graph import dims, ops
-from din_parallel.graph.dims import Dim, Product
+from din_parallel.graph import blocks, dims, ops
 from din_parallel.graph.layouts import (
-    IN_SEQUENCE,
     SUMMED,
     UNIFORM,
     WHOLE,
     Layout,
-    Order,
     Partial,
     Rows,
     Sizes,
+    is_interleaved,
     serves_as,
     sizes_at,
 )
-from din_parallel.graph.signatures import HEAVY, Signature
+from din_parallel.graph.signatures import DENSE_HEAVY, Signature
+from din_parallel.graph.site import Decision, Site, padded
 from din_parallel.graph.subgraph import Node
 from din_parallel.graph.values import Info
 
-
-class Site(NamedTuple):
-    """An op, and all that its rule may look at."""
-
-    node: Node
-    signature: Signature | None
-    inputs: Sequence[Info]
-    outputs: Sequence[Info]
-    layouts: Sequence[Layout]
-    batch_size: Dim
-    feed_sizes: Mapping[Product, int]
-    in_loop: bool
-    # For each input: whether no other op needs its elements.
-    sole_user: Sequence[bool]
-
-
-class Decision(NamedTuple):
-    """The layouts that an op's inputs must be brought into, and those that its outputs have."""
-
-    inputs: Sequence[Layout]
-    outputs: Sequence[Layout]
-    # The decision holds only for feeds that make this an integer.
-    integer: Dim = 1
-
-
-def padded(node: Node, inputs: Sequence[Layout] = (), outputs: Sequence[Layout] = ()) -> Decision:
-    """A decision in which whatever is not mentioned is whole."""
-    return Decision(
-        [*inputs, *[WHOLE] * (len(node.inputs) - len(inputs))],
-        [*outputs, *[WHOLE] * (len(node.outputs) - len(outputs))],
-    )
+_WORTH_CUTTING_FOR = DENSE_HEAVY | {"GatherV2", "ResourceGather"}
 
 
 def decide(site: Site) -> Decision:
-    for rule in (_measure, _forward, _stay_partial, _reshape, _stack, _scatter, _by_signature):
+    special = (blocks.decide, _scatter, _fused_norm, _sparse_product)
+    for rule in (_measure, _forward, _stay_partial, *special, _by_signature):
         decision = rule(site)
         if decision:
             return decision
@@ -142,65 +112,6 @@ def _stay_partial(site: Site) -> Decision | None:
     return None
 
 
-def _reshape(site: Site) -> Decision | None:
-    if site.node.op != "Reshape" or not isinstance(site.layouts[0], Rows):
-        return None
-    rows = site.layouts[0]
-    before, after, asked = site.inputs[0].shape, site.outputs[0].shape, site.inputs[1].value
-    if before is None or after is None or asked is None:
-        return None
-    leading = dims.product(before[: rows.axis])
-    for axis, size in enumerate(after):
-        # Whatever came before the rows in memory must come before them still.
-        leading_after = dims.product(after[:axis])
-        each_row: Dim | None = 1
-        if leading_after == leading and size == before[rows.axis]:
-            result = rows.on(axis)
-        else:
-            blocks = _blocks_after_reshape(rows, leading, leading_after)
-            each_row = blocks and dims.ratio(size, dims.product([blocks, site.batch_size]))
-            if not blocks or not each_row or not dims.is_integer(each_row, site.feed_sizes):
-                continue
-            result = _ordered(site.node, axis, ((blocks, None),), [rows])
-        shape = WHOLE if asked[axis] == -1 else sizes_at(axis, len(after))
-        return Decision([rows, shape], [result], each_row or 1)
-    return None
-
-
-def _blocks_after_reshape(rows: Rows, leading: Dim, leading_after: Dim) -> Dim | None:
-    order = rows.order or IN_SEQUENCE
-    if len(order) > 1:
-        return None
-    return dims.quotient(dims.product([leading, order[0][0]]), leading_after)
-
-
-def _ordered(node: Node, axis: int, order: Order, sources: Sequence[Rows]) -> Rows:
-    if order == IN_SEQUENCE:
-        return Rows(axis)
-    return Rows(axis, order, frozenset([node.name]).union(*(rows.origins for rows in sources)))
-
-
-def _stack(site: Site) -> Decision | None:
-    """Concatenation along the batch axis, as in the sparse gradient of a table used twice."""
-    if site.node.op != "ConcatV2" or site.signature is None:
-        return None
-    (axis,) = (i for i, label in enumerate(site.signature.inputs[0]) if not isinstance(label, str))
-    parts = [layout for layout in site.layouts if isinstance(layout, Rows) and layout.axis == axis]
-    if len(parts) != len(site.layouts) - 1:
-        return None
-    blocks: list[tuple[Dim, Dim | None]] = []
-    for rows, info in zip(parts, site.inputs):
-        for count, size in rows.order or IN_SEQUENCE:
-            size = size or dims.ratio((info.shape or ())[axis], count)
-            joined = blocks and blocks[-1][1] == size and dims.total([blocks[-1][0], count])
-            if joined:
-                blocks[-1] = (joined, size)
-            else:
-                blocks.append((count, size))
-    order = tuple(blocks) if len(blocks) > 1 else ((blocks[0][0], None),)
-    return padded(site.node, parts, [_ordered(site.node, axis, order, parts)])
-
-
 def _scatter(site: Site) -> Decision | None:
     """An update that adds rows to a variable. `rewrite` has the ranks exchange them."""
     if site.node.op not in ops.ADDING_SCATTERS:
@@ -214,15 +125,39 @@ def _scatter(site: Site) -> Decision | None:
     return padded(site.node, [WHOLE, indices, indices])
 
 
+def _fused_norm(site: Site) -> Decision | None:
+    """In training, `rewrite` spells the op out with the moments of the whole batch."""
+    node = site.node
+    backward = node.op in ops.FUSED_NORM_GRADIENTS
+    if not backward and node.op not in ops.FUSED_NORMS:
+        return None
+    rows, training = site.layouts[int(backward)], node.attr("is_training")
+    if not isinstance(rows, Rows) or rows.axis or (training and site.in_loop):
+        return None
+    rows = Rows(0) if rows.order == UNIFORM else rows
+    if not backward:
+        return padded(node, [rows], [rows])
+    return padded(node, [rows, rows], [rows] if training else [rows, SUMMED, SUMMED])
+
+
+def _sparse_product(site: Site) -> Decision | None:
+    """A sparse matrix with a row for each example. `rewrite` has each rank pick its entries."""
+    node = site.node
+    if node.op != ops.SPARSE_PRODUCT or (site.inputs[2].value or [0])[0] != site.batch_size:
+        return None
+    if not node.attr("adjoint_a"):
+        return padded(node, [], [Rows(0)])
+    return Decision([WHOLE, WHOLE, WHOLE, Rows(int(node.attr("adjoint_b")))], [SUMMED])
+
+
 def _by_signature(site: Site) -> Decision | None:
     signature = site.signature
-    if signature is None:
-        return None
-    choice = _label_to_split(site, signature)
-    if choice is None:
-        return None
-    label, rows = choice
-    inputs: list[Layout] = [WHOLE] * len(site.layouts)
+    choice = signature and (_offered_label(site, signature) or _new_label(site, signature))
+    return split_along(site.node, signature, *choice) if signature and choice else None
+
+
+def split_along(node: Node, signature: Signature, label: str, rows: Rows) -> Decision:
+    inputs: list[Layout] = [WHOLE] * len(node.inputs)
     for index, axes in enumerate(signature.inputs):
         if label in axes:
             inputs[index] = rows.on(list(axes).index(label))
@@ -237,31 +172,49 @@ def _by_signature(site: Site) -> Decision | None:
     return Decision(inputs, outputs)
 
 
-def _label_to_split(site: Site, signature: Signature) -> tuple[str, Rows] | None:
-    def can_split(label: object) -> bool:
-        kept = all(label in axes for axes in signature.outputs)
-        return isinstance(label, str) and (kept or signature.reduction is not None)
+def _can_split(signature: Signature, label: object) -> bool:
+    kept = all(label in axes for axes in signature.outputs)
+    return isinstance(label, str) and (kept or signature.reduction is not None)
 
-    def holders(label: str) -> list[Layout]:
-        return [layout for axes, layout in zip(signature.inputs, site.layouts) if label in axes]
 
+def _holders(signature: Signature, label: str) -> list[int]:
+    return [index for index, axes in enumerate(signature.inputs) if label in axes]
+
+
+def _offered_label(site: Site, signature: Signature) -> tuple[str, Rows] | None:
+    """The label along which an input is split already."""
     offers = [
         (str(axes[layout.axis]), layout, len(axes))
         for axes, layout in zip(signature.inputs, site.layouts)
-        if isinstance(layout, Rows) and layout.axis < len(axes) and can_split(axes[layout.axis])
+        if isinstance(layout, Rows)
+        and layout.axis < len(axes)
+        and _can_split(signature, axes[layout.axis])
     ]
-    if offers:
-        label, rows, _ = max(offers, key=lambda offer: (offer[1].order != UNIFORM, offer[2]))
-        agreeing = [layout for name, layout, _ in offers if name == label]
-        if rows.order == UNIFORM and len(agreeing) < len(holders(label)):
-            return label, Rows(rows.axis)
-        origins = frozenset().union(*(r.origins for r in agreeing if r.order == rows.order))
-        return label, Rows(rows.axis, rows.order, origins)
-    # No input is split, but the op makes rows, or is worth cutting its inputs for.
-    for label, size in signature.label_sizes(site.inputs).items():
-        if dims.has_batch(size) and dims.quotient(size or 0, dims.BATCH) and can_split(label):
-            if not holders(label):
+    if not offers:
+        return None
+    # An interleaved order is the model's own, and later ops will want it too.
+    label, rows, _ = max(offers, key=lambda o: (o[1].order != UNIFORM, is_interleaved(o[1]), o[2]))
+    agreeing = [layout for name, layout, _ in offers if name == label]
+    if rows.order == UNIFORM and len(agreeing) < len(_holders(signature, label)):
+        return label, Rows(rows.axis)
+    origins = frozenset().union(*(r.origins for r in agreeing if r.order == rows.order))
+    return label, Rows(rows.axis, rows.order, origins)
+
+
+def _new_label(site: Site, signature: Signature) -> tuple[str, Rows] | None:
+    """No input is split, but the op makes rows, or is worth cutting its inputs for."""
+    sizes = signature.label_sizes(site.inputs)
+    for label in sorted(sizes, key=lambda label: -len(_holders(signature, label))):
+        size, holders = sizes[label], _holders(signature, label)
+        if not _can_split(signature, label) or any(site.layouts[i] != WHOLE for i in holders):
+            continue
+        if dims.has_batch(size) and dims.quotient(size or 0, dims.BATCH):
+            if not holders:
                 return label, Rows(0, UNIFORM, frozenset([site.node.name]))
-            if site.node.op in HEAVY and all(layout == WHOLE for layout in holders(label)):
+            if site.node.op in DENSE_HEAVY:
                 return label, Rows(0)
+        # A number of rows that is baked in may be a hidden size too, which weights would have.
+        varies = holders and all(site.varying[index] for index in holders)
+        if size == site.batch_size and varies and site.node.op in _WORTH_CUTTING_FOR:
+            return label, Rows(0)
     return None

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from typing import Any, Sequence
 
-import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph import dims, ops, values
@@ -19,6 +19,8 @@ from din_parallel.graph.values import Info
 _INDEX_TYPES = (tf.int32, tf.int64)
 _UNKNOWN = Info(None)
 _GRADIENT_OF = " gradient "
+# Their results are at most as long as their inputs, and often nearly so.
+_KEEPING_SIZES = ("Merge", "Unique", "Where")
 
 
 def forward_cell(cell: str) -> str:
@@ -40,8 +42,9 @@ class Shapes:
         # Those of the feeds at hand. The next may differ.
         self.feed_sizes = sizes_of(feeds)
         self._examples = {**self.feed_sizes, dims.BATCH: batch.rows(feeds) or 1}
+        self._guesses: dict[dims.Product, int] = {}
         for name in subgraph.feeds:
-            self._read_feed(name, feeds[name], batch)
+            self._read_feed(name, feeds, batch)
         for block in flow.blocks:
             self._infer_block(block)
 
@@ -63,14 +66,23 @@ class Shapes:
         return content if cell == forward_cell(cell) else Info(content.shape)
 
     def estimate(self, sizes: Sequence[Dim]) -> float:
-        return dims.estimate(dims.product(sizes), self._examples)
+        return dims.estimate(dims.product(sizes), ChainMap(self._examples, self._guesses))
 
-    def _read_feed(self, name: str, value: np.ndarray, batch: Batch) -> None:
+    def is_exact(self, sizes: Sequence[Dim]) -> bool:
+        """Whether the feeds at hand settle the estimate."""
+        return dims.evaluated(dims.product(sizes), self._examples) is not None
+
+    def _read_feed(self, name: str, feeds: Feeds, batch: Batch) -> None:
         if name not in batch.ranks:
             self._infos[name] = _UNKNOWN
             return
-        shape = [batch.size if batch.axes.get(name) == a else None for a in range(value.ndim)]
-        elements = (batch.size,) if name in batch.counts else None
+        value = feeds[name]
+        shape: list[Dim | None] = [
+            batch.size if batch.axes.get(name) == axis else None for axis in range(value.ndim)
+        ]
+        elements = None
+        if name in batch.counts:
+            shape, elements = list(value.shape), (batch.size, None)[: value.size]
         self._record(name, Info(tuple(shape), elements))  # type: ignore[arg-type]
 
     def _infer_block(self, block: Block) -> None:
@@ -95,6 +107,19 @@ class Shapes:
         for index, tensor in enumerate(node.outputs):
             if tensor not in self._subgraph.feeds:
                 self._record(tensor, outputs[index] if index < len(outputs) else _UNKNOWN)
+                self._guess_sizes(node, inputs, self._infos[tensor].shape or ())
+
+    def _guess_sizes(self, node: Node, inputs: Sequence[Info], shape: Shape) -> None:
+        """For estimates only: an example of each size that first appears in this op."""
+        for axis, size in enumerate(shape):
+            if not isinstance(size, dims.Product) or size in self._examples:
+                continue
+            sources = [info.shape for info in inputs if info.shape and len(info.shape) > axis]
+            if sources and size.coefficient == 1 and [n for _, n in size.powers] == [1]:
+                guesses = [self.estimate([source[axis]]) for source in sources]
+                guess = sum(guesses) if node.op == "ConcatV2" else max(guesses)
+                if node.op in _KEEPING_SIZES or self.signatures[node.name]:
+                    self._guesses.setdefault(size, int(guess))
 
     def _bare_squeeze(self, node: Node, inputs: Sequence[Info]) -> Signature | None:
         """A squeeze of whichever axes are 1, if the feeds settle which those are."""
@@ -122,6 +147,8 @@ class Shapes:
             return [Info(_reshaped(inputs[0].shape, inputs[1].value))]  # type: ignore[arg-type]
         if node.op == "Range" and inputs[0].value == (0,) and inputs[2].value == (1,):
             return self._computed(node, inputs) or [Info(inputs[1].value)]
+        if node.op == "Unique":
+            return [_UNKNOWN, Info(inputs[0].shape)]
         if node.op == "BroadcastGradientArgs":
             return self._unbroadcasting(node, inputs)
         return self._through_cell(node, inputs)

@@ -1,12 +1,38 @@
-"""Exchanges the rows of a sparse update, in whichever form is smaller."""
+"""Divides sparse matrices, and exchanges sparse updates in whichever form is smaller."""
 
 from __future__ import annotations
+
+from typing import Sequence
 
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph.builder import Builder, Output
 from din_parallel.graph.exchange import Exchange
 from din_parallel.graph.flow import Guard
+from din_parallel.graph.local import Local
+from din_parallel.graph.plan import Cargo
+
+
+def own_entries(
+    build: Builder, local: Local, indices: Output, values: Output, shape: Output
+) -> list[Output]:
+    """This rank's rows of a sparse matrix."""
+    zero, one = (build.constant(number, tf.int64) for number in (0, 1))
+    start, stop = local.bounds(local.total)
+    # An entry that is out of range must reach some rank, whose op will then reject it.
+    row = build.op("Maximum", build.gather(indices, zero, 1), zero)
+    row = build.op("Minimum", row, build.op("Sub", local.total, one))
+    tests = (
+        build.op(*test, returns=tf.bool)
+        for test in (("GreaterEqual", row, start), ("Less", row, stop))
+    )
+    found = build.op("Where", build.op("LogicalAnd", *tests, T=None), returns=tf.int64)
+    own = build.op("Reshape", found, [-1])
+    return [
+        build.op("Sub", build.gather(indices, own, 0), build.pack(start, zero)),
+        build.gather(values, own, 0),
+        build.pack(build.op("Sub", stop, start), build.gather(shape, one, 0)),
+    ]
 
 
 def exchange_rows(
@@ -17,6 +43,7 @@ def exchange_rows(
     index_rank: int,
     dense_shape: list[int] | None,
     guard: Guard,
+    cargo: Sequence[Cargo | None] = (None, None),
 ) -> tuple[Output, Output]:
     """Indices and rows that add up to the same update as all the ranks' together.
 
@@ -35,8 +62,8 @@ def exchange_rows(
             T=rows.dtype,
             Tindices=index_type,
         )
-        everywhere = build.op("Range", 0, dense_shape[0], 1, T=None, Tidx=tf.int32)
-        return build.cast(everywhere, index_type), exchange.sum(dense, guard)
+        everywhere = build.range(0, dense_shape[0])
+        return build.cast(everywhere, index_type), exchange.sum(dense, guard, cargo[0])
     distinct = build.op("Unique", flat)
     merged = build.op(
         "UnsortedSegmentSum",
@@ -45,4 +72,5 @@ def exchange_rows(
         build.size_of_axis(distinct, 0),
         Tindices=tf.int32,
     )
-    return exchange.join(distinct, 0, 1, guard), exchange.join(merged, 0, 1, guard)
+    everyones = exchange.join(distinct, 0, 1, guard, cargo[0])
+    return everyones, exchange.join(merged, 0, 1, guard, cargo[1])

@@ -46,8 +46,12 @@ def producer_name(tensor: str) -> str:
     return tensor.rpartition(":")[0]
 
 
+def is_reference(dtype: tf.DType) -> bool:
+    return bool(dtype.as_datatype_enum != dtype.base_dtype.as_datatype_enum)
+
+
 class Subgraph:
-    """Everything that the fetches and targets need, short of what is fed."""
+    """Everything that the fetches and targets need, short of what is fed or `done` already."""
 
     def __init__(
         self,
@@ -55,11 +59,14 @@ class Subgraph:
         fetches: Sequence[str],
         targets: Sequence[str],
         feeds: Collection[str],
+        done: Collection[str] = (),
     ) -> None:
         self.graph = graph
         self.fetches = list(fetches)
         self.feeds = frozenset(feeds)
-        self.targets = [name for name in targets if not self._is_fed_placeholder(name)]
+        self.targets = [n for n in targets if n not in done and not self._is_fed_placeholder(n)]
+        self.done = done
+        self._waiting: dict[str, list[str]] = defaultdict(list)
         self.nodes: dict[str, Node] = {}
         self.consumers: dict[str, list[Node]] = defaultdict(list)
         pending = [*self.producers(self.fetches), *self.targets]
@@ -68,7 +75,11 @@ class Subgraph:
             if name in self.nodes:
                 continue
             node = self.nodes[name] = Node(graph.get_operation_by_name(name))
-            node.controls = [c for c in node.controls if not self._is_fed_placeholder(c)]
+            node.controls = [
+                c for c in node.controls if c not in done and not self._is_fed_placeholder(c)
+            ]
+            for control in node.controls:
+                self._waiting[control].append(name)
             for tensor in node.inputs:
                 self.consumers[tensor].append(node)
             pending += self.predecessors(node)
@@ -95,6 +106,24 @@ class Subgraph:
                 found[name] = self.nodes[name]
                 pending += self.predecessors(found[name])
         return list(found.values())
+
+    def followers(self, name: str) -> list[str]:
+        outputs = [tensor for tensor in self.nodes[name].outputs if tensor not in self.feeds]
+        return [user.name for t in outputs for user in self.consumers[t]] + self._waiting[name]
+
+    def progeny(self, names: Iterable[str]) -> set[str]:
+        """The named nodes and all that need them."""
+        found: set[str] = set()
+        pending = list(names)
+        while pending:
+            name = pending.pop()
+            if name not in found:
+                found.add(name)
+                pending += self.followers(name)
+        return found
+
+    def forget_unused_feeds(self) -> None:
+        self.feeds = frozenset(t for t in self.feeds if self.consumers[t] or t in self.fetches)
 
     def dtype(self, tensor: str) -> tf.DType:
         return self.graph.get_tensor_by_name(tensor).dtype

@@ -198,6 +198,7 @@ _RULES: dict[str, Callable[..., Sequence[Any]]] = {
     "Unpack": lambda node, x: list(np.moveaxis(array(x), node.attr("axis"), 0)),
     "ZerosLike": lambda node, x: [np.zeros_like(array(x))],
 }
+FOLLOWED = frozenset(_RULES)
 
 
 def evaluate(node: Node, inputs: Sequence[Info]) -> list[np.ndarray] | None:

@@ -10,6 +10,10 @@ class Job(NamedTuple):
     arguments: List[str]
     unsplittable: str = "refuse"
     report: Optional[str] = None
+    # For `verify` and `explain`, which stop the script once they have their answer.
+    steps_to_verify: int = 0
+    rtol: float = 1e-3
+    explains: bool = False
 
     def encode(self) -> str:
         """One word for a command line, since mpirun reads meaning into arguments such as `:`."""

@@ -24,6 +24,11 @@ def run(job: Job, hosts: Optional[Sequence[Host]]) -> int:
     return local.run(job, hosts)
 
 
+def run_alone(job: Job) -> int:
+    _require_no_launcher("this command runs one process", "the command")
+    return rank.run(job, dict(os.environ))
+
+
 def run_plain(job: Job) -> int:
     _require_no_launcher("--plain runs one process", "--plain")
     return rank.run_plain(job)

@@ -12,10 +12,11 @@ import traceback
 import warnings
 from typing import Callable, Mapping, NoReturn, Optional
 
+import psutil
 import wrapt
 
 from din_parallel.compat import tf1_names
-from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, ToolkitError, say
+from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, ToolkitError, UsageError, say
 from din_parallel.launch import environment
 from din_parallel.launch.job import Job
 from din_parallel.launch.report_file import ReportFile
@@ -76,9 +77,13 @@ def run_plain(job: Job) -> int:
 
 def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> int:
     from din_parallel.split.chief import Chief
+    from din_parallel.split.verification import Verification
 
-    chief = Chief(world, tuning, job.unsplittable)
+    verification = Verification(job.steps_to_verify, job.rtol) if job.steps_to_verify else None
+    chief = Chief(world, tuning, job.unsplittable, verification, job.explains)
     try:
+        if verification and world.size == 1:
+            raise UsageError("verify compares several ranks with one. Pass -np 2 or more.")
         script = Script(job.script, job.arguments)
         report_file = None if job.report is None else ReportFile(job.report, job.script)
     except ToolkitError:
@@ -92,7 +97,8 @@ def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> 
     def finish() -> None:
         report = chief.close()
         try:
-            say(report.summary())
+            if not job.explains:
+                say(report.summary())
             if report_file:
                 report_file.write(report.to_json())
         finally:
@@ -106,6 +112,21 @@ def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> 
             )
             finish()
 
+    def stop_script() -> NoReturn:
+        """No exception will do: scripts catch them, or save a half-trained model on the way out."""
+        status = EXIT_FAILED
+        try:
+            finish()
+            status = chief.conclude()
+        except ToolkitError as error:
+            say(f"error: {error}")
+        finally:
+            for child in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
+            _exit_at_once(status)
+
+    chief.stop_script = stop_script
     on_exec(before_exec)
     script.execute()
     # Said at once, since threads that wait for the next step may keep the script alive.
@@ -114,16 +135,18 @@ def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> 
         say(f"error: {refusal}")
     script.wind_down()
     if os.getpid() != rank_process:
-        _leave_forked_child(script.exit_status())
+        # Horovod's destructors would crash on the thread that a forked child does not have.
+        _exit_at_once(script.exit_status())
     if chief.refusal and not refusal:
         say(f"error: {chief.refusal}")
     if not chief.closed:
         finish()
-    return EXIT_REFUSED if refusal or chief.has_refused else script.exit_status()
+    if refusal or chief.has_refused:
+        return EXIT_REFUSED
+    return script.exit_status() or chief.conclude()
 
 
-def _leave_forked_child(status: int) -> NoReturn:
-    """Horovod's destructors would crash on the thread that a forked child does not have."""
+def _exit_at_once(status: int) -> NoReturn:
     for stream in gc.get_objects():
         if issubclass(type(stream), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
             with contextlib.suppress(OSError, ValueError):

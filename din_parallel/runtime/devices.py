@@ -4,6 +4,8 @@ import os
 import socket
 from typing import Any, Dict, NamedTuple, Optional
 
+import wrapt
+
 from din_parallel.errors import ToolkitError, say
 from din_parallel.runtime import gpus
 from din_parallel.runtime.world import World
@@ -55,6 +57,18 @@ def claim(world: World) -> Device:
     elif _VISIBLE in os.environ:
         _hold({_VISIBLE: os.environ[_VISIBLE]})
     return Device(gpu, communicates=world.size > 1)
+
+
+def forbid_tf32() -> None:
+    """TF32 rounds as coarsely as the step test allows. This overrules any setting of the script."""
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    wrapt.register_post_import_hook(_ask_for_full_precision, "tensorflow")
+
+
+def _ask_for_full_precision(tensorflow: Any) -> None:
+    switch = getattr(tensorflow.config.experimental, "enable_tensor_float_32_execution", None)
+    if switch:
+        switch(False)
 
 
 def require_tensorflow_gpu() -> None:

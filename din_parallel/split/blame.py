@@ -2,6 +2,7 @@
 
 import linecache
 import os
+import re
 import sysconfig
 from typing import Any, Optional
 
@@ -22,6 +23,20 @@ def explain(obstacle: Unsplittable, graph: tf.Graph) -> str:
         path, number = frame[0], frame[1]
         lines.append(f"It was made at {path}:{number}: {linecache.getline(path, number).strip()}")
     return "\n  ".join([*lines, obstacle.advice])
+
+
+def source_line(operation: tf.Operation) -> Optional[str]:
+    """Where an op was made. For a gradient, where the op that it is the gradient of was."""
+    frame = _script_frame(_forward_op(operation))
+    return frame and f"{frame[0]}:{frame[1]}"
+
+
+def _forward_op(operation: tf.Operation) -> tf.Operation:
+    named = re.search(r"(?:^|/)gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/", operation.name)
+    try:
+        return operation.graph.get_operation_by_name(named.group(1)) if named else operation
+    except KeyError:
+        return operation
 
 
 def _script_frame(operation: tf.Operation) -> Optional[Any]:

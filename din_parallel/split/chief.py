@@ -2,15 +2,18 @@
 
 import mmap
 import os
-from typing import TYPE_CHECKING, Any, Optional, Set
+import threading
+from typing import TYPE_CHECKING, Any, Callable, Optional, Set
 
 import wrapt
 
-from din_parallel.errors import Refusal, say
+from din_parallel.errors import EXIT_FAILED, Refusal, say, show
+from din_parallel.runtime.devices import forbid_tf32
 from din_parallel.runtime.memory import peak_memory_bytes
 from din_parallel.runtime.tuning import Tuning
-from din_parallel.split.messages import WarmUp
+from din_parallel.split.messages import ForbidTf32, WarmUp
 from din_parallel.split.report import Report
+from din_parallel.split.verification import Verification
 
 if TYPE_CHECKING:
     from din_parallel.runtime.world import World
@@ -20,8 +23,21 @@ if TYPE_CHECKING:
 class Chief:
     """What all of a script's sessions share: the workers, the report and the policy."""
 
-    def __init__(self, world: "World", tuning: Tuning, unsplittable: str = "refuse") -> None:
+    def __init__(
+        self,
+        world: "World",
+        tuning: Tuning,
+        unsplittable: str = "refuse",
+        verification: Optional[Verification] = None,
+        explains: bool = False,
+    ) -> None:
         self.tuning = tuning
+        self.verification = verification
+        self.explains = explains
+        # Ends the process, when `verify` or `explain` has its answer.
+        self.stop_script: Callable[[], None] = lambda: None
+        self._stopping = threading.Lock()
+        self._explanation: Optional[str] = None
         self.report = Report(world.size)
         self.refusal: Optional[str] = None
         self.closed = False
@@ -52,6 +68,9 @@ class Chief:
 
     def install(self) -> None:
         """Take over sessions as soon as the script imports TensorFlow."""
+        if self.verification and self.team:
+            forbid_tf32()
+            self.team.post(ForbidTf32())
         # TensorFlow 1.15 loads its modules under two names, and either may come first.
         for package in ("tensorflow", "tensorflow_core"):
             wrapt.register_post_import_hook(self._take_over, f"{package}.python.client.session")
@@ -61,18 +80,40 @@ class Chief:
         if self._unsplittable == "single":
             self.warn_once(f"a training step runs on rank 0 alone. {reason}")
             return
+        way = "give `run` the option" if self.verification or self.explains else "pass"
         self.refusal = (
             f"a training step cannot be split. {reason}\n"
-            "  Or pass --unsplittable=single to run such steps on rank 0 alone: the same result, "
-            "with no speed-up."
+            f"  Or {way} --unsplittable=single to run such steps on rank 0 alone: the same "
+            "result, with no speed-up."
         )
         self._refused[0] = 1
         raise Refusal(self.refusal)
 
-    def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
+    def warn_once(self, message: str, topic: Optional[str] = None) -> None:
+        if (topic or message) not in self._warned:
+            self._warned.add(topic or message)
             say(f"warning: {message}")
+
+    def explained(self, explanation: str) -> None:
+        self._explanation = explanation
+        self.after_step()
+
+    def after_step(self) -> None:
+        if self._explanation or (self.verification and self.verification.is_over):
+            with self._stopping:
+                self.stop_script()
+
+    def conclude(self) -> int:
+        """Print the result of `verify` or `explain`, and return the status that goes with it."""
+        if self.verification:
+            show(self.verification.text(self.report.world_size, self.report.divided_share))
+            return EXIT_FAILED if self.verification.objection() else 0
+        if self._explanation:
+            show(self._explanation)
+        elif self.explains:
+            say("error: the script ended without a training step in a Session of its process.")
+            return EXIT_FAILED
+        return 0
 
     def close(self) -> Report:
         self.closed = True

@@ -29,6 +29,7 @@ class RunStep(NamedTuple):
     share: "Share"
     feeds: Dict[str, Any]
     trial: bool
+    draws_apart: bool = False
 
 
 class CloseSession(NamedTuple):
@@ -37,6 +38,10 @@ class CloseSession(NamedTuple):
 
 class WarmUp(NamedTuple):
     """The script has imported TensorFlow, so the workers had better do so too."""
+
+
+class ForbidTf32(NamedTuple):
+    pass
 
 
 class Rest(NamedTuple):

@@ -1,5 +1,6 @@
 """One rank's part in one of the script's sessions."""
 
+import threading
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -24,7 +25,7 @@ class Replica:
         rank: int,
         graph: PrivateGraph,
         session: Any,
-        collectives: Collectives,
+        collectives: Optional[Collectives],
         pool: PoolChoice,
     ) -> None:
         self._pool = pool
@@ -33,6 +34,7 @@ class Replica:
         self._graph = graph
         self._session = session
         self._collectives = collectives
+        self._adding = threading.Lock()
         self._plans: Dict[str, Plan] = {}
 
     @classmethod
@@ -45,13 +47,17 @@ class Replica:
         return cls(rank, graph, session, collectives, PoolChoice(lean_pool))
 
     def load(self, plan: Plan) -> None:
-        variables = tf.GraphDef.FromString(plan.variables)
-        self._graph.add(variables)
-        self._graph.add(self.variables.access_ops(variables, f"{plan.name}_variables"))
+        self.add_variables(tf.GraphDef.FromString(plan.variables), f"{plan.name}_variables")
         self._graph.add(tf.GraphDef.FromString(plan.graph_def))
         self._plans[plan.name] = plan.without_graphs()
 
+    def add_variables(self, variables: tf.GraphDef, prefix: str) -> None:
+        with self._adding:
+            self._graph.add(variables)
+            self._graph.add(self.variables.access_ops(variables, prefix))
+
     def run(self, step: RunStep, options: Any = None, metadata: Any = None) -> Reply:
+        assert self._collectives
         plan = self._plans[step.plan]
         if plan.has_collectives:
             self._collectives.start()
@@ -65,9 +71,13 @@ class Replica:
             return Reply(failure=Failure(self._rank, int(error.error_code), error.message))
 
     def evaluate(
-        self, fetches: Sequence[str], targets: Sequence[str], feeds: Dict[str, Any]
+        self,
+        fetches: Sequence[str],
+        targets: Sequence[str],
+        feeds: Dict[str, Any],
+        options: Any = None,
     ) -> List[Any]:
-        return self._graph.run(self._session, fetches, targets, feeds)
+        return self._graph.run(self._session, fetches, targets, feeds, options)
 
     def close(self) -> None:
         self._session.close()
@@ -81,7 +91,8 @@ class Replica:
         others -= {name.partition(":")[0] for name in step.feeds}
         stopwatch: Optional[str] = plan.stopwatch if leads else None
         fetches = sorted(wanted | {stopwatch} if stopwatch else wanted)
-        feeds = {**step.feeds, **plan.describe(step.share, speaks=leads and not step.trial)}
+        speaks = leads and not step.trial
+        feeds = {**step.feeds, **plan.describe(step.share, speaks, step.draws_apart)}
         targets = [*program.targets, *sorted(others)]
         values = self._graph.run(self._session, fetches, targets, feeds, options, metadata)
         found = dict(zip(fetches, values))

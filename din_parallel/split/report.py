@@ -13,9 +13,14 @@ _ACTIVITIES = {
     "dealing": "dealing and collecting rows",
     "variables": "copying variables",
     "planning": "planning",
+    "input": "reading input",
     "single": "in runs on rank 0 alone",
     "script": "in the script's own Python",
 }
+
+
+def most_gain(divided_share: float, ranks: int) -> float:
+    return 1 / (1 - divided_share + divided_share / ranks)
 
 
 class Report:
@@ -30,6 +35,8 @@ class Report:
         self.drift_repairs = 0
         self.peak_memory_bytes: List[int] = []
         self._seconds = dict.fromkeys(_ACTIVITIES, 0.0)
+        # In the split training steps: those that were divided, and all.
+        self.operations = (0.0, 0.0)
         self._started = time.monotonic()
         self._lock = threading.Lock()
 
@@ -43,6 +50,18 @@ class Report:
             (self.train_steps if training else self.other_runs)["split"] += 1
             if training:
                 self.rows_per_rank = [sum(pair) for pair in zip(self.rows_per_rank, rows)]
+
+    def count_operations(self, divided: float, total: float) -> None:
+        """Of a split training step."""
+        with self._lock:
+            self.operations = (self.operations[0] + divided, self.operations[1] + total)
+
+    @property
+    def divided_share(self) -> float:
+        """Over all training steps. One on rank 0 alone counts as an average one, undivided."""
+        divided, total = self.operations
+        steps = self.train_steps
+        return divided / total * steps["split"] / sum(steps.values()) if total else 0.0
 
     def add_seconds(self, activity: str, seconds: float) -> None:
         with self._lock:
@@ -69,6 +88,7 @@ class Report:
             "world_size": self.world_size,
             "train_steps": self.train_steps,
             "other_runs": self.other_runs,
+            "divided_share": round(self.divided_share, 4),
             "rows_per_rank": self.rows_per_rank,
             "seconds": {name: round(value, 4) for name, value in self._seconds.items()},
             "variable_bytes_sent": self.variables_sent,
@@ -86,7 +106,10 @@ class Report:
                 f"runs were split over {self.world_size} ranks; training rows by rank: "
                 + ", ".join(map(str, self.rows_per_rank))
             )
-            if not split:
+            if split:
+                share = self.divided_share
+                steps += f".\n  About {share:.0%} of the training's arithmetic was divided"
+            else:
                 steps += ".\n  No training was split. See 'What is split' in docs/split-mode.md"
         spent = sorted(_ACTIVITIES, key=lambda name: -self._seconds[name])
         parts = [

@@ -4,28 +4,39 @@ from typing import Dict, Iterable, List, Mapping, Optional, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 
+from din_parallel.graph import draws
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.effects import Effects, storage
 from din_parallel.graph.plan import Plan
+from din_parallel.graph.stages import Stages, find_stages
 from din_parallel.graph.subgraph import Subgraph, Unsplittable
 from din_parallel.split.mirror import Storages
+from din_parallel.split.replica import Replica
+from din_parallel.split.solo import Solo
 
 
 class Route:
     def __init__(
         self, graph: tf.Graph, fetches: Iterable[str], targets: Iterable[str], feeds: Iterable[str]
     ) -> None:
-        self.subgraph = Subgraph(graph, list(fetches), list(targets), set(feeds))
-        self.effects = Effects(self.subgraph)
+        self._study(Subgraph(graph, list(fetches), list(targets), set(feeds)))
+
+    def _study(self, subgraph: Subgraph) -> None:
+        self.subgraph = subgraph
+        self.effects = Effects(subgraph)
+        self.trains = self.effects.trains
+        self.draws = [node.operation.node_def for node in self.effects.draws]
+        streams = {draws.stream_name(n.name): storage(draws.stream_variable(n)) for n in self.draws}
         self.storages: Storages = {
-            name: storage(self.subgraph.nodes[name].operation.node_def)
+            name: storage(subgraph.nodes[name].operation.node_def)
             for name in self.effects.reads | self.effects.writes
         }
-        self.reads: Storages = {name: self.storages[name] for name in self.effects.reads}
-        self.writes: Set[str] = {self.storages[name] for name in self.effects.writes}
+        self.storages.update(streams)
+        self.reads: Storages = {n: self.storages[n] for n in (*self.effects.reads, *streams)}
+        self.written_variables = sorted([*self.effects.writes, *streams])
+        self.writes: Set[str] = {self.storages[name] for name in self.written_variables}
         declared = {
-            name: tf.TensorShape(self.subgraph.nodes[name].attr("shape"))
-            for name in self.effects.writes
+            name: tf.TensorShape(subgraph.nodes[name].attr("shape")) for name in self.effects.writes
         }
         self._declared_shapes = {
             name: tuple(shape.as_list())
@@ -39,13 +50,47 @@ class Route:
         # Set once it is clear that these runs cannot be split.
         self.obstacle: Optional[Unsplittable] = None
         # TensorFlow will reject such a run, and says why better than a refusal could.
-        self.lacks_a_feed = any(node.op == "Placeholder" for node in self.subgraph)
+        self.lacks_a_feed = any(node.op == "Placeholder" for node in subgraph)
+        # The part to split, and what rank 0 runs before and after it. See `divide`.
+        self.body: Optional[Route] = None
+        self.before: Optional[Route] = None
+        self.after: Optional[Route] = None
+        # For a body: all the stages of its run.
+        self.stages: Optional[Stages] = None
+        # Whatever fills a queue must never wait for the step that waits for the queue.
+        self._fills_a_queue = any("Enqueue" in node.op for node in subgraph)
+        self._solo: Optional[Solo] = None
 
     @property
     def worth_splitting(self) -> bool:
         """Preparing input is not: it would be dealt out only to be collected again."""
-        uses_model = self.subgraph.feeds and (self.effects.reads or self.effects.heavy)
-        return bool(self.effects.trains or uses_model) and not self.lacks_a_feed
+        effects = self.effects
+        if effects.is_portable:
+            uses_model = bool(self.subgraph.feeds and (effects.reads or effects.heavy))
+        else:
+            uses_model = effects.heavy and bool(effects.reads) and not self._fills_a_queue
+        return (self.trains or uses_model) and not self.lacks_a_feed
+
+    def divide(self) -> "Route":
+        """Find the stages of the run, and return the one to split."""
+        try:
+            stages = find_stages(self.subgraph, self.effects)
+        except Unsplittable as obstacle:
+            stages, self.obstacle = None, obstacle
+        if stages is None:
+            return self
+        self.before = _Stage(stages.before) if stages.before else None
+        self.after = _Stage(stages.after) if stages.after else None
+        body = _Stage(stages.body)
+        body.trains, body.stages = self.trains, stages
+        if not self.trains and self.before and self.before.effects.heavy:
+            problem = "needs the model's results on rank 0, so splitting would gain nothing"
+            body.obstacle = Unsplittable(min(stages.reasons), problem, "")
+        return body
+
+    def solo(self, replica: Replica) -> Solo:
+        self._solo = self._solo or Solo(self.subgraph, replica)
+        return self._solo
 
     def notice_resizing(self, shapes: Mapping[str, Tuple[int, ...]]) -> bool:
         """Drop the plans, and say so, when a variable first leaves its declared shape."""
@@ -60,3 +105,8 @@ class Route:
 
     def plan_for(self, feeds: Feeds) -> Optional[Plan]:
         return next((plan for plan in self.plans if plan.batch.rows(feeds) is not None), None)
+
+
+class _Stage(Route):
+    def __init__(self, subgraph: Subgraph) -> None:
+        self._study(subgraph)

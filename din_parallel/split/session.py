@@ -1,8 +1,19 @@
 """Stands behind one of the script's sessions, and decides where each of its runs executes."""
 
+import contextlib
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, List, Optional, Sequence
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    ContextManager,
+    Dict,
+    Iterator,
+    List,
+    Optional,
+    Sequence,
+)
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -11,9 +22,12 @@ from din_parallel.compat.private_graph import PoolChoice, PrivateGraph
 from din_parallel.compat.seam import Run, StandIn
 from din_parallel.graph.subgraph import Unsplittable
 from din_parallel.split.blame import explain
+from din_parallel.split.explanation import describe_step
 from din_parallel.split.replica import Replica
 from din_parallel.split.route import Route
-from din_parallel.split.splitter import OUR_FAULT, NotSplit, Splitter
+from din_parallel.split.splitter import OUR_FAULT, NotSplit, Splitter, our_faults, plan_route
+from din_parallel.split.streams import Streams
+from din_parallel.split.variables import as_array
 
 if TYPE_CHECKING:
     from din_parallel.split.chief import Chief
@@ -27,10 +41,11 @@ class SplitSession(StandIn):
         self._wished_config = config.SerializeToString()
         self._private = PrivateGraph()
         self._copied_version = 0
-        self._copying = threading.Lock()
+        self._growing = threading.Lock()
         self._routes: Dict[Any, Route] = {}
         self._splitter: Optional[Splitter] = None
-        self.private_graph = self._private.graph if chief.team else graph
+        self._plans = bool(chief.team or chief.explains)
+        self.private_graph = self._private.graph if self._plans else graph
         self.config, lean_pool = chief.tuning.session_settings(config)
         self._pool = PoolChoice(None if self._is_remote else lean_pool)
 
@@ -40,18 +55,22 @@ class SplitSession(StandIn):
 
     def opened(self, session: Any) -> None:
         team = self._chief.team
+        collectives = team.collectives if team else None
+        # A session that the script drops must be freed at once, here and on the workers.
+        self._replica = Replica(0, self._private, weakref.proxy(session), collectives, self._pool)
+        self._streams = Streams(self._replica)
         if team:
-            # A session that the script drops must be freed at once, here and on the workers.
-            replica = Replica(
-                0, self._private, weakref.proxy(session), team.collectives, self._pool
-            )
-            self._splitter = Splitter(team, replica, self._wished_config, self._chief)
+            self._splitter = Splitter(team, self._replica, self._wished_config, self._chief)
 
     def catch_up(self) -> None:
-        if self._splitter and self._copied_version != self._graph.version:
-            with self._copying:
+        if self._plans and self._copied_version != self._graph.version:
+            with self._growing:
                 version = self._graph.version
-                self._private.add(self._graph.as_graph_def())
+                graph_def = self._graph.as_graph_def()
+                if not self._is_remote:
+                    self._streams.redirect_seeded(graph_def)
+                self._private.add(graph_def)
+                self._streams.start()
                 self._copied_version = version
 
     def run(self, run: Run) -> List[Any]:
@@ -59,62 +78,123 @@ class SplitSession(StandIn):
         if key not in self._routes:
             self._routes[key] = Route(self._graph, *key)
         route = self._routes[key]
-        expects_error = False
         if self._chief.in_forked_child:
             advice = "Train in the script's own process, and start it once for each training."
             self._cannot_split(route, "runs in a forked child, which has no workers", advice)
-        elif self._splitter and route.worth_splitting:
+        elif self._plans and route.worth_splitting and (self._splitter or route.trains):
             if self._is_remote:
                 self._cannot_split(route, "runs on a TensorFlow server", "Open a local Session.")
             else:
-                try:
-                    return self._splitter.run(route, run)
-                except NotSplit as reason:
-                    if reason.obstacle:
-                        self._give_up(route, reason.obstacle)
-                    expects_error = reason.expects_error
-        options = run.options or (self._pool.buffer if route.effects.is_portable else None)
-        values = self._run_alone(route, lambda: run.unsplit(options), _likely_rows(run.feeds))
-        if expects_error:
-            problem = "is in a step whose plan cannot be tried against the script's graph"
-            route.obstacle = Unsplittable(route.effects.main_op, problem, OUR_FAULT)
-        return values
+                body = route.body or self._divide(route)
+                if not body.obstacle:
+                    values = self._run_in_stages(route, body, run)
+                    self._chief.after_step()
+                    return values
+                self._give_up(route, body.obstacle)
+        return self._run_whole(route, run)
 
     def run_partially(self, fetches: Sequence[str], unsplit: Callable[[], Any]) -> Any:
         route = Route(self._graph, fetches, [], [])
-        if self._splitter and self._chief.team:
+        if self._plans and not self._chief.in_forked_child:
             self._cannot_split(route, "is run by partial_run", "Use Session.run.")
+        if self._splitter and self._chief.team:
             # A stage also runs whichever of the targets it can, and these are not known here.
             every_op = [op.name for op in self._graph.get_operations()]
             self._splitter.mirror.distrust(Route(self._graph, [], every_op, []).writes)
-        return self._run_alone(route, unsplit, 0)
+        with self._alone(route, "single"):
+            values = unsplit()
+        self._chief.report.count_single(route.trains, 0)
+        return values
 
     def close(self) -> None:
         if self._splitter and self._chief.team:
             self._splitter.close()
 
+    def _divide(self, route: Route) -> Route:
+        with self._growing, self._chief.report.timing("planning"):
+            self._streams.declare(route.draws)
+            self._streams.start()
+            body = route
+            with our_faults(route):
+                body = route.divide()
+            route.body = body
+            return body
+
+    def _run_in_stages(self, route: Route, body: Route, run: Run) -> List[Any]:
+        if body is route:
+            return self._split(route, run)
+        known = dict(run.feeds)
+
+        def feeds_of(stage: Route) -> Dict[str, Any]:
+            return {name: as_array(known[name]) for name in stage.subgraph.feeds}
+
+        def run_stage(stage: Route, options: Any) -> List[Any]:
+            return stage.solo(self._replica).run(feeds_of(stage), speaks=True, options=options)
+
+        if route.before:
+            # Input may take any time to come, so this is not done in the workers' turn.
+            part = route.before.subgraph
+            with self._alone(route.before, "input"):
+                values = self._replica.evaluate(part.fetches, part.targets, run.feeds, run.options)
+            known.update(zip(part.fetches, values))
+        part = body.subgraph
+        rest = run._replace(
+            fetches=tuple(part.fetches),
+            targets=tuple(part.targets),
+            feeds=feeds_of(body),
+            unsplit=lambda options: run_stage(body, options),
+        )
+        known.update(zip(part.fetches, self._split(body, rest)))
+        if route.after:
+            with self._alone(route.after, "single"):
+                known.update(zip(route.after.subgraph.fetches, run_stage(route.after, run.options)))
+        return [known[name] for name in run.fetches]
+
+    def _split(self, route: Route, run: Run) -> List[Any]:
+        expects_error = False
+        try:
+            if self._splitter:
+                return self._splitter.run(route, run)
+            feeds = {name: as_array(value) for name, value in run.feeds.items()}
+            self._chief.explained(describe_step(route, plan_route(route, feeds), feeds))
+        except NotSplit as reason:
+            if reason.obstacle:
+                self._give_up(route, reason.obstacle)
+            expects_error = reason.expects_error
+        values = self._run_whole(route, run)
+        if expects_error:
+            problem = "is in a step whose plan cannot be tried against the script's graph"
+            route.obstacle = Unsplittable(route.effects.main_op, problem, OUR_FAULT)
+        return values
+
     def _cannot_split(self, route: Route, problem: str, advice: str) -> None:
-        if route.effects.trains:
+        if route.trains:
             self._give_up(route, Unsplittable(route.effects.main_op, problem, advice))
 
     def _give_up(self, route: Route, obstacle: Unsplittable) -> None:
-        if route.effects.trains:
+        if route.trains:
             self._chief.cannot_split(explain(obstacle, self._graph))
 
-    def _run_alone(self, route: Route, unsplit: Callable[[], Any], rows: int) -> Any:
+    def _run_whole(self, route: Route, run: Run) -> List[Any]:
+        options = run.options or (self._pool.buffer if route.effects.is_portable else None)
+        with self._alone(route, "single"):
+            values = run.unsplit(options)
+        self._chief.report.count_single(route.trains, _likely_rows(run.feeds))
+        return values
+
+    @contextlib.contextmanager
+    def _alone(self, route: Route, activity: str) -> Iterator[None]:
         mirror = self._splitter.mirror if self._splitter else None
         if mirror:
             mirror.distrust(route.storages[name] for name in route.effects.captured)
             mirror.written(route.writes)
         try:
-            with self._chief.report.timing("single"):
-                values = unsplit()
+            with self._chief.report.timing(activity):
+                yield
         finally:
             # A split step in another thread may have sent them in the meantime.
             if mirror:
                 mirror.written(route.writes)
-        self._chief.report.count_single(route.effects.trains, rows)
-        return values
 
 
 def _likely_rows(feeds: Dict[str, Any]) -> int:

@@ -1,11 +1,12 @@
 """Plans a session's runs, tries the plans, and takes the split steps."""
 
+import contextlib
 import itertools
 import traceback
 import weakref
-from typing import TYPE_CHECKING, Any, List, Optional
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional
 
-import numpy as np
+import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.seam import Run
 from din_parallel.errors import ToolkitError
@@ -13,19 +14,21 @@ from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Plan, deal
 from din_parallel.graph.planner import make_plan
 from din_parallel.graph.subgraph import Unsplittable
+from din_parallel.split.double_step import StepTest
 from din_parallel.split.messages import CloseSession
 from din_parallel.split.mirror import Mirror
 from din_parallel.split.replica import Replica
+from din_parallel.split.report import most_gain
 from din_parallel.split.route import Route
 from din_parallel.split.step import Stepper
 from din_parallel.split.team import Team
 from din_parallel.split.trial import BadFeeds, Trial
+from din_parallel.split.variables import as_array
+from din_parallel.split.verification import FAILURES_IN_A_ROW, Verification
 
 if TYPE_CHECKING:
     from din_parallel.split.chief import Chief
 
-# One trial may fail by rounding alone, where a ReLU or a maximum flips.
-_FAILURES_TO_REJECT = 3
 _POOR_SHARE = 0.5
 OUR_FAULT = "That is a fault of din-parallel: please report it."
 _session_numbers = itertools.count()
@@ -44,6 +47,39 @@ class NotSplit(Exception):
         self.obstacle = obstacle
 
 
+@contextlib.contextmanager
+def our_faults(route: Route) -> Iterator[None]:
+    """Turn a failure to plan into the route's obstacle."""
+    try:
+        yield
+    except Unsplittable as obstacle:
+        route.obstacle = obstacle
+    except ToolkitError:
+        raise
+    except Exception:
+        # The script must not take this for an error of its own, and carry on.
+        problem = f"could not be planned for:\n{traceback.format_exc().rstrip()}"
+        route.obstacle = Unsplittable(route.effects.main_op, problem, OUR_FAULT)
+
+
+def plan_route(route: Route, feeds: Feeds) -> Plan:
+    """Raises `NotSplit`."""
+    arrays = [value for value in feeds.values() if value.ndim]
+    if arrays and not any(value.size for value in arrays):
+        raise NotSplit
+    with our_faults(route):
+        return make_plan(
+            f"din_parallel_{next(_plan_numbers)}",
+            route.subgraph,
+            route.effects,
+            feeds,
+            bool(route.plans),
+            route.trust_shapes,
+            route.stages.before if route.stages else None,
+        )
+    raise NotSplit(route.obstacle)
+
+
 class Splitter:
     def __init__(self, team: Team, replica: Replica, config: bytes, chief: "Chief") -> None:
         number = next(_session_numbers)
@@ -54,6 +90,8 @@ class Splitter:
         self._replica = replica
         self._stepper = Stepper(number, team, self._replica, report)
         self.mirror = Mirror(number, team, self._replica.variables, report)
+        self._step_tests: Dict[str, StepTest] = {}
+        self._most_rows = 2
         self.close = weakref.finalize(self, team.post, CloseSession(number))
         # The script's own exit handlers may still train.
         self.close.atexit = False  # type: ignore[misc]
@@ -64,7 +102,7 @@ class Splitter:
         return self._team.take_turn(lambda: self._step(route, run))
 
     def _step(self, route: Route, run: Run) -> List[Any]:
-        feeds = {name: np.asarray(value) for name, value in run.feeds.items()}
+        feeds = {name: as_array(value) for name, value in run.feeds.items()}
         plan = route.plan_for(feeds) or self._plan(route, feeds)
         rows = plan.batch.rows(feeds)
         if not rows:
@@ -72,12 +110,22 @@ class Splitter:
         self._send_variables(route)
         if route.notice_resizing(self.mirror.shapes):
             return self._step(route, run)
-        if plan.name in route.on_trial:
+        verification = self._chief.verification if route.trains else None
+
+        def split_step() -> List[Any]:
+            self._send_variables(route)
+            return self._stepper.run(
+                plan, feeds, False, run.options, run.metadata, draws_apart=not verification
+            )
+
+        if plan.name in route.on_trial and not verification:
             with self._report.timing("planning"):
                 self._try(route, plan, feeds, rows)
-            self._send_variables(route)
         try:
-            values = self._stepper.run(plan, feeds, options=run.options, metadata=run.metadata)
+            if verification:
+                values = self._verify(verification, route, plan, feeds, split_step)
+            else:
+                values = split_step()
         except BaseException:
             # As on one device, a failed step is not atomic. Ranks may have got unequally far.
             self.mirror.written(route.writes)
@@ -85,50 +133,60 @@ class Splitter:
         if route.writes:
             with self._report.timing("variables"):
                 self.mirror.audit(route.reads)
-        counts = [share.rows * share.active for share in deal(rows, self._team.size)]
-        self._report.count_split(route.effects.trains, counts)
+        self._count(route, plan, rows)
         return values
 
+    def _count(self, route: Route, plan: Plan, rows: int) -> None:
+        counts = [share.rows * share.active for share in deal(rows, self._team.size)]
+        self._report.count_split(route.trains, counts)
+        if not route.trains:
+            return
+        work = plan.work.for_rows(rows)
+        self._report.count_operations(work.divided * (rows > 1), work.total)
+        if work.share < _POOR_SHARE and rows >= self._most_rows:
+            gain = most_gain(work.share, self._team.size)
+            self._chief.warn_once(
+                f"only about {work.share:.0%} of a training step's arithmetic can be divided, so "
+                f"{self._team.size} ranks gain at most {gain:.2f}x. The result is still exact. "
+                "`din-parallel explain` shows why.",
+                topic="little gain",
+            )
+        # A short last batch says little about the run.
+        self._most_rows = max(rows, self._most_rows)
+
     def _plan(self, route: Route, feeds: Feeds) -> Plan:
-        arrays = [value for value in feeds.values() if value.ndim]
-        if arrays and not any(value.size for value in arrays):
-            raise NotSplit
-        name = f"din_parallel_{next(_plan_numbers)}"
         with self._report.timing("planning"):
-            try:
-                plan = make_plan(
-                    name,
-                    route.subgraph,
-                    route.effects,
-                    feeds,
-                    bool(route.plans),
-                    route.trust_shapes,
-                )
+            plan = plan_route(route, feeds)
+            with our_faults(route):
                 for failure in self._stepper.load(plan, self._config):
                     raise _unloadable(route, failure.rank, failure.message)
-            except Unsplittable as obstacle:
-                route.obstacle = obstacle
-            except ToolkitError:
-                raise
-            except Exception:
-                # The script must not take this for an error of its own, and carry on.
-                problem = f"could not be planned for:\n{traceback.format_exc().rstrip()}"
-                route.obstacle = Unsplittable(route.effects.main_op, problem, OUR_FAULT)
         if route.obstacle:
             raise NotSplit(route.obstacle)
         plan = plan.without_graphs()
-        if route.effects.trains and not route.plans and plan.divided_share < _POOR_SHARE:
-            self._warn_of_little_gain(plan.divided_share)
         route.plans.append(plan)
         route.on_trial[plan.name] = 0
         return plan
 
-    def _warn_of_little_gain(self, share: float) -> None:
-        gain = 1 / (1 - share + share / self._team.size)
-        self._chief.warn_once(
-            f"only about {share:.0%} of a training step's arithmetic can be divided, so "
-            f"{self._team.size} ranks gain at most {gain:.2f}x. The result is still exact."
-        )
+    def _verify(
+        self,
+        verification: Verification,
+        route: Route,
+        plan: Plan,
+        feeds: Feeds,
+        split_step: Callable[[], List[Any]],
+    ) -> List[Any]:
+        if plan.name not in self._step_tests:
+            trial = Trial(plan, route, self._replica, self._stepper, self.mirror)
+            self._step_tests[plan.name] = StepTest(plan, route, self._replica, trial)
+        try:
+            values, findings = self._step_tests[plan.name].run(feeds, split_step, verification.rtol)
+        except BadFeeds:
+            raise NotSplit(expects_error=True) from None
+        except tf.errors.OpError as error:
+            verification.fail(f"a step fails only when split ({error.message.splitlines()[0]})")
+            raise NotSplit from None
+        verification.record(findings, (plan.batch.rows(feeds) or 0) > 1 and plan.divided_share > 0)
+        return values
 
     def _send_variables(self, route: Route) -> None:
         with self._report.timing("variables"):
@@ -146,7 +204,7 @@ class Splitter:
                 del route.on_trial[plan.name]
             return
         route.on_trial[plan.name] += 1
-        if route.on_trial[plan.name] >= _FAILURES_TO_REJECT:
+        if route.on_trial[plan.name] >= FAILURES_IN_A_ROW:
             route.obstacle = objection
         raise NotSplit(route.obstacle)
 

@@ -43,12 +43,15 @@ class Stepper:
         trial: bool = False,
         options: Any = None,
         metadata: Any = None,
+        draws_apart: bool = False,
     ) -> List[Any]:
         """The fetches as one process would have them, or the error that it would raise."""
         started = time.monotonic()
         shares = deal(plan.batch.rows(feeds) or 0, self._team.size)
         steps = [
-            RunStep(self._session, plan.name, share, plan.feeds_for(share, feeds), trial)
+            RunStep(
+                self._session, plan.name, share, plan.feeds_for(share, feeds), trial, draws_apart
+            )
             for share in shares
         ]
         self._team.tell_each(steps[1:])

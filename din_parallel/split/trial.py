@@ -7,17 +7,15 @@ from typing import Any, Iterator, List, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import ops
 from din_parallel.graph.batch import Feeds
-from din_parallel.graph.plan import Plan, deal
-from din_parallel.graph.planner import make_whole_plan
+from din_parallel.graph.plan import Plan
 from din_parallel.graph.subgraph import Subgraph, Unsplittable, producer_name
-from din_parallel.split.comparison import worst_mismatch
+from din_parallel.split.comparison import TOLERANCE, Difference, differences, worst_of
 from din_parallel.split.mirror import Mirror
 from din_parallel.split.replica import Replica
 from din_parallel.split.route import Route
+from din_parallel.split.solo import Solo
 from din_parallel.split.step import Stepper
-from din_parallel.split.variables import parcels_of
 
 _ADVICE = (
     "That is a fault of din-parallel unless the op is very sensitive to rounding: please report it."
@@ -39,6 +37,7 @@ class Trial:
         self._stepper = stepper
         self._mirror = mirror
         self._originals = [tensor for probe in plan.probes for tensor in probe.originals]
+        self._reference: Optional[Solo] = None
 
     def objection(self, feeds: Feeds, ranks: int) -> Optional[Unsplittable]:
         """How the plan goes wrong on these feeds, if it does. Raises `BadFeeds`."""
@@ -47,22 +46,28 @@ class Trial:
         batch = self._plan.batch
         # Enough rows for uneven shares with more than one row in each.
         few = 2 * ranks + 1
-        if batch.baked_rows is None and (batch.rows(feeds) or 0) > few:
+        # The entries of a sparse matrix are not dealt out, so they could not be cut short.
+        can_shorten = batch.baked_rows is None and not any(feeds[n].ndim for n in batch.counts)
+        if can_shorten and (batch.rows(feeds) or 0) > few:
             with contextlib.suppress(BadFeeds):
                 return self._compare(batch.head(feeds, few))
         return self._compare(feeds)
 
-    def _compare(self, feeds: Feeds) -> Optional[Unsplittable]:
+    def differences(self, feeds: Feeds, rtol: float = TOLERANCE) -> List[Difference]:
+        """One for each probe. Raises `BadFeeds`, or the error of a plan that fails."""
         with self._undoing_writes():
-            expected = self._unsplit(feeds)
+            expected = copy.deepcopy(self._unsplit(feeds))
+        self._mirror.send(self._route.reads)
+        with self._undoing_writes():
+            actual = self._stepper.run(self._plan, feeds, trial=True)
+        return differences(self._by_probe(expected), self._by_probe(actual), rtol)
+
+    def _compare(self, feeds: Feeds) -> Optional[Unsplittable]:
         try:
-            self._mirror.send(self._route.reads)
-            with self._undoing_writes():
-                actual = self._stepper.run(self._plan, feeds, trial=True)
+            mismatch = worst_of(self.differences(feeds))
         except tf.errors.OpError as error:
             problem = f"fails only when the batch is split ({error.message.splitlines()[0]})"
             return Unsplittable(self._failed_op(error.message), problem, _ADVICE)
-        mismatch = worst_mismatch(self._by_probe(expected), self._by_probe(actual))
         if mismatch is None:
             return None
         tensor = self._plan.probes[mismatch.position].originals[-1]
@@ -70,23 +75,14 @@ class Trial:
         return Unsplittable(producer_name(tensor), problem, _ADVICE)
 
     def _unsplit(self, feeds: Feeds) -> List[Any]:
-        if not any(node.op in ops.PRINTING for node in self._subgraph):
-            return self._evaluate(self._originals, feeds)
-        # The script's graph would print, so use a copy that can be told not to.
-        needed = Subgraph(self._subgraph.graph, self._originals, [], feeds)
-        quiet = make_whole_plan(f"{self._plan.name}_whole", needed, feeds)
-        self._replica.load(quiet)
-        (share,) = deal(1, 1)
-        inputs = {**quiet.feeds_for(share, feeds), **quiet.describe(share, speaks=False)}
-        return self._evaluate([fetch.tensor for fetch in quiet.step.fetches], inputs)
-
-    def _evaluate(self, tensors: Sequence[str], feeds: Feeds) -> List[Any]:
-        fetches = sorted(set(tensors) - set(feeds))
+        whole = self._subgraph
+        self._reference = self._reference or Solo(
+            Subgraph(whole.graph, self._originals, [], whole.feeds, whole.done), self._replica
+        )
         try:
-            found = dict(zip(fetches, self._replica.evaluate(fetches, [], dict(feeds))), **feeds)
+            return self._reference.run(feeds, speaks=False)
         except tf.errors.OpError:
             raise BadFeeds from None
-        return [found[tensor] for tensor in tensors]
 
     @contextlib.contextmanager
     def _undoing_writes(self) -> Iterator[None]:
@@ -96,8 +92,7 @@ class Trial:
         try:
             yield
         finally:
-            parcels = [p for pair in values.items() for p in parcels_of(*pair)]
-            self._replica.variables.store(parcels)
+            self._replica.variables.restore(values)
             self._mirror.written(self._route.storages[name] for name in names)
 
     def _by_probe(self, values: Sequence[Any]) -> List[List[Any]]:

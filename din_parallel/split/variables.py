@@ -22,8 +22,13 @@ class Parcel(NamedTuple):
     total_rows: int = 0
 
 
+def as_array(value: Any) -> np.ndarray:
+    """NumPy's own string type would drop the zero bytes at the end of a fetched string."""
+    return np.asarray(value, object if isinstance(value, bytes) else None)
+
+
 def parcels_of(variable: str, value: Any) -> Iterator[Parcel]:
-    value = np.asarray(value, object if isinstance(value, bytes) else None)
+    value = as_array(value)
     if value.nbytes <= PARCEL_BYTES or value.dtype.kind not in "fi":
         yield Parcel(variable, value)
         return
@@ -104,6 +109,9 @@ class Variables:
         for parcel in parcels:
             if parcel.start is not None:
                 self._store_rows(parcel, parcel.start)
+
+    def restore(self, values: Dict[str, Any]) -> None:
+        self.store([parcel for pair in values.items() for parcel in parcels_of(*pair)])
 
     def checksums(self, names: Sequence[str]) -> Dict[str, int]:
         sums = {name: self._access[name].checksum for name in names}

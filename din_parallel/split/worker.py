@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Dict, Optional
 
 from din_parallel.runtime.channel import Channel
 from din_parallel.runtime.collectives import Collectives
+from din_parallel.runtime.devices import forbid_tf32
 from din_parallel.runtime.memory import peak_memory_bytes
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.split import messages
@@ -43,6 +44,8 @@ class _Worker:
         elif isinstance(message, messages.CloseSession):
             if message.session in self._replicas:
                 self._replicas.pop(message.session).close()
+        elif isinstance(message, messages.ForbidTf32):
+            forbid_tf32()
         elif isinstance(message, messages.WarmUp):
             # A fault will come up again, and be reported, if a plan needs Horovod.
             with contextlib.suppress(Exception):

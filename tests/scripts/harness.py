@@ -1,8 +1,9 @@
-"""Lets one launch run many small TensorFlow 1 programs. It knows nothing of the toolkit.
+"""Lets one launch run many small TensorFlow 1 programs. They know nothing of the toolkit.
 
 python SCRIPT RESULTS [CASE ...]
 """
 
+import gc
 import pickle
 import sys
 import traceback
@@ -63,15 +64,27 @@ def train(loss, feeds, fetches=(), update=None, sizes=BATCH_SIZES):
         return steps, session.run(tf.global_variables() + tf.local_variables())
 
 
+def _tallies(report):
+    return np.array([*report.train_steps.values(), report.other_runs["split"], *report.operations])
+
+
 def main():
     results = {}
+    # Under the toolkit, its counts tell what became of each case's steps.
+    kind = getattr(sys.modules.get("din_parallel.split.report"), "Report", None)
+    reports = [found for found in gc.get_objects() if type(found) is kind]
     for name in sys.argv[2:] or CASES:
         random.seed(0)
+        before = [_tallies(report) for report in reports]
         with tf.Graph().as_default():
             tf.set_random_seed(1)
             try:
                 results[name] = {"value": CASES[name]()}
             except BaseException:  # One case's failure must not hide the others' results.
                 results[name] = {"failure": traceback.format_exc()}
+        for report, earlier in zip(reports, before):
+            split, single, others, divided, total = _tallies(report) - earlier
+            share = divided / (total or 1)
+            results[name].update(split=split, single=single, others_split=others, share=share)
     with open(sys.argv[1], "wb") as file:
         pickle.dump(results, file)

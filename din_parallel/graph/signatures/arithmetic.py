@@ -23,6 +23,13 @@ def _elementwise(node: Node, *inputs: Info) -> Signature:
     return Signature(operands, [result], broadcasts=True)
 
 
+def elementwise_call(node: Node, *inputs: Info) -> Signature:
+    # A function may ignore an argument, which then has no part in the result's shape.
+    if len({shape_of(info) for info in inputs}) != 1:
+        raise Unknown
+    return _elementwise(node, *inputs)
+
+
 def _select(node: Node, condition: Info, chosen: Info, other: Info) -> Signature:
     axes = labels(rank(chosen))
     return Signature([axes[: rank(condition)], axes, axes], [axes])
@@ -87,6 +94,13 @@ def _matmul(node: Node, a: Info, b: Info) -> Signature:
     )
 
 
+def _sparse_product(node: Node, indices: Info, entries: Info, size: Info, b: Info) -> Signature:
+    """Only its shape and its work. `rules` knows how to split it."""
+    rows = value_of(size)[int(node.attr("adjoint_a"))] if size.value else None
+    columns = shape_of(b)[0 if node.attr("adjoint_b") else 1]
+    return Signature([], [[rows, columns]], work=[*shape_of(entries), columns])
+
+
 def _einsum(node: Node, *inputs: Info) -> Signature:
     left, _, right = node.attr("equation").partition("->")
     terms = left.split(",")
@@ -122,5 +136,6 @@ RULES: Rules = {
     **PRODUCTS,
     "L2Loss": lambda node, x: Signature([labels(rank(x))], [[]], reduction="Sum"),
     "Select": _select,
+    ops.SPARSE_PRODUCT: _sparse_product,
     "UnsortedSegmentSum": _segment_sum,
 }

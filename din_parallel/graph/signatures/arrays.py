@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from din_parallel.graph import dims
+from din_parallel.graph import dims, draws
 from din_parallel.graph.dims import Shape
 from din_parallel.graph.signatures.signature import (
     Axes,
@@ -162,7 +162,7 @@ def _tile(node: Node, x: Info, multiples: Info) -> Signature:
     return Signature([axes], [result], sizes={1: sizes})
 
 
-def _fill(node: Node, shape: Info, value: Info) -> Signature:
+def _fill(node: Node, shape: Info, *others: Info) -> Signature:
     axes = labels(len(value_of(shape)))
     return Signature([], [axes], sizes={0: axes})
 
@@ -211,10 +211,10 @@ def _identity_n(node: Node, *inputs: Info) -> Signature:
 RULES: Rules = {
     **dict.fromkeys(["Gather", "GatherV2", "ResourceGather"], _gather),
     **dict.fromkeys(["MirrorPad", "Pad", "PadV2"], _pad),
+    **dict.fromkeys(["Fill", *draws.STATEFUL], _fill),
     "BroadcastTo": _broadcast_to,
     "ConcatV2": _concat,
     "ExpandDims": _expand_dims,
-    "Fill": _fill,
     "GatherNd": _gather_nd,
     "IdentityN": _identity_n,
     "MatrixBandPart": _band_part,

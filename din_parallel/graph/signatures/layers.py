@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Callable
 
-from din_parallel.graph import dims
+from din_parallel.graph import dims, ops
 from din_parallel.graph.dims import Dim, Shape
 from din_parallel.graph.signatures.signature import Axes, Rules, Signature, all_but, labels, rank
 from din_parallel.graph.subgraph import Node
@@ -65,6 +65,31 @@ def _pooling(images: int, sizes_at: int | None = None, like: int | None = None) 
     return rule
 
 
+def _resize(node: Node, x: Info, size: Info) -> Signature:
+    return Signature([_images(4)], [["n", *value_of(size), shape_of(x)[-1]]])
+
+
+def _fused_norm(node: Node, x: Info, *others: Info) -> Signature:
+    """Only its shape. `rules` knows how to split it, and its gradient."""
+    return Signature([], [shape_of(x)])
+
+
+def _lstm_cell(rows: str, results: str) -> Callable:
+    """A fused cell. Its inputs and results have rows (n), none (-), or are sums over them (s)."""
+
+    def rule(node: Node, *inputs: Info) -> Signature:
+        state, kernel = shape_of(inputs[1]), shape_of(inputs[3])
+        return Signature(
+            [_rows(shape_of(info)) if kind == "n" else () for kind, info in zip(rows, inputs)],
+            [["n", None] if kind == "n" else state[1:] for kind in results],
+            reduction="Sum",
+            # The gradient leaves its products to other ops.
+            work=() if "s" in results else [state[0], *kernel],
+        )
+
+    return rule
+
+
 def _work(node: Node, images: Shape, kernel: Shape) -> list[Dim]:
     """Multiplications of a convolution whose input has the shape `images`."""
     positions = dims.ratio(dims.product(images), images[_channel_axis(node)]) or 0
@@ -105,8 +130,20 @@ CONVOLUTIONS: Rules = {
     "DepthwiseConv2dNativeBackpropInput": _backprop_input,
 }
 
+RECURRENT: Rules = {
+    "LSTMBlockCell": _lstm_cell("nnn-----", "nnnnnnn"),
+    "LSTMBlockCellGrad": _lstm_cell("nnn-----nnnnnnnn", "nnsss"),
+}
+
 RULES: Rules = {
     **CONVOLUTIONS,
+    **RECURRENT,
+    **dict.fromkeys(ops.FUSED_NORMS | ops.FUSED_NORM_GRADIENTS, _fused_norm),
+    **dict.fromkeys(["ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor"], _resize),
+    **dict.fromkeys(["ResizeBicubicGrad", "ResizeBilinearGrad"], _pooling(2, like=1)),
+    **dict.fromkeys(["DepthToSpace", "ExtractImagePatches", "SpaceToDepth"], _pooling(1)),
+    "MaxPoolGradGrad": _pooling(3, like=1),
+    "ResizeNearestNeighborGrad": _resize,
     **dict.fromkeys(["AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D"], _pooling(1)),
     **dict.fromkeys(["AvgPoolGrad", "AvgPool3DGrad"], _pooling(1, sizes_at=0)),
     **dict.fromkeys(["LRNGrad", "MaxPool3DGrad", "MaxPoolGrad"], _pooling(3, like=0)),

@@ -1,0 +1,25 @@
+"""Say how a script's first training step would be split. It needs no cluster.
+
+  din-parallel explain train.py --data_dir DIR
+
+Prints what is sharded, each collective with its source line and bytes, and what stays on rank 0
+and why. The script is stopped before that step changes anything. The exit status is 3 if the step
+would be refused.
+
+This really runs the script, with whatever it writes or deletes until then.
+"""
+
+import argparse
+
+from din_parallel.commands import options
+from din_parallel.launch.job import Job
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_script(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from din_parallel.launch import launcher
+
+    return launcher.run_alone(Job(*options.script(arguments, "explain"), explains=True))

@@ -1,0 +1,59 @@
+"""The options that the commands which run a script have in common."""
+
+import argparse
+from typing import Callable, List, Optional, Tuple
+
+from din_parallel.errors import UsageError
+from din_parallel.launch import hosts
+
+
+def add_placement(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-np",
+        "--num-proc",
+        dest="ranks",
+        type=count_of("ranks"),
+        metavar="N",
+        help="start N ranks (default: every slot of the hosts, or else join the outer launcher)",
+    )
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("-H", "--hosts", help="hosts and their slots, as a:2,b:2")
+    where.add_argument("--hostfile", metavar="FILE", help="one `host slots=2` or `host:2` a line")
+
+
+def placement(arguments: argparse.Namespace) -> Optional[List[hosts.Host]]:
+    if arguments.hosts is not None:
+        return hosts.place(hosts.parse_list(arguments.hosts), arguments.ranks)
+    if arguments.hostfile is not None:
+        return hosts.place(hosts.read_file(arguments.hostfile), arguments.ranks)
+    return [hosts.Host("localhost", arguments.ranks)] if arguments.ranks else None
+
+
+def add_report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--report", metavar="FILE", help="write the closing summary as JSON")
+
+
+def add_script(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] SCRIPT [ARGS...]"
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT [ARGS...]",
+        help="a Python file and its own arguments",
+    )
+
+
+def script(arguments: argparse.Namespace, example: str) -> Tuple[str, List[str]]:
+    words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not words:
+        raise UsageError(f"name the script to run: din-parallel {example} SCRIPT [ARGS...]")
+    return words[0], words[1:]
+
+
+def count_of(things: str) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) == 0:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number of {things}, 1 or more")
+        return int(text)
+
+    return parse

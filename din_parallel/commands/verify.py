@@ -1,0 +1,56 @@
+"""Check that a script's first training steps give, split, what they give on one device.
+
+  din-parallel verify -np 2 train.py --data_dir DIR
+
+Each step is taken twice, from the same variables, batch and random draws, with TF32 off. The
+largest difference in each fetch and variable is printed, and then the script is stopped.
+The exit status is 0 only if the two agree and the steps were really split.
+
+This really runs the script, with whatever it writes or deletes until then.
+"""
+
+import argparse
+import math
+
+from din_parallel.commands import options
+from din_parallel.launch.job import Job
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_placement(parser)
+    parser.add_argument(
+        "--steps",
+        type=options.count_of("steps"),
+        default=20,
+        metavar="K",
+        help="how many training steps to check (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--rtol",
+        type=_tolerance,
+        default=1e-3,
+        help="the largest relative difference that agrees (default: %(default)s)",
+    )
+    options.add_report(parser)
+    options.add_script(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from din_parallel.launch import launcher
+
+    job = Job(
+        *options.script(arguments, "verify -np 2"),
+        report=arguments.report,
+        steps_to_verify=arguments.steps,
+        rtol=arguments.rtol,
+    )
+    return launcher.run(job, options.placement(arguments))
+
+
+def _tolerance(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a tolerance, such as 1e-3")

@@ -1,0 +1,149 @@
+"""Gives a plan each tensor in the layout that it is wanted in."""
+
+from __future__ import annotations
+
+import functools
+from typing import Callable, NamedTuple, Optional
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.graph import dims
+from din_parallel.graph.builder import Builder, Output
+from din_parallel.graph.dims import Dim
+from din_parallel.graph.exchange import Exchange
+from din_parallel.graph.layouts import (
+    WHOLE,
+    Layout,
+    Partial,
+    Rows,
+    Sizes,
+    is_interleaved,
+    serves_as,
+)
+from din_parallel.graph.local import Local
+from din_parallel.graph.partition import Partition
+from din_parallel.graph.plan import Cargo
+
+
+class Sources(NamedTuple):
+    """Where the tensors of the script's graph are in the plan."""
+
+    # As its op makes it, or as it is dealt out.
+    own: Callable[[str], Output]
+    # All of it, if that can be had without the other ranks.
+    whole: Callable[[str], Optional[Output]]
+
+
+class Converter:
+    def __init__(
+        self,
+        partition: Partition,
+        builder: Builder,
+        local: Local,
+        exchange: Exchange,
+        sources: Sources,
+    ) -> None:
+        self._partition = partition
+        self._shapes = partition.shapes
+        self._builder = builder
+        self._local = local
+        self._exchange = exchange
+        self._sources = sources
+        self._converted: dict[tuple[str, Layout], Output] = {}
+        # The tensors that collectives make whole.
+        self.exchanged: dict[str, Output] = {}
+
+    def get(self, tensor: str, want: Layout) -> Output:
+        have = self._partition.layouts[tensor]
+        want = have if serves_as(have, want) else want
+        if (tensor, want) not in self._converted:
+            if want == have:
+                result = self._sources.own(tensor)
+            elif want == WHOLE:
+                result = self._make_whole(tensor, have)
+            else:
+                result = self._make_local(tensor, want)
+            self._converted[tensor, want] = result
+        return self._converted[tensor, want]
+
+    def own_rows(self, whole: Output, tensor: str, rows: Rows) -> Output:
+        """This rank's part of `whole`, which is shaped as `tensor`."""
+        if is_interleaved(rows):
+            size = self._builder.size_of_axis(whole, rows.axis)
+            return self._builder.gather(whole, self._positions(size, rows), rows.axis)
+        shape = self._shapes[tensor].shape
+        fits = shape is not None and dims.has_batch(shape[rows.axis])
+        return self._local.own_rows(whole, rows.axis, check=not fits)
+
+    def cargo(self, tensor: str, sizes: dims.Shape | None = None) -> Cargo:
+        """What is sent on behalf of a tensor: by default, all of it."""
+        sizes = self._shapes[tensor].shape if sizes is None else sizes
+        exact = sizes is not None and self._shapes.is_exact(sizes)
+        return Cargo(tensor, round(self._shapes.estimate(sizes or ())), exact)
+
+    def _make_whole(self, tensor: str, have: Layout) -> Output:
+        shape = self._shapes[tensor].shape
+        if isinstance(have, Sizes):
+            return self._local.whole_sizes(self.get(tensor, have), have, scalar=shape == ())
+        whole = self._sources.whole(tensor)
+        if whole is not None:
+            return whole
+        own, guard = self.get(tensor, have), self._partition.flow.guard(tensor)
+        if isinstance(have, Partial):
+            whole = self._exchange.reduce(own, have.reduction, guard, self.cargo(tensor))
+        else:
+            assert isinstance(have, Rows) and shape is not None
+            whole = self._exchange.join(own, have.axis, len(shape), guard, self.cargo(tensor))
+            if is_interleaved(have):
+                size = self._local.whole_size(self._builder.size_of_axis(own, have.axis))
+                cargo = self.cargo(tensor, (shape[have.axis],))
+                places = self._exchange.join(self._positions(size, have), 0, 1, guard, cargo)
+                order = self._builder.op("InvertPermutation", places)
+                whole = self._builder.gather(whole, order, have.axis)
+        self.exchanged[tensor] = whole
+        return whole
+
+    def _make_local(self, tensor: str, want: Layout) -> Output:
+        whole = self.get(tensor, WHOLE)
+        if isinstance(want, Sizes):
+            return self._local.own_sizes(whole, want, scalar=self._shapes[tensor].shape == ())
+        if isinstance(want, Rows):
+            return self.own_rows(whole, tensor, want)
+        return self._local.own_term(whole)
+
+    def _positions(self, size: Output, rows: Rows) -> Output:
+        blocks = [
+            (self._number(count), None if length is None else self._number(length))
+            for count, length in rows.order
+        ]
+        return self._local.positions(size, blocks)
+
+    def _number(self, dim: Dim) -> Output:
+        """A size of the unsplit graph, worked out as the step runs."""
+        build = self._builder
+        if isinstance(dim, int):
+            return build.constant(dim)
+        top, bottom = (
+            [build.constant(number, tf.int64)]
+            for number in (dim.coefficient.numerator, dim.coefficient.denominator)
+        )
+        for name, power in dim.powers:
+            (top if power > 0 else bottom).extend([self._symbol(name)] * abs(power))
+        above, below = (
+            functools.reduce(lambda a, b: build.op("Mul", a, b), part) for part in (top, bottom)
+        )
+        below = build.op("Maximum", below, build.constant(1, tf.int64))
+        return build.cast(build.op("FloorDiv", above, below), tf.int32)
+
+    def _symbol(self, name: str) -> Output:
+        build = self._builder
+        if dims.symbol(name) == dims.BATCH:
+            return self._local.total
+        tensor, position, is_element = dims.source_of(name)
+        if is_element:
+            flat = build.op("Reshape", self.get(tensor, WHOLE), [-1])
+            return build.cast(build.gather(flat, build.constant(position), 0), tf.int64)
+        layout = self._partition.layouts[tensor]
+        size = build.cast(build.size_of_axis(self.get(tensor, layout), position), tf.int64)
+        is_split = isinstance(layout, Rows) and layout.axis == position
+        return self._local.whole_size(size) if is_split else size

@@ -1,0 +1,94 @@
+"""Random ops whose place in their stream of numbers is kept in a variable.
+
+TensorFlow keeps that place inside the op, where no copy of the op can share it. The `Stateful*`
+ops give the same numbers from a variable, which plans and ranks share like any other.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Sequence
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from din_parallel.graph.builder import Builder, Output, set_attr
+
+STATEFUL = {
+    "RandomStandardNormal": "StatefulStandardNormalV2",
+    "RandomUniform": "StatefulUniform",
+    "RandomUniformInt": "StatefulUniformInt",
+    "TruncatedNormal": "StatefulTruncatedNormal",
+}
+_PHILOX = 1
+
+
+def is_seeded(draw: tf.NodeDef) -> bool:
+    return any(_seeds(draw))
+
+
+def has_stream(node: tf.NodeDef) -> bool:
+    """Initialisers run once and on rank 0, so they are left as they are."""
+    return node.op in STATEFUL and not (is_seeded(node) and "Initializer/" in node.name)
+
+
+def stream_name(draw: str) -> str:
+    return f"din_parallel_streams/{draw}"
+
+
+def stream_variable(draw: tf.NodeDef) -> tf.NodeDef:
+    name = stream_name(draw.name)
+    variable = tf.NodeDef(name=name, op="VarHandleOp", device=draw.device)
+    for key, value in (("dtype", tf.int64), ("shape", tf.TensorShape([3])), ("shared_name", name)):
+        set_attr(variable, key, value)
+    return variable
+
+
+def start_of_stream(draw: tf.NodeDef) -> np.ndarray:
+    """Philox's counter, low half first, and its key."""
+    key, counter = _seeds(draw) if is_seeded(draw) else np.frombuffer(os.urandom(16), np.int64)
+    return np.array([0, counter, key], np.int64)
+
+
+def draw_from(
+    build: Builder, draw: tf.NodeDef, inputs: Sequence[Output], name: str | None = None
+) -> Output:
+    """The op's next numbers, given its shape and any bounds."""
+    stream = Output(f"{stream_name(draw.name)}:0", tf.resource)
+    algorithm = build.constant(_PHILOX, tf.int64)
+    types = _types(draw)
+    op = STATEFUL[draw.op]
+    return build.op(
+        op, stream, algorithm, *inputs, returns=types["dtype"], name=name, T=None, **types
+    )
+
+
+def redirect(draw: tf.NodeDef) -> list[tf.NodeDef]:
+    """Make a node of the script's graph use its stream. Returns the nodes that it then needs."""
+    stream = stream_variable(draw)
+    build = Builder(stream.name)
+    types = _types(draw)
+    # Nodes that wait for the shape are in the op's own loop, whichever that is.
+    inside = [f"^{build.node('Identity', draw.input[:1], T=types['shape_dtype']).name}"]
+    handle = build.node("VarHandleOp", inside)
+    handle.attr.MergeFrom(stream.attr)
+    handle.attr["_class"].list.s.append(f"loc:@{stream.name}".encode())
+    philox = tf.make_tensor_proto(_PHILOX, tf.int64)
+    algorithm = build.node("Const", inside, dtype=tf.int64, value=philox)
+    draw.op = STATEFUL[draw.op]
+    draw.input[:] = [handle.name, algorithm.name, *draw.input]
+    for key in [key for key in draw.attr if key != "_class"]:
+        del draw.attr[key]
+    for key, value in types.items():
+        set_attr(draw, key, value)
+    return list(build.graph_def.node)
+
+
+def _seeds(draw: tf.NodeDef) -> list[int]:
+    return [draw.attr[key].i if key in draw.attr else 0 for key in ("seed", "seed2")]
+
+
+def _types(draw: tf.NodeDef) -> dict[str, tf.DType]:
+    result = "Tout" if "Tout" in draw.attr else "dtype"
+    keys = {"dtype": result, "shape_dtype": "T"}
+    return {ours: tf.as_dtype(draw.attr[theirs].type) for ours, theirs in keys.items()}

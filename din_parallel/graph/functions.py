@@ -1,0 +1,52 @@
+"""The graph functions that ops call, as made by `Defun` and `tf.function`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.graph import ops
+
+
+def called_by(node: tf.NodeDef, graph: tf.Graph) -> dict[str, Any]:
+    """The definitions of all the functions that a node may come to call, by name."""
+    found: dict[str, Any] = {}
+    pending = [node]
+    while pending:
+        caller = pending.pop()
+        attached = (f.name for attr in caller.attr.values() for f in (attr.func, *attr.list.func))
+        for name in (caller.op, *attached):
+            if name in graph._functions and name not in found:
+                found[name] = graph._functions[name].definition
+                pending += found[name].node_def
+    return found
+
+
+def calls_any(operation: tf.Operation) -> bool:
+    return operation.type in operation.graph._functions or any(
+        "func" in attr.type for attr in operation.op_def.attr
+    )
+
+
+def is_pure(operation: tf.Operation) -> bool:
+    """Whether a call depends on nothing but its inputs."""
+    definitions = called_by(operation.node_def, operation.graph).values()
+    return not operation.op_def.is_stateful and not any(
+        definition.signature.is_stateful or node.op in ops.HOST_BOUND
+        for definition in definitions
+        for node in definition.node_def
+    )
+
+
+def is_elementwise(operation: tf.Operation) -> bool:
+    """Whether it is a plain call of a function such as `swish`."""
+    graph = operation.graph
+    if operation.type != "PartitionedCall" and operation.type not in graph._functions:
+        return False
+    return len(operation.outputs) == 1 and all(
+        node.op in ops.ELEMENTWISE
+        or (node.op == "Const" and not node.attr["value"].tensor.tensor_shape.dim)
+        for definition in called_by(operation.node_def, graph).values()
+        for node in definition.node_def
+    )

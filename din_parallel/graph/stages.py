@@ -1,0 +1,187 @@
+"""Sets apart the ops of a run that only rank 0 can execute.
+
+Those that the model needs, such as reading input, run before the split part, and their results are
+fed to it. Those that only look at the model's results run after it.
+"""
+
+from __future__ import annotations
+
+from typing import Iterable, NamedTuple
+
+from din_parallel.graph import ops, values
+from din_parallel.graph.effects import Effects, computes_gradient, is_data, only_makes_a_handle
+from din_parallel.graph.flow import Flow
+from din_parallel.graph.signatures import DENSE_HEAVY, HEAVY, has_rule
+from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, is_reference
+
+_OBSERVED = "makes a number of rows that only its result shows"
+_APART = "Make that update in a separate run."
+_SHAPE_IS_KNOWN = ops.FREE | ops.SELF_CONTAINED | values.FOLLOWED
+
+
+class Stages(NamedTuple):
+    before: Subgraph | None
+    body: Subgraph
+    after: Subgraph | None
+    # Why each op stays on rank 0. Those that merely go with them are not listed.
+    reasons: dict[str, str]
+
+
+def find_stages(subgraph: Subgraph, effects: Effects) -> Stages | None:
+    """None if all of the run can be split. Raises `Unsplittable`."""
+    return _Finder(subgraph, effects).stages()
+
+
+class _Finder:
+    def __init__(self, subgraph: Subgraph, effects: Effects) -> None:
+        self._subgraph = subgraph
+        self._effects = effects
+        self._nodes = subgraph.nodes
+        self._flow = Flow(subgraph)
+        self._writers = {node.name for node in effects.writers}
+        self._heavy = {node.name for node in subgraph if node.op in HEAVY}
+        self._in_model = subgraph.progeny(self._heavy | self._writers)
+        # Running these twice would show.
+        self._once = {node.name for node in effects.draws}
+        self._once |= {node.name for node in subgraph if node.op in ops.PRINTING}
+
+    def stages(self) -> Stages | None:
+        reasons = {
+            name: problem
+            for name, (problem, _) in self._effects.obstacles.items()
+            # Such an op, like a variable, serves whichever stage needs it.
+            if not only_makes_a_handle(self._nodes[name], self._subgraph)
+        }
+        hosts = set(reasons)
+        reasons.update(dict.fromkeys(self._observed(hosts), _OBSERVED))
+        if not reasons:
+            return None
+        late, borrowed = self._late(hosts)
+        early = self._early(set(reasons) - late)
+        if (late | borrowed) & early:
+            late, borrowed, early = set(), set(), self._early(set(reasons))
+        self._require_no_update_before(early, reasons)
+        return self._cut(early, late, borrowed, reasons)
+
+    def _is_data(self, tensor: str) -> bool:
+        return is_data(self._subgraph.dtype(tensor))
+
+    def _is_always_computed(self, name: str) -> bool:
+        return not self._flow.frame(name) and not self._flow.guard(name)
+
+    def _observed(self, hosts: set[str]) -> Iterable[str]:
+        """Ops such as sparse lookups and parsers, which hide the batch from the first layers."""
+        subgraph = self._subgraph
+        fed = (node.name for name in subgraph.feeds for node in subgraph.consumers[name])
+        from_input = subgraph.progeny([*fed, *hosts]) - self._in_model - hosts
+        layers = (node for node in subgraph if node.op in DENSE_HEAVY)
+        pending = [name for node in layers for name in subgraph.producers(node.inputs)]
+        while pending:
+            node = self._nodes[pending.pop()]
+            if node.name not in from_input or node.op in ops.MEASURING:
+                continue
+            from_input.remove(node.name)
+            if self._hides_rows(node) and self._is_always_computed(node.name):
+                yield node.name
+            else:
+                pending += subgraph.producers(node.inputs)
+
+    def _hides_rows(self, node: Node) -> bool:
+        if node.kind in _SHAPE_IS_KNOWN or has_rule(node):
+            return False
+        shapes = map(self._subgraph.static_shape, node.outputs)
+        return any(shape is None or shape[:1] == [None] for shape in shapes)
+
+    def _late(self, hosts: set[str]) -> tuple[set[str], set[str]]:
+        """The ops to run afterwards, and others that must be run again beside them."""
+        subgraph = self._subgraph
+        training = [node.name for node in subgraph if computes_gradient(node)]
+        # A copy of a sampler would repeat the numbers of the original.
+        samplers = [name for name in hosts if ops.is_sampler(self._nodes[name].op)]
+        needed = {node.name for node in subgraph.ancestry([*self._heavy, *training, *samplers])}
+        late = subgraph.progeny((hosts & self._in_model) - needed)
+        borrowed: set[str] = set()
+        pending = list(late)
+        while pending:
+            for name in self._inseparable(self._nodes[pending.pop()]):
+                if name not in late and name not in borrowed:
+                    borrowed.add(name)
+                    pending.append(name)
+        if borrowed & (self._heavy | self._writers | self._once):
+            return set(), set()
+        return late, borrowed
+
+    def _inseparable(self, node: Node) -> list[str]:
+        """The ops whose results cannot come to this one from another run."""
+        takes_reference = any(argument.is_ref for argument in node.operation.op_def.input_arg)
+
+        def can_be_fed(tensor: str) -> bool:
+            by_value = is_reference(self._subgraph.dtype(tensor)) and not takes_reference
+            return (self._is_data(tensor) or by_value) and self._is_always_computed(tensor)
+
+        tied = self._subgraph.producers(t for t in node.inputs if not can_be_fed(t))
+        return tied + [name for name in node.controls if not self._is_always_computed(name)]
+
+    def _early(self, seeds: set[str]) -> set[str]:
+        """Grow the set until all that leaves it is plain data. Its other inputs are run twice."""
+        loops = {block.loop: block.nodes for block in self._flow.blocks if block.loop}
+        early: set[str] = set()
+        pending = list(seeds)
+        while pending:
+            while pending:
+                node = self._nodes[pending.pop()]
+                if node.name not in early:
+                    early.add(node.name)
+                    pending += self._tied_to(node)
+                    for loop in self._flow.frame(node.name)[:1]:
+                        pending += [member.name for member in loops.pop(loop, ())]
+            sources = {node.name for node in self._subgraph.ancestry(early)}
+            pending = list((sources & self._once) - early)
+        return early
+
+    def _tied_to(self, node: Node) -> Iterable[str]:
+        subgraph = self._subgraph
+        if not self._is_always_computed(node.name):
+            yield from subgraph.followers(node.name)
+        for tensor in node.outputs:
+            if not self._is_data(tensor) or not self._is_always_computed(tensor):
+                yield from (user.name for user in subgraph.consumers[tensor])
+        for name in subgraph.producers(t for t in node.inputs if not self._is_data(t)):
+            if self._nodes[name].op in ops.CELL_MAKERS:
+                yield name
+
+    def _require_no_update_before(self, early: set[str], reasons: dict[str, str]) -> None:
+        updates = self._writers & {node.name for node in self._subgraph.ancestry(early)}
+        if updates:
+            waiting = self._subgraph.progeny(updates) & early & set(reasons)
+            self._effects.require_portable(among=waiting or set(reasons))
+            raise Unsplittable(min(updates), "updates a variable while input is prepared", _APART)
+
+    def _cut(
+        self, early: set[str], late: set[str], borrowed: set[str], reasons: dict[str, str]
+    ) -> Stages:
+        whole = self._subgraph
+        graph = whole.graph
+        prepared = {tensor for name in early for tensor in self._nodes[name].outputs}
+        fetches = [t for t in whole.fetches if not late.intersection(whole.producers([t]))]
+        targets = [name for name in whole.targets if name not in late]
+        after = None
+        if late:
+            others = set(self._nodes) - late - borrowed
+            given = {tensor for name in others for tensor in self._nodes[name].outputs}
+            last_fetches = [tensor for tensor in whole.fetches if tensor not in fetches]
+            last_targets = [name for name in whole.targets if name in late]
+            after = Subgraph(graph, last_fetches, last_targets, whole.feeds | given, done=others)
+            after.forget_unused_feeds()
+            fetches += sorted(after.feeds - whole.feeds - set(fetches))
+            targets += sorted(
+                {c for name in after.nodes for c in self._nodes[name].controls} & others
+            )
+        handed = prepared.intersection(fetches)
+        fetches = [tensor for tensor in fetches if tensor not in prepared]
+        body = Subgraph(graph, fetches, targets, whole.feeds | prepared, done=early)
+        body.forget_unused_feeds()
+        handed = (handed | body.feeds) - whole.feeds
+        outermost = sorted(name for name in early if not self._flow.frame(name))
+        before = Subgraph(graph, sorted(handed), outermost, whole.feeds) if early else None
+        return Stages(before, body, after, reasons)

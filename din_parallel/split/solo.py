@@ -1,0 +1,40 @@
+"""Runs part of a step on rank 0 alone, and nothing beyond that part."""
+
+import itertools
+from typing import Any, List, Mapping, Optional
+
+from din_parallel.graph import draws, ops
+from din_parallel.graph.plan import Plan, deal
+from din_parallel.graph.planner import make_whole_plan
+from din_parallel.graph.subgraph import Subgraph
+from din_parallel.split.replica import Replica
+
+_numbers = itertools.count()
+
+
+class Solo:
+    """It uses the script's own ops where it can, and else a copy of them.
+
+    A copy can keep from printing, draws what a plan draws, and has no control edges to the ops
+    that are done already.
+    """
+
+    def __init__(self, subgraph: Subgraph, replica: Replica) -> None:
+        self._subgraph = subgraph
+        self._replica = replica
+        self._copy: Optional[Plan] = None
+        if subgraph.done or any(n.op in ops.PRINTING or n.op in draws.STATEFUL for n in subgraph):
+            plan = make_whole_plan(f"din_parallel_whole_{next(_numbers)}", subgraph)
+            replica.load(plan)
+            self._copy = plan.without_graphs()
+
+    def run(self, feeds: Mapping[str, Any], speaks: bool, options: Any = None) -> List[Any]:
+        fetches, targets = self._subgraph.fetches, self._subgraph.targets
+        if self._copy:
+            (share,) = deal(1, 1)
+            feeds = {**self._copy.feeds_for(share, feeds), **self._copy.describe(share, speaks)}
+            fetches = [fetch.tensor for fetch in self._copy.step.fetches]
+            targets = self._copy.step.targets
+        needed = sorted(set(fetches) - set(feeds))
+        found = dict(zip(needed, self._replica.evaluate(needed, targets, dict(feeds), options)))
+        return [found[name] if name in found else feeds[name] for name in fetches]
