@@ -29,6 +29,8 @@ class Run(NamedTuple):
     # The C buffers of its `RunOptions` and `RunMetadata`.
     options: Any = None
     metadata: Any = None
+    # Pairs of a placeholder and the tensor that fills it, as when Keras trains on a dataset.
+    connections: Tuple[Tuple[str, str], ...] = ()
 
 
 class StandIn:
@@ -183,6 +185,10 @@ class _Callable:
         self._feeds = [tensor_name(name) for name in options.feed]
         self._fetches = tuple(tensor_name(name) for name in options.fetch)
         self._targets = tuple(name.partition(":")[0] for name in options.target)
+        self._connections = tuple(
+            (tensor_name(link.to_tensor), tensor_name(link.from_tensor))
+            for link in options.tensor_connection
+        )
 
     def __call__(self, *values: Any, run_metadata: Optional[Any] = None) -> List[Any]:
         def unsplit(options: Any) -> List[Any]:
@@ -190,4 +196,5 @@ class _Callable:
             return list(self._unsplit(*values, run_metadata=run_metadata))
 
         feeds = dict(zip(self._feeds, values))
-        return self._stand_in.run(Run(self._fetches, self._targets, feeds, unsplit))
+        run = Run(self._fetches, self._targets, feeds, unsplit, connections=self._connections)
+        return self._stand_in.run(run)

@@ -9,7 +9,7 @@ from din_parallel.graph.dims import Dim
 from din_parallel.graph.layouts import IN_SEQUENCE, SUMMED, WHOLE, Order, Rows, Sizes, sizes_at
 from din_parallel.graph.site import Decision, Site, padded
 from din_parallel.graph.subgraph import Node
-from din_parallel.graph.values import Unknown, constants, slice_spec, value_of
+from din_parallel.graph.values import Unknown, constants, shape_of, slice_spec, value_of
 
 
 def decide(site: Site) -> Decision | None:
@@ -114,7 +114,8 @@ def _slice(site: Site) -> Decision | None:
     """The gradient of a concatenation."""
     rows, block = _even_blocks(site, 0)
     begin, size = map(value_of, site.inputs[1:])
-    if dims.quotient(begin[rows.axis], block) is None:
+    takes_all = size[rows.axis] == shape_of(site.inputs[0])[rows.axis]
+    if takes_all or dims.quotient(begin[rows.axis], block) is None:
         return None
     bounds = sizes_at(rows.axis, len(begin))
     return Decision([rows, bounds, bounds], [_some_blocks(site, rows, block, size[rows.axis])])
@@ -127,6 +128,16 @@ def _tile(site: Site) -> Decision | None:
         return None
     order = ((dims.product([times, rows.order[0][0]]), None),)
     return padded(site.node, [rows], [_ordered(site.node, rows.axis, order, [rows])])
+
+
+def _dilation(site: Site) -> Decision | None:
+    """A dilated convolution folds offsets into the batch axis, and out of it again."""
+    rows, block = _even_blocks(site, 0)
+    if rows.axis:
+        return None
+    return padded(
+        site.node, [rows], [_some_blocks(site, rows, block, shape_of(site.outputs[0])[0])]
+    )
 
 
 def _first_row(site: Site) -> Decision | None:
@@ -142,6 +153,8 @@ def _first_row(site: Site) -> Decision | None:
 
 
 _RULES = {
+    "BatchToSpaceND": _dilation,
+    "SpaceToBatchND": _dilation,
     "ConcatV2": _stack,
     "Reshape": _reshape,
     "Slice": _slice,

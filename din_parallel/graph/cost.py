@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Callable, Iterator
 
-from din_parallel.graph import dims, draws, ops
+from din_parallel.graph import dims, draws, functions, ops
 from din_parallel.graph.flow import Flow
 from din_parallel.graph.layouts import Rows
 from din_parallel.graph.partition import Partition
 from din_parallel.graph.plan import Work
 from din_parallel.graph.shapes import Shapes
+from din_parallel.graph.signatures import HEAVY
 from din_parallel.graph.subgraph import Node
 
 # About what a core does while one collective passes.
@@ -63,12 +64,23 @@ def repeatable(partition: Partition) -> Callable[[Node], bool]:
     return is_cheap
 
 
+def _hides_products(node: Node) -> bool:
+    if not node.inputs or "Iterator" in node.op or not functions.calls_any(node.operation):
+        return False
+    called = functions.called_by(node.operation.node_def, node.operation.graph).values()
+    return any(inner.op in HEAVY for function in called for inner in function.node_def)
+
+
 def _operations(node: Node, shapes: Shapes) -> float:
     if node.kind in ops.FREE:
         return 0.0
     signature = shapes.signatures[node.name]
     if signature and signature.work:
         return 2 * shapes.estimate(signature.work)
+    if "RNN" in node.op or _hides_products(node):
+        # As if each row of its first input met each weight in the others once.
+        rows, *others = (shapes[tensor].shape or () for tensor in node.inputs)
+        return 2 * shapes.estimate(rows[:-1]) * max(map(shapes.estimate, [(), *others]))
     # A lookup or a sparse update touches only some rows of its table.
     sparse = any(word in node.op for word in ("Gather", "Scatter", "Sparse"))
     if "Gather" in node.op:

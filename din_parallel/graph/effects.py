@@ -49,7 +49,7 @@ def is_optimizer(node: Node) -> bool:
 
 
 def computes_gradient(node: Node) -> bool:
-    return is_optimizer(node) or bool(_GRADIENT_SCOPE.search(node.name))
+    return bool(_GRADIENT_SCOPE.search(node.name))
 
 
 def is_data(dtype: tf.DType) -> bool:
@@ -59,6 +59,17 @@ def is_data(dtype: tf.DType) -> bool:
 
 def only_makes_a_handle(node: Node, subgraph: Subgraph) -> bool:
     return bool(node.outputs) and not any(is_data(subgraph.dtype(t)) for t in node.outputs)
+
+
+def varying_nodes(subgraph: Subgraph) -> set[str]:
+    """Those that depend on feeds or random numbers, rather than on variables alone."""
+    sources = [user.name for name in subgraph.feeds for user in subgraph.consumers[name]]
+    return subgraph.progeny([*sources, *(n.name for n in subgraph if n.op in draws.STATEFUL)])
+
+
+def varying_tensors(subgraph: Subgraph) -> set[str]:
+    made = (t for name in varying_nodes(subgraph) for t in subgraph.nodes[name].outputs)
+    return {*subgraph.feeds, *made}
 
 
 class Effects:
@@ -130,7 +141,7 @@ class Effects:
         if self.heavy and any(map(is_optimizer, self.writers)):
             return True
         sources = self._subgraph.ancestry(node.name for node in self.writers)
-        return any(_GRADIENT_SCOPE.search(node.name) for node in sources)
+        return any(map(computes_gradient, sources))
 
     def _is_read(self, variable: Node) -> bool:
         tensor = variable.outputs[0]

@@ -34,12 +34,23 @@ MEASURING = _names("Rank Shape ShapeN Size")
 
 # Linear in input 0, and the output is no larger.
 LINEAR = _names("ExpandDims Neg Reshape Slice Squeeze StridedSlice Sum Transpose")
+# Linear in these inputs taken together, but the output may be larger. Worth it only in a loop.
+GROWING = {
+    **dict.fromkeys(["BroadcastTo", "GatherV2", "Pad", "SplitV", "Tile", "Unpack"], slice(0, 1)),
+    "ConcatV2": slice(0, -1),
+    "Pack": slice(None),
+    "Split": slice(1, 2),
+    "StridedSliceGrad": slice(4, 5),
+    "UnsortedSegmentSum": slice(0, 1),
+}
+# Linear in either input.
+BILINEAR = _names("BatchMatMul BatchMatMulV2 MatMul Mul")
 ADDING = _names("Add AddN AddV2 Sub")
 
 # They move or name data, and do no arithmetic.
 FREE = FORWARDING | MEASURING | _names("""
-    Const ExpandDims Merge ReadVariableOp Reshape Squeeze StackPopV2 StackPushV2 TensorArrayReadV3
-    TensorArrayWriteV3 VarHandleOp Variable VariableV2
+    Const ExpandDims IdentityN Merge ReadVariableOp Reshape Squeeze StackPopV2 StackPushV2
+    TensorArrayReadV3 TensorArrayWriteV3 VarHandleOp Variable VariableV2
 """)  # fmt: skip
 
 VARIABLES = _names("VarHandleOp Variable VariableV2")

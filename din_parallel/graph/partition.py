@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 
 from din_parallel.graph import dims, draws, ops, rules
 from din_parallel.graph.batch import Batch
+from din_parallel.graph.effects import varying_tensors
 from din_parallel.graph.flow import Block, Flow
 from din_parallel.graph.layouts import (
     IN_SEQUENCE,
@@ -35,14 +36,6 @@ _CELL_USERS = {*ops.CELL_WRITERS, *ops.CELL_READERS, *ops.CELL_CONCATENATING}
 def can_travel(dtype: tf.DType) -> bool:
     dtype = dtype.base_dtype
     return dtype.is_floating or dtype.is_bool or (dtype.is_integer and dtype != tf.uint64)
-
-
-def varying_tensors(subgraph: Subgraph) -> set[str]:
-    """Those that come from feeds or random numbers."""
-    sources = [user.name for name in subgraph.feeds for user in subgraph.consumers[name]]
-    sources += [node.name for node in subgraph if node.op in draws.STATEFUL]
-    made = (t for name in subgraph.progeny(sources) for t in subgraph.nodes[name].outputs)
-    return {*subgraph.feeds, *made}
 
 
 class Partition:

@@ -8,10 +8,10 @@ from typing import Iterable, Iterator
 from din_parallel.graph import cost, ops
 from din_parallel.graph.batch import Batch, Feeds, readings, unsplit_reading
 from din_parallel.graph.copier import Copier
-from din_parallel.graph.effects import Effects, computes_gradient
+from din_parallel.graph.effects import Effects, computes_gradient, varying_tensors
 from din_parallel.graph.flow import Flow
 from din_parallel.graph.layouts import WHOLE, Rows
-from din_parallel.graph.partition import Partition, varying_tensors
+from din_parallel.graph.partition import Partition
 from din_parallel.graph.plan import Plan
 from din_parallel.graph.rewrite import rewrite
 from din_parallel.graph.shapes import Shapes
@@ -45,9 +45,13 @@ def make_plan(
     flow = Flow(subgraph)
     graph_sizes = _sizes_of_fed_graphs(subgraph, feeds)
 
+    def divides_a_graph(batch: Batch) -> bool:
+        lengths = (batch.rows(feeds), *(len(feeds[name]) for name in batch.axes))
+        return any(length in graph_sizes for length in lengths)
+
     def best_of(batches: Iterable[Batch]) -> tuple[Partition | None, float]:
         best, best_share = None, 0.0
-        usable = (batch for batch in batches if batch.rows(feeds) not in graph_sizes)
+        usable = (batch for batch in batches if not divides_a_graph(batch))
         for batch in itertools.islice(usable, _MOST_READINGS):
             partition = Partition(subgraph, flow, Shapes(subgraph, flow, batch, feeds), batch)
             sink_cuts(partition)

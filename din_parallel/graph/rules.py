@@ -85,6 +85,9 @@ def _forward(site: Site) -> Decision | None:
     if node.kind == "Merge":
         layout = common_layout(site.layouts, site.inputs)
         return padded(node, [layout] * len(node.inputs), [layout])
+    if node.op == "IdentityN":
+        layouts = [WHOLE if isinstance(layout, Partial) else layout for layout in site.layouts]
+        return Decision(layouts, layouts)
     if node.kind not in ops.FORWARDING and node.op != "EnsureShape":
         return None
     layout = site.layouts[0]
@@ -106,10 +109,15 @@ def _stay_partial(site: Site) -> Decision | None:
     same_shapes = len({info.shape for info in site.inputs}) == 1
     if node.op in ops.ADDING and (site.in_loop or same_shapes):
         return Decision([SUMMED] * len(node.inputs), [SUMMED])
-    scales = (node.op == "Mul" and len(partial) == 1) or (node.op == "RealDiv" and partial == [0])
-    if scales and site.in_loop:
-        return Decision([SUMMED if i in partial else WHOLE for i in range(2)], [SUMMED])
-    return None
+    if not site.in_loop:
+        return None
+    linear = range(len(node.inputs))[ops.GROWING.get(node.op, slice(0))]
+    if (node.op in ops.BILINEAR and len(partial) == 1) or (node.op == "RealDiv" and partial == [0]):
+        linear = range(partial[0], partial[0] + 1)
+    if any(index not in linear for index in partial):
+        return None
+    inputs = [SUMMED if index in linear else WHOLE for index in range(len(node.inputs))]
+    return Decision(inputs, [SUMMED] * len(node.outputs))
 
 
 def _scatter(site: Site) -> Decision | None:

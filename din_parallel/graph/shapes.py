@@ -139,6 +139,8 @@ class Shapes:
         """The outputs of the ops that neither a signature nor a value describes."""
         if node.kind in ops.FORWARDING or node.op == "EnsureShape":
             return [inputs[0]] * len(node.outputs)
+        if node.op == "IdentityN":
+            return [*inputs]
         if node.kind == "Merge":
             # With its own earlier result, so that what a loop has made unknown stays so.
             known = [self._infos[t] for t in (*node.inputs, node.outputs[0]) if t in self._infos]

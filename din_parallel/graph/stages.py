@@ -161,7 +161,6 @@ class _Finder:
         self, early: set[str], late: set[str], borrowed: set[str], reasons: dict[str, str]
     ) -> Stages:
         whole = self._subgraph
-        graph = whole.graph
         prepared = {tensor for name in early for tensor in self._nodes[name].outputs}
         fetches = [t for t in whole.fetches if not late.intersection(whole.producers([t]))]
         targets = [name for name in whole.targets if name not in late]
@@ -171,7 +170,7 @@ class _Finder:
             given = {tensor for name in others for tensor in self._nodes[name].outputs}
             last_fetches = [tensor for tensor in whole.fetches if tensor not in fetches]
             last_targets = [name for name in whole.targets if name in late]
-            after = Subgraph(graph, last_fetches, last_targets, whole.feeds | given, done=others)
+            after = whole.part(last_fetches, last_targets, given, done=others)
             after.forget_unused_feeds()
             fetches += sorted(after.feeds - whole.feeds - set(fetches))
             targets += sorted(
@@ -179,9 +178,13 @@ class _Finder:
             )
         handed = prepared.intersection(fetches)
         fetches = [tensor for tensor in fetches if tensor not in prepared]
-        body = Subgraph(graph, fetches, targets, whole.feeds | prepared, done=early)
+        body = whole.part(fetches, targets, prepared, done=early)
         body.forget_unused_feeds()
         handed = (handed | body.feeds) - whole.feeds
         outermost = sorted(name for name in early if not self._flow.frame(name))
-        before = Subgraph(graph, sorted(handed), outermost, whole.feeds) if early else None
+        before = whole.part(sorted(handed), outermost) if early else None
+        if before and not before.is_as_written:
+            name = max(early & set(reasons), key=lambda name: len(whole.ancestry([name])))
+            problem = f"{reasons[name]}, on a tensor that Keras connects to the model"
+            raise Unsplittable(name, problem, "Do that in the dataset instead.")
         return Stages(before, body, after, reasons)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any, Collection, Iterable, Iterator, Sequence
+from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -51,7 +51,10 @@ def is_reference(dtype: tf.DType) -> bool:
 
 
 class Subgraph:
-    """Everything that the fetches and targets need, short of what is fed or `done` already."""
+    """Everything that the fetches and targets need, short of what is fed or `done` already.
+
+    `connections` name, for some tensors, the others that take their place.
+    """
 
     def __init__(
         self,
@@ -60,12 +63,16 @@ class Subgraph:
         targets: Sequence[str],
         feeds: Collection[str],
         done: Collection[str] = (),
+        connections: Mapping[str, str] | None = None,
     ) -> None:
         self.graph = graph
-        self.fetches = list(fetches)
+        self.connections = connections = connections or {}
+        self.fetches = [connections.get(tensor, tensor) for tensor in fetches]
         self.feeds = frozenset(feeds)
         self.targets = [n for n in targets if n not in done and not self._is_fed_placeholder(n)]
         self.done = done
+        # Whether the script's graph, given the same fetches and feeds, would run just this.
+        self.is_as_written = not done
         self._waiting: dict[str, list[str]] = defaultdict(list)
         self.nodes: dict[str, Node] = {}
         self.consumers: dict[str, list[Node]] = defaultdict(list)
@@ -78,6 +85,9 @@ class Subgraph:
             node.controls = [
                 c for c in node.controls if c not in done and not self._is_fed_placeholder(c)
             ]
+            if any(tensor in connections for tensor in node.inputs):
+                node.inputs = [connections.get(tensor, tensor) for tensor in node.inputs]
+                self.is_as_written = False
             for control in node.controls:
                 self._waiting[control].append(name)
             for tensor in node.inputs:
@@ -86,6 +96,17 @@ class Subgraph:
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.nodes.values())
+
+    def part(
+        self,
+        fetches: Sequence[str],
+        targets: Sequence[str] = (),
+        more_feeds: Collection[str] = (),
+        done: Collection[str] | None = None,
+    ) -> Subgraph:
+        done = self.done if done is None else done
+        feeds = self.feeds.union(more_feeds)
+        return Subgraph(self.graph, fetches, targets, feeds, done, self.connections)
 
     def producer(self, tensor: str) -> Node | None:
         return None if tensor in self.feeds else self.nodes[producer_name(tensor)]
@@ -122,6 +143,12 @@ class Subgraph:
                 pending += self.followers(name)
         return found
 
+    def add_controls(self, node: Node, earlier: set[str]) -> None:
+        for name in sorted(earlier.difference(self.predecessors(node))):
+            node.controls.append(name)
+            self._waiting[name].append(node.name)
+            self.is_as_written = False
+
     def forget_unused_feeds(self) -> None:
         self.feeds = frozenset(t for t in self.feeds if self.consumers[t] or t in self.fetches)
 
@@ -134,7 +161,5 @@ class Subgraph:
 
     def _is_fed_placeholder(self, name: str) -> bool:
         # Any other op runs for its control edges even when its output is fed.
-        return (
-            f"{name}:0" in self.feeds
-            and self.graph.get_operation_by_name(name).type == "Placeholder"
-        )
+        is_given = f"{name}:0" in self.feeds or f"{name}:0" in self.connections
+        return is_given and self.graph.get_operation_by_name(name).type == "Placeholder"

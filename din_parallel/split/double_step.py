@@ -13,6 +13,7 @@ from din_parallel.graph.plan import Plan
 from din_parallel.graph.subgraph import Subgraph, producer_name
 from din_parallel.split.comparison import Difference, differences
 from din_parallel.split.replica import Replica
+from din_parallel.split.report import Report
 from din_parallel.split.route import Route
 from din_parallel.split.trial import BadFeeds, Trial
 from din_parallel.split.verification import Finding
@@ -24,29 +25,34 @@ _NORMALISING = ("Pow", "Rsqrt", "Sign", "Sqrt")
 class StepTest:
     """Both start from the same variables, batch and random draws. Only the split step counts."""
 
-    def __init__(self, plan: Plan, route: Route, replica: Replica, trial: Trial) -> None:
+    def __init__(
+        self, plan: Plan, route: Route, replica: Replica, trial: Trial, report: Report
+    ) -> None:
         self._plan = plan
         self._route = route
         self._replica = replica
         self._trial = trial
+        self._report = report
         self._normalised = _normalised_variables(route, plan)
 
     def run(
         self, feeds: Feeds, split_step: Callable[[], List[Any]], rtol: float
     ) -> Tuple[List[Any], List[Finding]]:
         """The split step's fetches, and what was found. Raises `BadFeeds`."""
-        findings = self._gradients(feeds, rtol)
-        before = self._snapshot()
-        try:
-            expected = self._route.solo(self._replica).run(feeds, speaks=False)
-            expected, after = copy.deepcopy(expected), self._snapshot()
-        except tf.errors.OpError:
-            raise BadFeeds from None
-        finally:
-            self._replica.variables.restore(before)
+        with self._report.timing("verifying"):
+            findings = self._gradients(feeds, rtol)
+            before = self._snapshot()
+            try:
+                expected = self._route.solo(self._replica).run(feeds, speaks=False)
+                expected, after = copy.deepcopy(expected), self._snapshot()
+            except tf.errors.OpError as error:
+                raise BadFeeds(error.message.splitlines()[0]) from None
+            finally:
+                self._replica.variables.restore(before)
         actual = split_step()
-        findings += self._fetches(expected, actual, rtol)
-        return actual, findings + self._variables(before, after, self._snapshot(), rtol)
+        with self._report.timing("verifying"):
+            findings += self._fetches(expected, actual, rtol)
+            return actual, findings + self._variables(before, after, self._snapshot(), rtol)
 
     def _snapshot(self) -> Dict[str, Any]:
         return copy.deepcopy(self._replica.variables.read(self._route.written_variables))

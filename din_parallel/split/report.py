@@ -14,6 +14,7 @@ _ACTIVITIES = {
     "variables": "copying variables",
     "planning": "planning",
     "input": "reading input",
+    "verifying": "verifying",
     "single": "in runs on rank 0 alone",
     "script": "in the script's own Python",
 }

@@ -8,6 +8,7 @@ from din_parallel.graph import draws
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.effects import Effects, storage
 from din_parallel.graph.plan import Plan
+from din_parallel.graph.races import put_reads_first
 from din_parallel.graph.stages import Stages, find_stages
 from din_parallel.graph.subgraph import Subgraph, Unsplittable
 from din_parallel.split.mirror import Storages
@@ -17,9 +18,16 @@ from din_parallel.split.solo import Solo
 
 class Route:
     def __init__(
-        self, graph: tf.Graph, fetches: Iterable[str], targets: Iterable[str], feeds: Iterable[str]
+        self,
+        graph: tf.Graph,
+        fetches: Iterable[str],
+        targets: Iterable[str],
+        feeds: Iterable[str],
+        connections: Iterable[Tuple[str, str]] = (),
     ) -> None:
-        self._study(Subgraph(graph, list(fetches), list(targets), set(feeds)))
+        self._study(
+            Subgraph(graph, list(fetches), list(targets), set(feeds), (), dict(connections))
+        )
 
     def _study(self, subgraph: Subgraph) -> None:
         self.subgraph = subgraph
@@ -78,10 +86,17 @@ class Route:
         except Unsplittable as obstacle:
             stages, self.obstacle = None, obstacle
         if stages is None:
+            put_reads_first(self.subgraph, self.effects)
+            return self
+        if not stages.body.nodes:
+            name = min(stages.reasons)
+            problem = f"{stages.reasons[name]}, and that leaves no arithmetic to divide"
+            self.obstacle = Unsplittable(name, problem, "Build that part from ordinary ops.")
             return self
         self.before = _Stage(stages.before) if stages.before else None
         self.after = _Stage(stages.after) if stages.after else None
         body = _Stage(stages.body)
+        put_reads_first(body.subgraph, body.effects)
         body.trains, body.stages = self.trains, stages
         if not self.trains and self.before and self.before.effects.heavy:
             problem = "needs the model's results on rank 0, so splitting would gain nothing"

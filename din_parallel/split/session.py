@@ -74,7 +74,7 @@ class SplitSession(StandIn):
                 self._copied_version = version
 
     def run(self, run: Run) -> List[Any]:
-        key = (run.fetches, run.targets, frozenset(run.feeds))
+        key = (run.fetches, run.targets, frozenset(run.feeds), run.connections)
         if key not in self._routes:
             self._routes[key] = Route(self._graph, *key)
         route = self._routes[key]
@@ -148,10 +148,10 @@ class SplitSession(StandIn):
         if route.after:
             with self._alone(route.after, "single"):
                 known.update(zip(route.after.subgraph.fetches, run_stage(route.after, run.options)))
-        return [known[name] for name in run.fetches]
+        return [known[name] for name in route.subgraph.fetches]
 
     def _split(self, route: Route, run: Run) -> List[Any]:
-        expects_error = False
+        expects_error = None
         try:
             if self._splitter:
                 return self._splitter.run(route, run)
@@ -163,7 +163,7 @@ class SplitSession(StandIn):
             expects_error = reason.expects_error
         values = self._run_whole(route, run)
         if expects_error:
-            problem = "is in a step whose plan cannot be tried against the script's graph"
+            problem = f"is in a step whose plan cannot be tried against its graph ({expects_error})"
             route.obstacle = Unsplittable(route.effects.main_op, problem, OUR_FAULT)
         return values
 

@@ -15,15 +15,16 @@ _numbers = itertools.count()
 class Solo:
     """It uses the script's own ops where it can, and else a copy of them.
 
-    A copy can keep from printing, draws what a plan draws, and has no control edges to the ops
-    that are done already.
+    A copy can keep from printing, draws what a plan draws, and has the subgraph's control edges
+    rather than the script's.
     """
 
     def __init__(self, subgraph: Subgraph, replica: Replica) -> None:
         self._subgraph = subgraph
         self._replica = replica
         self._copy: Optional[Plan] = None
-        if subgraph.done or any(n.op in ops.PRINTING or n.op in draws.STATEFUL for n in subgraph):
+        shows = any(node.op in ops.PRINTING or node.op in draws.STATEFUL for node in subgraph)
+        if shows or not subgraph.is_as_written:
             plan = make_whole_plan(f"din_parallel_whole_{next(_numbers)}", subgraph)
             replica.load(plan)
             self._copy = plan.without_graphs()

@@ -40,7 +40,7 @@ class NotSplit(Exception):
     """This run must execute on rank 0. With no obstacle, that says nothing about the next."""
 
     def __init__(
-        self, obstacle: Optional[Unsplittable] = None, expects_error: bool = False
+        self, obstacle: Optional[Unsplittable] = None, expects_error: Optional[str] = None
     ) -> None:
         super().__init__(obstacle)
         self.expects_error = expects_error
@@ -177,11 +177,12 @@ class Splitter:
     ) -> List[Any]:
         if plan.name not in self._step_tests:
             trial = Trial(plan, route, self._replica, self._stepper, self.mirror)
-            self._step_tests[plan.name] = StepTest(plan, route, self._replica, trial)
+            self._step_tests[plan.name] = StepTest(plan, route, self._replica, trial, self._report)
+        test = self._step_tests[plan.name]
         try:
-            values, findings = self._step_tests[plan.name].run(feeds, split_step, verification.rtol)
-        except BadFeeds:
-            raise NotSplit(expects_error=True) from None
+            values, findings = test.run(feeds, split_step, verification.rtol)
+        except BadFeeds as error:
+            raise NotSplit(expects_error=str(error)) from None
         except tf.errors.OpError as error:
             verification.fail(f"a step fails only when split ({error.message.splitlines()[0]})")
             raise NotSplit from None
@@ -196,8 +197,8 @@ class Splitter:
         trial = Trial(plan, route, self._replica, self._stepper, self.mirror)
         try:
             objection = trial.objection(feeds, self._team.size)
-        except BadFeeds:
-            raise NotSplit(expects_error=True) from None
+        except BadFeeds as error:
+            raise NotSplit(expects_error=str(error)) from None
         if objection is None:
             # A batch that only rank 0 had a row of has tested little.
             if rows > 1:

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Plan
-from din_parallel.graph.subgraph import Subgraph, Unsplittable, producer_name
+from din_parallel.graph.subgraph import Unsplittable, producer_name
 from din_parallel.split.comparison import TOLERANCE, Difference, differences, worst_of
 from din_parallel.split.mirror import Mirror
 from din_parallel.split.replica import Replica
@@ -75,14 +75,12 @@ class Trial:
         return Unsplittable(producer_name(tensor), problem, _ADVICE)
 
     def _unsplit(self, feeds: Feeds) -> List[Any]:
-        whole = self._subgraph
-        self._reference = self._reference or Solo(
-            Subgraph(whole.graph, self._originals, [], whole.feeds, whole.done), self._replica
-        )
+        if self._reference is None:
+            self._reference = Solo(self._subgraph.part(self._originals), self._replica)
         try:
             return self._reference.run(feeds, speaks=False)
-        except tf.errors.OpError:
-            raise BadFeeds from None
+        except tf.errors.OpError as error:
+            raise BadFeeds(error.message.splitlines()[0]) from None
 
     @contextlib.contextmanager
     def _undoing_writes(self) -> Iterator[None]:

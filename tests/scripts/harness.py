@@ -43,6 +43,10 @@ def dense(x, units):
     return tf.tanh(tf.tensordot(x, weights(int(x.shape[-1]), units), 1) + weights(units))
 
 
+def squared(error):
+    return tf.reduce_mean(tf.square(error))
+
+
 def sgd(loss):
     return tf.train.GradientDescentOptimizer(0.05).minimize(loss)
 
@@ -50,6 +54,7 @@ def sgd(loss):
 def start():
     session = tf.Session()
     session.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
+    session.run(tf.tables_initializer())
     return session
 
 

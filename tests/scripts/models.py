@@ -2,7 +2,19 @@
 
 import numpy as np
 import tensorflow as tf
-from harness import case, dense, floats, integers, main, normal, random, sgd, train, weights
+from harness import (
+    case,
+    dense,
+    floats,
+    integers,
+    main,
+    normal,
+    random,
+    sgd,
+    squared,
+    train,
+    weights,
+)
 
 
 def regression(make_loss, shape=(None, 3), **options):
@@ -11,10 +23,6 @@ def regression(make_loss, shape=(None, 3), **options):
     made = make_loss(dense(x, 4), y)
     loss, *fetches = made if isinstance(made, tuple) else (made,)
     return train(loss, lambda n: {x: normal(n, 3), y: normal(n, 4)}, fetches, **options)
-
-
-def squared(error):
-    return tf.reduce_mean(tf.square(error))
 
 
 @case

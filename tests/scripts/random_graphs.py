@@ -165,6 +165,30 @@ def index(model, x):
 
 
 @rule
+def halve(model, x):
+    axis = axis_of(x)
+    if x.axes[axis][:1] == (2,):
+        first, second = tf.split(x.tensor, 2, axis)
+        return Value(first * tf.cos(second), replaced(x.axes, axis, x.axes[axis][1:] or (1,)))
+
+
+@rule
+def noise(model, x):
+    measured = tf.shape(x.tensor)
+    shape = pick([measured, [model.size(axis) for axis in x.axes]])
+    draw = pick([tf.random_uniform, tf.random_normal, tf.truncated_normal])
+    return Value(x.tensor * draw(shape, dtype=tf.float64), x.axes)
+
+
+@rule
+def normalise(model, x):
+    images = tf.reshape(tf.cast(x.tensor, tf.float32), [tf.shape(x.tensor)[0], -1, 1, 1])
+    scale, offset = (tf.cast(weights(1), tf.float32) for _ in range(2))
+    result, mean, _ = tf.nn.fused_batch_norm(images, scale, offset, epsilon=0.5)
+    return Value(tf.reshape(tf.cast(result + mean, tf.float64), tf.shape(x.tensor)), x.axes)
+
+
+@rule
 def shapes_as_numbers(model, x):
     count = tf.cast(tf.shape(x.tensor)[axis_of(x)], tf.float64)
     return Value(x.tensor / count + tf.fill(tf.shape(x.tensor), 1 / count), x.axes)

@@ -201,22 +201,27 @@ def _band_part(node: Node, x: Info, *bounds: Info) -> Signature:
     return Signature([axes], [axes])
 
 
-def _identity_n(node: Node, *inputs: Info) -> Signature:
-    axes = [["n", *shape_of(info)[1:]][: rank(info)] for info in inputs]
-    if len({shape_of(info)[:1] for info in inputs}) > 1:
-        raise Unknown
-    return Signature(axes, axes)
+def _dilation(node: Node, x: Info, blocks: Info, margins: Info) -> Signature:
+    """Only its shape. `blocks` knows how to split it."""
+    rows, offsets = shape_of(x)[0], dims.product(constants(blocks))
+    rows = (
+        dims.product([rows, offsets])
+        if node.op == "SpaceToBatchND"
+        else dims.ratio(rows, offsets) or 0
+    )
+    spatial = len(constants(blocks))
+    return Signature([], [[rows, *[None] * spatial, *shape_of(x)[1 + spatial :]]])
 
 
 RULES: Rules = {
     **dict.fromkeys(["Gather", "GatherV2", "ResourceGather"], _gather),
     **dict.fromkeys(["MirrorPad", "Pad", "PadV2"], _pad),
     **dict.fromkeys(["Fill", *draws.STATEFUL], _fill),
+    **dict.fromkeys(["BatchToSpaceND", "SpaceToBatchND"], _dilation),
     "BroadcastTo": _broadcast_to,
     "ConcatV2": _concat,
     "ExpandDims": _expand_dims,
     "GatherNd": _gather_nd,
-    "IdentityN": _identity_n,
     "MatrixBandPart": _band_part,
     "OneHot": _one_hot,
     "Pack": _pack,

@@ -74,17 +74,28 @@ def _fused_norm(node: Node, x: Info, *others: Info) -> Signature:
     return Signature([], [shape_of(x)])
 
 
-def _lstm_cell(rows: str, results: str) -> Callable:
-    """A fused cell. Its inputs and results have rows (n), none (-), or are sums over them (s)."""
+def _lstm(inputs_are: str, results_are: str) -> Callable:
+    """A fused LSTM. Its tensors have rows first (n) or second (t), or are weights (w)."""
 
     def rule(node: Node, *inputs: Info) -> Signature:
-        state, kernel = shape_of(inputs[1]), shape_of(inputs[3])
+        def axes(kind: str, shape: Shape) -> Axes:
+            at = "nt".find(kind)
+            return shape if at < 0 else [*shape[:at], "n", *shape[at + 1 :]]
+
+        first = int(inputs_are[0] == "w")
+        x, state, _, *weights = map(shape_of, inputs[first : first + 8])
+        work = [*x[:-1], *weights[0]]
+        if node.op == "LSTMBlockCellGrad":  # It leaves its products to other ops.
+            results, work = [state, (state[0], weights[0][1]), *weights[1:4]], []
+        elif "Grad" in node.op:
+            results, work = [x, state, state, *weights], [2, *work]
+        else:
+            results = [(*x[:-1], state[-1])] * len(results_are)
         return Signature(
-            [_rows(shape_of(info)) if kind == "n" else () for kind, info in zip(rows, inputs)],
-            [["n", None] if kind == "n" else state[1:] for kind in results],
+            [axes(kind, shape_of(info)) for kind, info in zip(inputs_are, inputs)],
+            [axes(kind, shape) for kind, shape in zip(results_are, results)],
             reduction="Sum",
-            # The gradient leaves its products to other ops.
-            work=() if "s" in results else [state[0], *kernel],
+            work=work,
         )
 
     return rule
@@ -131,8 +142,10 @@ CONVOLUTIONS: Rules = {
 }
 
 RECURRENT: Rules = {
-    "LSTMBlockCell": _lstm_cell("nnn-----", "nnnnnnn"),
-    "LSTMBlockCellGrad": _lstm_cell("nnn-----nnnnnnnn", "nnsss"),
+    "BlockLSTM": _lstm("wtnnwwwww", "ttttttt"),
+    "BlockLSTMGrad": _lstm("wtnnwwwwwttttttttt", "tnnwwwww"),
+    "LSTMBlockCell": _lstm("nnnwwwww", "nnnnnnn"),
+    "LSTMBlockCellGrad": _lstm("nnnwwwwwnnnnnnnn", "nnwww"),
 }
 
 RULES: Rules = {
