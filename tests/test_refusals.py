@@ -34,7 +34,7 @@ def results(tmp_path_factory):
 
 
 def test_refusal_names_the_op_the_line_and_the_way_forward(tmp_path):
-    line = 'out *= tf.py_func(np.max, [out], tf.float32, name="peak")'
+    line = 'out *= tf.py_func(np.max, [w.assign(w / 2)], tf.float32, name="peak")'
     script = launching.write(tmp_path / "train.py", REGRESSION.format(line))
 
     outcome = launching.run(script)
@@ -70,14 +70,17 @@ def test_on_rank_0_the_result_is_that_of_one_process(results, name):
 def test_each_kind_of_step_warns_once(results):
     outcome = results[0].outcome.succeeded()
 
-    assert outcome.report["train_steps"] == {"split": 55, "single": 156}
-    assert outcome.stderr.count("warning: a training step runs on rank 0 alone") == 5
+    assert outcome.report["train_steps"] == {"split": 105, "single": 256}
+    assert outcome.stderr.count("warning: a training step runs on rank 0 alone") == 6
     for reason in (
         "op 'scale' calls Python",
-        "depends on no batch",
+        "has no batch axis",
         "is run by partial_run",
         "op 'first' needs all the rows",
-        "2 ranks gain at most 1.0",
+        "2 ranks gain at most 1.",
     ):
         assert outcome.stderr.count(reason) == 1
+    assert outcome.stderr.count("depends on no batch") == 2
+    assert outcome.stderr.count("ranks gain at most") == 1
+    assert 0 < outcome.report["divided_share"] < 105 / 361
     assert str(SCRIPTS / "obstacles.py") in outcome.stderr

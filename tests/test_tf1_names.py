@@ -37,6 +37,8 @@ CASES = {
     "libraries": (
         "import sys, horovod.tensorflow as hvd; ok = hvd.tf is sys.modules['tensorflow']"
     ),
+    "old_python": "from collections import Mapping; from inspect import getargspec as ok",
+    "old_numpy": "import numpy as np; ok = np.int is int and np.zeros(1, np.bool).dtype == bool",
     "private_cells": "from tensorflow.python.ops.rnn_cell import *; ok = RNNCell and GRUCell",
     "private_moved": "from tensorflow.python.ops.control_flow_ops import cond, while_loop as ok",
     "private_nest": "from tensorflow.python.util import nest; ok = nest.is_sequence([])",

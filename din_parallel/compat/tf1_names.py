@@ -22,6 +22,7 @@ from typing import Any, List, Mapping, Optional, Sequence, Tuple
 
 import wrapt
 
+from din_parallel.compat import old_python
 from din_parallel.compat.contrib import absences, keras_cells, private_names
 from din_parallel.compat.contrib import modules as contrib
 
@@ -42,6 +43,7 @@ def install() -> None:
     if importlib.util.find_spec("tf_keras"):
         # Keras 3, the default since TensorFlow 2.16, has neither graph mode nor tf.layers.
         os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+    old_python.install()
     builtins.__import__ = _import
     importlib.import_module = _import_module
     wrapt.register_post_import_hook(_disable_v2_behavior, "tensorflow")

@@ -4,12 +4,44 @@ import tensorflow as tf
 from harness import case, dense, floats, main, normal, sgd, start, train, weights
 
 
+def counted_mean(h):
+    """Python that waits for one update, and that the others wait for."""
+    with tf.control_dependencies([tf.Variable(0).assign_add(1)]):
+        return tf.py_func(lambda rows: rows.mean(), [h], tf.float32, name="scale")
+
+
+@case
+def python_between_updates():
+    x = floats(None, 3)
+    h = dense(x, 4)
+    return train(
+        tf.reduce_mean(tf.square(h - 1)) * tf.exp(counted_mean(h)), lambda n: {x: normal(n, 3)}
+    )
+
+
 @case
 def python_in_the_middle():
     x = floats(None, 3)
-    h = dense(x, 4)
-    scale = tf.py_func(lambda rows: rows.mean(), [h], tf.float32, name="scale")
+    h = tf.nn.dropout(dense(x, 4), 0.8)
+    scale = tf.py_func(lambda rows: rows.mean(), [h], tf.float32)
     return train(tf.reduce_mean(tf.square(h - 1)) * tf.exp(scale), lambda n: {x: normal(n, 3)})
+
+
+@case
+def graph_convolution():
+    edges, x, y = tf.sparse_placeholder(tf.float32), floats(None, 3), floats(None, 2)
+    h = tf.sparse_tensor_dense_matmul(edges, tf.nn.dropout(dense(x, 4), 0.8))
+    loss = tf.nn.l2_loss(tf.matmul(h, weights(4, 2)) - y) / 9
+    ring = [(node, (node + step) % 9) for node in range(9) for step in (0, 1)]
+    graph = tf.SparseTensorValue(ring, [0.5] * len(ring), (9, 9))
+    return train(loss, lambda n: {edges: graph, x: normal(9, 3), y: normal(9, 2)})
+
+
+@case
+def no_batch_in_a_step_that_reads_input():
+    numbers = tf.data.Dataset.range(50).make_one_shot_iterator().get_next()
+    scale = tf.cast(numbers, tf.float32) / 50
+    return train(tf.square(weights() * scale - tf.random_uniform([])), lambda n: {}, [numbers])
 
 
 @case
@@ -48,7 +80,7 @@ def split_and_single_steps_in_turn():
     x = floats(None, 3)
     h = dense(x, 4)
     loss = tf.reduce_mean(tf.square(h - 1))
-    updates = [sgd(loss), sgd(loss * tf.py_func(lambda rows: rows.max(), [h], tf.float32))]
+    updates = [sgd(loss), sgd(loss * counted_mean(h))]
     with start() as session:
         return [session.run([loss, update], {x: normal(5, 3)})[0] for update in updates * 5]
 
