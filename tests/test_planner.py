@@ -74,6 +74,24 @@ def test_a_plan_serves_other_batch_sizes_but_not_feeds_that_disagree():
     assert batch.rows({x.name: np.zeros((3, 8)), y.name: np.zeros((1, 8))}) is None
 
 
+def test_the_work_of_a_convolution_is_that_of_its_output():
+    x = tf.placeholder(tf.float32, [None, 20, 64, 1])
+    out = tf.nn.conv2d(x, tf.Variable(tf.ones([3, 64, 1, 32])), [1] * 4, "VALID")
+
+    work = plan_for(tf.reduce_mean(out), {x: (10, 20, 64, 1)}).work
+
+    # Forward, and for each of the two gradients.
+    assert work.divided == pytest.approx(3 * 2 * (10 * 18) * (3 * 64 * 32), rel=0.01)
+
+
+def test_heads_stacked_on_the_batch_axis_and_dropout_need_no_gathering():
+    x = tf.placeholder(tf.float32, [None, 16])
+    heads = tf.nn.dropout(layer(tf.concat(tf.split(layer(x, 16), 4, 1), 0), 4), rate=0.5)
+    out = tf.concat(tf.split(heads * tf.ones_like(heads[0]), 4), 1)
+
+    assert collectives(plan_for(tf.reduce_mean(out), {x: (64, 16)})) == {"Allreduce": 1}
+
+
 def test_rows_are_dealt_in_order_and_spare_ranks_stand_in():
     assert deal(7, 3) == [Share(0, 3, 7, True), Share(3, 2, 7, False), Share(5, 2, 7, False)]
     assert deal(1, 2) == [Share(0, 1, 1, True), Share(0, 1, 1, False, active=False)]

@@ -38,7 +38,7 @@ def test_a_broken_collective_fails_unless_the_tolerance_allows_it():
 
     assert strict.status == 1
     assert "FAILED: 3 steps in a row differ." in strict.stdout
-    assert re.search(r"^kernel .* DIFFERS in 3 of the steps", strict.stdout, re.M)
+    assert re.search(r"3.0e-03 +DIFFERS in 3 of the steps", strict.stdout)
     assert "PASSED: 3 of 3" in lax.succeeded().stdout
 
 
@@ -47,6 +47,7 @@ def test_a_fault_outside_the_collectives_fails():
 
     assert outcome.status == 1
     assert "FAILED" in outcome.stdout
+    assert re.search(r"^conv/kernel .* DIFFERS", outcome.stdout, re.M)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import Iterable, Mapping, Optional, Tuple, Union
 
 _BATCH = "batch"
+_ONE = Fraction(1)
 # What an estimate takes for a size that no feed shows.
 TYPICAL_SIZE = 16
 
@@ -62,13 +63,19 @@ def _simplified(coefficient: Fraction, powers: Mapping[str, int]) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    coefficient = Fraction(1)
+    whole = 1
+    coefficient = _ONE
     powers: dict[str, int] = {}
-    for dim in map(_as_product, dims):
-        coefficient *= dim.coefficient
+    for dim in dims:
+        # Most sizes are plain numbers, and fractions are slow.
+        if not isinstance(dim, Product):
+            whole *= int(dim)
+            continue
+        if dim.coefficient != 1:
+            coefficient *= dim.coefficient
         for name, power in dim.powers:
             powers[name] = powers.get(name, 0) + power
-    return _simplified(coefficient, powers)
+    return _simplified(coefficient * whole, powers) if powers or coefficient != 1 else whole
 
 
 def ratio(top: Dim, bottom: Dim) -> Dim | None:
@@ -135,8 +142,9 @@ def most_telling(dims: Iterable[Dim]) -> Dim:
 
 
 def estimate(dim: Dim, known: Mapping[Product, int]) -> float:
-    value = _as_product(dim)
-    result = float(value.coefficient)
-    for name, power in value.powers:
+    if not isinstance(dim, Product):
+        return float(dim)
+    result = float(dim.coefficient)
+    for name, power in dim.powers:
         result *= max(1, known.get(symbol(name), TYPICAL_SIZE)) ** power
     return result

@@ -23,8 +23,9 @@ _MOST_READINGS = 6
 _GOOD_SHARE = 0.9
 # A plan for one batch size is made again for each other size, so it must be clearly better.
 _WORTH_CHANGING = 0.1
-# Rows that are no feed's may be anything, such as a table's. They must be most of the work.
-_SHARE_FOR_UNFED_ROWS = 0.75
+_POOR_SHARE = 0.5
+# A reading that deals out this much less than another, such as a list of rates, is not worth a try.
+_TOO_LITTLE = 0.005
 
 
 def make_plan(
@@ -49,10 +50,15 @@ def make_plan(
         lengths = (batch.rows(feeds), *(len(feeds[name]) for name in batch.axes))
         return any(length in graph_sizes for length in lengths)
 
+    def dealt(batch: Batch) -> int:
+        return sum(feeds[name].size for name in batch.axes)
+
     def best_of(batches: Iterable[Batch]) -> tuple[Partition | None, float]:
         best, best_share = None, 0.0
         usable = (batch for batch in batches if not divides_a_graph(batch))
         for batch in itertools.islice(usable, _MOST_READINGS):
+            if best and best_share and dealt(batch) < _TOO_LITTLE * dealt(best.batch):
+                continue
             partition = Partition(subgraph, flow, Shapes(subgraph, flow, batch, feeds), batch)
             sink_cuts(partition)
             share = cost.divided_share(partition)
@@ -63,9 +69,12 @@ def make_plan(
         return best, best_share
 
     best, share = best_of(readings(subgraph, feeds))
-    if share < _SHARE_FOR_UNFED_ROWS - _WORTH_CHANGING:
-        other, other_share = best_of(_unfed_readings(subgraph, feeds))
-        if other_share >= _SHARE_FOR_UNFED_ROWS or (other_share and not share):
+    if share < _POOR_SHARE:
+        # Rows that are no part of a fed batch may be anything, such as the nodes of a graph.
+        fed_rows = (best.batch.rows(feeds) or 0) if best and share else 0
+        unfed = (b for b in _unfed_readings(subgraph, feeds) if not fed_rows % (b.baked_rows or 1))
+        other, other_share = best_of(unfed)
+        if other_share > share + (_WORTH_CHANGING if share else 0.0):
             best, share = other, other_share
     if graph_sizes and not share:
         raise Unsplittable(

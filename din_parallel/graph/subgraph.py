@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence
 
@@ -28,6 +29,7 @@ class Node:
         self.inputs: list[str] = [tensor.name for tensor in operation.inputs]
         self.controls: list[str] = [control.name for control in operation.control_inputs]
         self.outputs: list[str] = [tensor.name for tensor in operation.outputs]
+        self._attrs: dict[str, Any] = {}
 
     @property
     def kind(self) -> str:
@@ -35,11 +37,13 @@ class Node:
         return self.op[3:] if self.op.startswith("Ref") else self.op
 
     def attr(self, name: str, default: Any = None) -> Any:
-        try:
-            value = self.operation.get_attr(name)
-        except ValueError:
-            return default
-        return value.decode() if isinstance(value, bytes) else value
+        if name not in self._attrs:
+            try:
+                value = self.operation.get_attr(name)
+            except ValueError:
+                value = None
+            self._attrs[name] = value.decode() if isinstance(value, bytes) else value
+        return default if self._attrs[name] is None else self._attrs[name]
 
 
 def producer_name(tensor: str) -> str:
@@ -66,6 +70,7 @@ class Subgraph:
         connections: Mapping[str, str] | None = None,
     ) -> None:
         self.graph = graph
+        self._tensor = functools.lru_cache(maxsize=None)(graph.get_tensor_by_name)
         self.connections = connections = connections or {}
         self.fetches = [connections.get(tensor, tensor) for tensor in fetches]
         self.feeds = frozenset(feeds)
@@ -153,10 +158,10 @@ class Subgraph:
         self.feeds = frozenset(t for t in self.feeds if self.consumers[t] or t in self.fetches)
 
     def dtype(self, tensor: str) -> tf.DType:
-        return self.graph.get_tensor_by_name(tensor).dtype
+        return self._tensor(tensor).dtype
 
     def static_shape(self, tensor: str) -> list[int | None] | None:
-        shape = self.graph.get_tensor_by_name(tensor).shape
+        shape = self._tensor(tensor).shape
         return None if shape.ndims is None else shape.as_list()
 
     def _is_fed_placeholder(self, name: str) -> bool:

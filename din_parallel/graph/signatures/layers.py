@@ -103,8 +103,14 @@ def _lstm(inputs_are: str, results_are: str) -> Callable:
 
 def _work(node: Node, images: Shape, kernel: Shape) -> list[Dim]:
     """Multiplications of a convolution whose input has the shape `images`."""
-    positions = dims.ratio(dims.product(images), images[_channel_axis(node)]) or 0
-    return [dims.ratio(positions, dims.product(node.attr("strides"))) or 0, *kernel]
+    sizes = list(images)
+    del sizes[_channel_axis(node)]
+    if node.attr("padding") == "VALID":
+        for axis, window in enumerate(kernel[:-2], start=1):
+            size = sizes[axis]
+            if isinstance(size, int) and isinstance(window, int):
+                sizes[axis] = max(size - window + 1, 1)
+    return [dims.ratio(dims.product(sizes), dims.product(node.attr("strides"))) or 0, *kernel]
 
 
 def _convolution(node: Node, x: Info, kernel: Info) -> Signature:
