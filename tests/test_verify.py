@@ -12,8 +12,12 @@ SCRIPT = SCRIPTS / "unseeded.py"
 SLIGHTLY_WRONG_SUM = (
     "import din_parallel.graph.exchange as e; e._PLAIN_SUM['postscale_factor'] = 1.003"
 )
-# Every collective is right, but the sums are then divided by one rank's count.
-WRONG_COUNT = "import din_parallel.graph.local as l; l.Local.whole_sizes = lambda _, x, *a, **k: x"
+WRONG_SIZES = "import din_parallel.graph.local as l; l.Local.whole_sizes = lambda _, x, *a, **k: x"
+# Every gradient is right, but the table moves the wrong way.
+WRONG_UPDATE = (
+    "import din_parallel.graph.rewrite as r; r._Rewriter._adapt_attrs = "
+    "lambda _, node, copy: setattr(copy, 'op', copy.op.replace('ScatterSub', 'ScatterAdd'))"
+)
 NO_TF32 = "import os; assert os.environ['NVIDIA_TF32_OVERRIDE'] == '0'"
 
 
@@ -42,12 +46,15 @@ def test_a_broken_collective_fails_unless_the_tolerance_allows_it():
     assert "PASSED: 3 of 3" in lax.succeeded().stdout
 
 
-def test_a_fault_outside_the_collectives_fails():
-    outcome = verify("-np", 2, "--steps", 1, first=WRONG_COUNT)
+@pytest.mark.parametrize(
+    "fault, finding",
+    [(WRONG_SIZES, "FAILED: a step fails only when split"), (WRONG_UPDATE, "^table .* DIFFERS")],
+)
+def test_a_fault_outside_the_collectives_fails(fault, finding):
+    outcome = verify("-np", 2, "--steps", 1, first=fault)
 
     assert outcome.status == 1
-    assert "FAILED" in outcome.stdout
-    assert re.search(r"^conv/kernel .* DIFFERS", outcome.stdout, re.M)
+    assert re.search(finding, outcome.stdout, re.M)
 
 
 @pytest.mark.parametrize(
