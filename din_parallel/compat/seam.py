@@ -5,6 +5,7 @@ is patched while TensorFlow is still being imported, so this file must not impor
 """
 
 import functools
+import os
 from typing import Any, Callable, ContextManager, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from din_parallel.errors import ToolkitError
@@ -16,6 +17,9 @@ _REPLACED = (
     "_make_callable_from_options",
 )
 _STAND_IN = "_din_parallel"
+
+# The files of the ops that the script has added to TensorFlow, as `tf.contrib` does on 1.15.
+op_libraries: List[str] = []
 
 
 class Run(NamedTuple):
@@ -85,6 +89,15 @@ def install(module: Any, open_stand_in: Callable[[Any, Any, Any], StandIn]) -> b
         )
     setattr(base, _STAND_IN, None)
     c_api = module.tf_session
+
+    load_library = c_api.TF_LoadLibrary
+
+    def note_library(path: str) -> Any:
+        library = load_library(path)
+        op_libraries.append(os.path.abspath(path) if os.path.exists(path) else path)
+        return library
+
+    c_api.TF_LoadLibrary = note_library
 
     def replaces(name: str) -> Callable[[Callable[..., Any]], None]:
         """Replace a method, for sessions that have a stand-in."""

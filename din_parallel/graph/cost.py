@@ -77,7 +77,7 @@ def _operations(node: Node, shapes: Shapes) -> float:
     signature = shapes.signatures[node.name]
     if signature and signature.work:
         return 2 * shapes.estimate(signature.work)
-    if "RNN" in node.op or _hides_products(node):
+    if any(word in node.op for word in ("GRU", "RNN")) or _hides_products(node):
         # As if each row of its first input met each weight in the others once.
         rows, *others = (shapes[tensor].shape or () for tensor in node.inputs)
         return 2 * shapes.estimate(rows[:-1]) * max(map(shapes.estimate, [(), *others]))

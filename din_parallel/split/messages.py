@@ -1,6 +1,6 @@
 """What rank 0 tells the workers, and what they answer."""
 
-from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional
+from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional, Tuple
 
 if TYPE_CHECKING:
     from din_parallel.graph.plan import Plan, Share
@@ -11,6 +11,7 @@ class LoadPlan(NamedTuple):
     session: int
     config: bytes
     plan: "Plan"
+    op_libraries: Tuple[str, ...] = ()
 
 
 class StoreVariables(NamedTuple):

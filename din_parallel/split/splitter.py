@@ -216,5 +216,5 @@ def _unloadable(route: Route, rank: int, message: str) -> Unsplittable:
     return Unsplittable(
         named[0] if named else route.effects.main_op,
         f"cannot be loaded on rank {rank} ({last_line})",
-        "Workers have TensorFlow's own ops, but none from a library that the script loads.",
+        "Put the op's library at the same path on every host.",
     )

@@ -7,6 +7,7 @@ from typing import Any, List, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from din_parallel.compat import seam
 from din_parallel.errors import ToolkitError
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Plan, Share, deal
@@ -29,7 +30,7 @@ class Stepper:
     def load(self, plan: Plan, config: bytes) -> List[Failure]:
         """Give every rank the plan. Returns the failures of the workers that cannot take it."""
         self._team.collectives.load()
-        self._team.tell(LoadPlan(self._session, config, plan))
+        self._team.tell(LoadPlan(self._session, config, plan, tuple(seam.op_libraries)))
         try:
             self._replica.load(plan)
         finally:

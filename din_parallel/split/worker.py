@@ -72,6 +72,8 @@ class _Worker:
         return replica.run(message)
 
     def _load(self, message: messages.LoadPlan) -> None:
+        import tensorflow.compat.v1 as tf
+
         from din_parallel.split.replica import Replica
 
         self._collectives.load()
@@ -79,4 +81,12 @@ class _Worker:
             self._replicas[message.session] = Replica.on_worker(
                 self._rank, self._tuning, self._collectives, message.config
             )
-        self._replicas[message.session].load(message.plan)
+        replica = self._replicas[message.session]
+        try:
+            replica.load(message.plan)
+        except tf.errors.NotFoundError:
+            # Few plans need these, and contrib alone has dozens. The retry names what is missing.
+            for path in message.op_libraries:
+                with contextlib.suppress(tf.errors.OpError):
+                    tf.load_op_library(path)
+            replica.load(message.plan)

@@ -176,7 +176,8 @@ def dilated_convolution():
 def fused_lstm_ops():
     def encode(x):
         state = dense(x[:, 0], 4)
-        if tf.__version__.startswith("1."):  # Only contrib has the single cell's gradient.
+        if tf.__version__.startswith("1."):  # Contrib has these, the GRU in a library of its own.
+            state, _ = tf.contrib.rnn.GRUBlockCellV2(4)(x[:, 0], state)
             state, _ = tf.contrib.rnn.LSTMBlockCell(4, use_peephole=True)(x[:, 0], (state, state))
         cell = {"w": weights(8, 16), "b": weights(16), "use_peephole": True}
         cell.update({name: weights(4) for name in ("wci", "wcf", "wco")})
