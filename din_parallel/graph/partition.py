@@ -26,6 +26,7 @@ from din_parallel.graph.layouts import (
     serves_as,
 )
 from din_parallel.graph.shapes import Shapes, forward_cell
+from din_parallel.graph.signatures import HEAVY
 from din_parallel.graph.site import Decision, Site, padded
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, producer_name
 
@@ -257,7 +258,23 @@ class Partition:
             yield from have.origins
         elif frame:
             # Ranks could go round a loop in different orders, so no collective may sit in one.
-            from_outside = producer.kind == "Enter" and producer.attr("is_constant")
-            yield producer.name if from_outside else f"{frame[0]} (loop)"
+            yield from self._light_sources(producer) or [f"{frame[0]} (loop)"]
         elif not travels:
             yield producer.name
+
+    def _light_sources(self, node: Node) -> set[str]:
+        """All that an op needs within its loops, unless that takes in the model's own work.
+
+        A decoder stops when all rows have finished, which their lengths alone may settle.
+        """
+        found: set[str] = set()
+        pending = [node]
+        while pending:
+            node = pending.pop()
+            if node.op in HEAVY or node.op in _CELL_USERS:
+                return set()
+            if node.name not in found and node.op not in ops.MEASURING:
+                found.add(node.name)
+                inside = [tensor for tensor in node.inputs if self.flow.frame(tensor)]
+                pending += [self.subgraph.nodes[name] for name in self.subgraph.producers(inside)]
+        return found

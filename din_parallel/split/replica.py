@@ -90,12 +90,13 @@ class Replica:
         others = {f.tensor.partition(":")[0] for f in program.fetches if f.tensor not in wanted}
         others -= {name.partition(":")[0] for name in step.feeds}
         stopwatch: Optional[str] = plan.stopwatch if leads else None
-        fetches = sorted(wanted | {stopwatch} if stopwatch else wanted)
+        fetches = sorted((wanted | {stopwatch} if stopwatch else wanted) - set(step.feeds))
         speaks = leads and not step.trial
         feeds = {**step.feeds, **plan.describe(step.share, speaks, step.draws_apart)}
         targets = [*program.targets, *sorted(others)]
         values = self._graph.run(self._session, fetches, targets, feeds, options, metadata)
-        found = dict(zip(fetches, values))
+        found = {name: value for name, value in step.feeds.items() if name in wanted}
+        found.update(zip(fetches, values))
         return Computed(
             [found.get(fetch.tensor) for fetch in program.fetches],
             float(found.get(stopwatch or "", 0.0)),

@@ -84,6 +84,21 @@ def dropout_inside_a_dynamic_rnn():
     return on_sequences(lambda x: tf.nn.dynamic_rnn(cell, x, **options)[0])
 
 
+@case
+def decoder_that_stops_when_all_rows_have_finished():
+    x, lengths, kernel = floats(None, 3), integers(None), weights(8, 8)
+
+    def body(turn, finished, state):
+        state = tf.where(finished, state, tf.tanh(tf.matmul(state, kernel)))
+        return turn + 1, finished | (turn + 1 >= lengths), state
+
+    first = [0, tf.equal(lengths, 0), dense(x, 8)]
+    last = tf.while_loop(lambda turn, finished, _: ~tf.reduce_all(finished), body, first)[2]
+    return train(
+        squared(last - 0.5), lambda n: {x: normal(n, 3), lengths: random.randint(5, size=n)}
+    )
+
+
 def heads_stacked_on_the_batch_axis(x):
     q, k, v = (tf.concat(tf.split(dense(x, 8), 2, axis=2), 0) for _ in range(3))
     scores = tf.matmul(q, k, transpose_b=True) + tf.tile(x[:, None, :, 0], [2, 1, 1])
