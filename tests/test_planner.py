@@ -84,6 +84,17 @@ def test_the_work_of_a_convolution_is_that_of_its_output():
     assert work.divided == pytest.approx(3 * 2 * (10 * 18) * (3 * 64 * 32), rel=0.01)
 
 
+def test_a_loop_counts_for_as_many_turns_as_it_takes():
+    x = tf.placeholder(tf.float32, [None, 50, 16])
+    kernel = tf.Variable(tf.ones([16, 16]))
+    by_row = tf.map_fn(lambda row: tf.matmul(row, kernel), x)
+
+    assert (
+        plan_for(tf.reduce_mean(tf.tensordot(by_row, kernel, 1)), {x: (512, 50, 16)}).divided_share
+        < 0.6
+    )
+
+
 def test_heads_stacked_on_the_batch_axis_and_dropout_need_no_gathering():
     x = tf.placeholder(tf.float32, [None, 16])
     heads = tf.nn.dropout(layer(tf.concat(tf.split(layer(x, 16), 4, 1), 0), 4), rate=0.5)

@@ -26,7 +26,9 @@ def verify(*options, first=""):
 
 
 def test_an_unseeded_script_passes_and_is_stopped():
-    outcome = verify("-np", 3, first=NO_TF32).succeeded()
+    # A launch fails its test if a process outlives it, and a pool replaces those that die.
+    pool = "import multiprocessing; pool = multiprocessing.Pool(2)"
+    outcome = verify("-np", 3, first=f"{NO_TF32}; {pool}").succeeded()
 
     assert "PASSED: 20 of 20 training steps on 3 ranks" in outcome.stdout
     assert re.findall(r"after step (\d+)", outcome.stdout)[-1] == "18"
@@ -59,9 +61,13 @@ def test_a_fault_outside_the_collectives_fails(fault, finding):
 
 @pytest.mark.parametrize(
     "first, reason",
-    [("steps = 0", "no training step was split"), ("steps = batch_size = 1", "no step had two")],
+    [
+        ("steps = 0", "no training step was split"),
+        ("steps = batch_size = 1", "no step had two"),
+        ("tf.tanh = lambda x: x * np.nan", "table becomes NaN"),
+    ],
 )
-def test_does_not_pass_when_nothing_was_divided(first, reason):
+def test_does_not_pass_when_nothing_was_proved(first, reason):
     outcome = verify("-np", 2, first=first)
 
     assert outcome.status == 1

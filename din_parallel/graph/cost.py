@@ -39,9 +39,35 @@ def work_of(partition: Partition) -> Work:
 
 
 def operations(flow: Flow, shapes: Shapes) -> Iterator[tuple[Node, float]]:
+    turns = _turns(flow, shapes)
     for block in flow.blocks:
         for node in block.nodes:
-            yield node, dims.TYPICAL_SIZE ** len(flow.frame(node.name)) * _operations(node, shapes)
+            count = _operations(node, shapes)
+            for loop in flow.frame(node.name):
+                count *= turns.get(loop, dims.TYPICAL_SIZE)
+            yield node, count
+
+
+def _turns(flow: Flow, shapes: Shapes) -> dict[str, float]:
+    """For the loops that show it: by a TensorArray, by a limit, or by the loop that they undo."""
+    turns: dict[str, float] = {}
+    filled_by: dict[str | None, str] = {}
+    for block in flow.blocks:
+        limits = {node.outputs[0]: node.inputs[1] for node in block.nodes if node.op == "Less"}
+        for node in block.nodes if block.loop else ():
+            loop = (flow.frame(node.name) or ("",))[-1]
+            count = None
+            if node.op == "LoopCond" and node.inputs[0] in limits:
+                count = (shapes[limits[node.inputs[0]]].value or [None])[0]
+            elif node.op in ("TensorArrayReadV3", "TensorArrayWriteV3"):
+                count = shapes.length(shapes[node.inputs[0]].cell)
+            elif node.op == "StackPushV2":
+                filled_by[shapes[node.inputs[0]].cell] = loop
+            elif node.op == "StackPopV2" and filled_by.get(shapes[node.inputs[0]].cell) in turns:
+                turns[loop] = turns[filled_by[shapes[node.inputs[0]].cell]]
+            if count and shapes.is_exact([count]):
+                turns.setdefault(loop, shapes.estimate([count]))
+    return turns
 
 
 def repeatable(partition: Partition) -> Callable[[Node], bool]:

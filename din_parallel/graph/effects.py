@@ -119,7 +119,7 @@ class Effects:
         name = (users or made)[0].name
         problem, advice = self.obstacles[name]
         if among is not None:
-            problem += ", between one update of a variable and another"
+            problem += ". It waits for an update, and cannot be left until the step is over"
         raise Unsplittable(name, problem, advice)
 
     def _obstacle(self, node: Node) -> tuple[str, str] | None:

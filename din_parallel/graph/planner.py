@@ -35,12 +35,12 @@ def make_plan(
     feeds: Feeds,
     lenient: bool = False,
     trust_shapes: bool = True,
-    before: Subgraph | None = None,
+    on_rank_0: Iterable[Subgraph] = (),
 ) -> Plan:
     """A plan for feeds like these. Raises `Unsplittable`.
 
     If `lenient`, it may divide nothing, which will do for an odd batch among ordinary ones.
-    `before` is what rank 0 runs alone beforehand, which counts as undivided.
+    The stages of the run that stay `on_rank_0` count as undivided.
     """
     effects.require_portable()
     flow = Flow(subgraph)
@@ -95,7 +95,7 @@ def make_plan(
             "Apply it to the batch before feeding it.",
         )
     plan = rewrite(name, best, effects, trust_shapes)
-    work = plan.work._replace(on_rank_0=_operations(before, feeds) if before else 0.0)
+    work = plan.work._replace(on_rank_0=sum(_operations(part, feeds) for part in on_rank_0))
     return plan._replace(work=work, divided_share=work.share)
 
 
@@ -105,7 +105,7 @@ def make_whole_plan(name: str, subgraph: Subgraph, feeds: Feeds | None = None) -
 
 
 def _operations(subgraph: Subgraph, feeds: Feeds) -> float:
-    """`feeds` are those of the stage after it, which show how large its results are."""
+    """`feeds` are those of the split stage, which show how large the input is."""
     flow = Flow(subgraph)
     shapes = Shapes(subgraph, flow, unsplit_reading(subgraph, feeds), feeds)
     return sum(count for _, count in cost.operations(flow, shapes))

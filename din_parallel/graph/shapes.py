@@ -65,6 +65,11 @@ class Shapes:
         content = _join(cell, list(written.values())) if written else _UNKNOWN
         return content if cell == forward_cell(cell) else Info(content.shape)
 
+    def length(self, cell: str | None) -> Dim | None:
+        """The number of elements in a TensorArray."""
+        value = self._lengths.get(forward_cell(cell or ""), _UNKNOWN).value
+        return value[0] if value else None
+
     def estimate(self, sizes: Sequence[Dim]) -> float:
         return dims.estimate(dims.product(sizes), ChainMap(self._examples, self._guesses))
 

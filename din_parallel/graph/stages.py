@@ -6,6 +6,7 @@ fed to it. Those that only look at the model's results run after it.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Iterable, NamedTuple
 
 from din_parallel.graph import ops, values
@@ -30,6 +31,11 @@ class Stages(NamedTuple):
 def find_stages(subgraph: Subgraph, effects: Effects) -> Stages | None:
     """None if all of the run can be split. Raises `Unsplittable`."""
     return _Finder(subgraph, effects).stages()
+
+
+def _must_not_be_copied(node: Node) -> bool:
+    """A copy of a seeded sampler would repeat the numbers of the original."""
+    return ops.is_sampler(node.op) and bool(node.attr("seed") or node.attr("seed2"))
 
 
 class _Finder:
@@ -96,8 +102,7 @@ class _Finder:
         """The ops to run afterwards, and others that must be run again beside them."""
         subgraph = self._subgraph
         training = [node.name for node in subgraph if computes_gradient(node)]
-        # A copy of a sampler would repeat the numbers of the original.
-        samplers = [name for name in hosts if ops.is_sampler(self._nodes[name].op)]
+        samplers = [name for name in hosts if _must_not_be_copied(self._nodes[name])]
         needed = {node.name for node in subgraph.ancestry([*self._heavy, *training, *samplers])}
         late = subgraph.progeny((hosts & self._in_model) - needed)
         borrowed: set[str] = set()
@@ -109,7 +114,26 @@ class _Finder:
                     pending.append(name)
         if borrowed & (self._heavy | self._writers | self._once):
             return set(), set()
-        return late, borrowed
+        return (set(), set()) if self._would_read_too_late(late, borrowed) else (late, borrowed)
+
+    def _would_read_too_late(self, late: set[str], borrowed: set[str]) -> bool:
+        """Whether these ops must, or at least can, see a variable as it was before its update."""
+        subgraph, effects = self._subgraph, self._effects
+        readers = defaultdict(set)
+        for node in (self._nodes[name] for name in late | borrowed):
+            for tensor in node.inputs if node.kind not in ops.FORWARDING else ():
+                readers[effects.variable_behind(tensor)].add(node.name)
+        updates = [node for node in effects.writers if node.name not in late]
+        can_go_first = (
+            not late & subgraph.progeny(node.name for node in updates) & set(effects.obstacles)
+        )
+        for variable in effects.written_by(updates).intersection(readers):
+            writers = [node.name for node in updates if variable in effects.written_by([node])]
+            if any(node.name in readers[variable] for node in subgraph.ancestry(writers)):
+                return True
+            if can_go_first and readers[variable] - subgraph.progeny(writers):
+                return True
+        return False
 
     def _inseparable(self, node: Node) -> list[str]:
         """The ops whose results cannot come to this one from another run."""
@@ -183,8 +207,8 @@ class _Finder:
         handed = (handed | body.feeds) - whole.feeds
         outermost = sorted(name for name in early if not self._flow.frame(name))
         before = whole.part(sorted(handed), outermost) if early else None
-        if before and not before.is_as_written:
-            name = max(early & set(reasons), key=lambda name: len(whole.ancestry([name])))
-            problem = f"{reasons[name]}, on a tensor that Keras connects to the model"
-            raise Unsplittable(name, problem, "Do that in the dataset instead.")
+        for name in early & set(reasons) if before and not before.is_as_written else ():
+            if _must_not_be_copied(self._nodes[name]):
+                problem = "is a seeded sampler in a Keras model that is fitted on a dataset"
+                raise Unsplittable(name, problem, "Sample in the dataset, or fit on arrays.")
         return Stages(before, body, after, reasons)

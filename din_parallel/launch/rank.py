@@ -121,6 +121,8 @@ def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> 
         except ToolkitError as error:
             say(f"error: {error}")
         finally:
+            # A pool's thread would replace each child that is killed.
+            os.register_at_fork(before=threading.Event().wait)
             for child in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):
                     child.kill()

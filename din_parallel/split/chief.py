@@ -1,9 +1,10 @@
 """Split mode on rank 0, from before the script starts until it has ended."""
 
+import contextlib
 import mmap
 import os
 import threading
-from typing import TYPE_CHECKING, Any, Callable, Optional, Set
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Optional, Set
 
 import wrapt
 
@@ -36,6 +37,7 @@ class Chief:
         self.explains = explains
         # Ends the process, when `verify` or `explain` has its answer.
         self.stop_script: Callable[[], None] = lambda: None
+        self._verifying = threading.Lock()
         self._stopping = threading.Lock()
         self._explanation: Optional[str] = None
         self.report = Report(world.size)
@@ -93,6 +95,10 @@ class Chief:
         if (topic or message) not in self._warned:
             self._warned.add(topic or message)
             say(f"warning: {message}")
+
+    def undisturbed(self, needed: bool = True) -> ContextManager[Any]:
+        """Keeps other threads' updates from falling between the two halves of a verified step."""
+        return self._verifying if self.verification and needed else contextlib.nullcontext()
 
     def explained(self, explanation: str) -> None:
         self._explanation = explanation

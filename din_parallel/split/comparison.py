@@ -17,6 +17,8 @@ class Difference(NamedTuple):
     # The norm of the difference, over that of the right value.
     relative: float
     agrees: bool
+    # Whether the right value has no NaN, which would leave less to compare.
+    is_number: bool = True
 
 
 class Mismatch(NamedTuple):
@@ -49,7 +51,9 @@ def differences(
         error = max(0.0, error - (_precision(right.dtype) * _norm(right) if starts else 0.0))
         relative = _ratio(error, size + _SHARE_OF_ALL * everything)
         tolerance = rtol * (1 if right.dtype.itemsize > 2 else _COARSER_IN_HALF_PRECISION)
-        found.append(Difference(largest, relative, relative <= tolerance))
+        found.append(
+            Difference(largest, relative, relative <= tolerance, bool(np.all(right == right)))
+        )
     return found
 
 

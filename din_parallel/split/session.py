@@ -135,7 +135,12 @@ class SplitSession(StandIn):
             # Input may take any time to come, so this is not done in the workers' turn.
             part = route.before.subgraph
             with self._alone(route.before, "input"):
-                values = self._replica.evaluate(part.fetches, part.targets, run.feeds, run.options)
+                if part.is_as_written:
+                    values = self._replica.evaluate(
+                        part.fetches, part.targets, run.feeds, run.options
+                    )
+                else:
+                    values = run_stage(route.before, run.options)
             known.update(zip(part.fetches, values))
         part = body.subgraph
         rest = run._replace(
@@ -188,13 +193,15 @@ class SplitSession(StandIn):
         if mirror:
             mirror.distrust(route.storages[name] for name in route.effects.captured)
             mirror.written(route.writes)
-        try:
-            with self._chief.report.timing(activity):
+        # Only a run that cannot block may keep a step from being verified.
+        interferes = route.writes and route.effects.is_portable
+        with self._chief.undisturbed(bool(interferes)), self._chief.report.timing(activity):
+            try:
                 yield
-        finally:
-            # A split step in another thread may have sent them in the meantime.
-            if mirror:
-                mirror.written(route.writes)
+            finally:
+                # A split step in another thread may have sent them in the meantime.
+                if mirror:
+                    mirror.written(route.writes)
 
 
 def _likely_rows(feeds: Dict[str, Any]) -> int:

@@ -67,6 +67,7 @@ def plan_route(route: Route, feeds: Feeds) -> Plan:
     arrays = [value for value in feeds.values() if value.ndim]
     if arrays and not any(value.size for value in arrays):
         raise NotSplit
+    stages = route.stages
     with our_faults(route):
         return make_plan(
             f"din_parallel_{next(_plan_numbers)}",
@@ -75,7 +76,7 @@ def plan_route(route: Route, feeds: Feeds) -> Plan:
             feeds,
             bool(route.plans),
             route.trust_shapes,
-            route.stages.before if route.stages else None,
+            [part for part in (stages.before, stages.after) if part] if stages else [],
         )
     raise NotSplit(route.obstacle)
 
@@ -99,7 +100,8 @@ class Splitter:
     def run(self, route: Route, run: Run) -> List[Any]:
         if route.obstacle:
             raise NotSplit(route.obstacle)
-        return self._team.take_turn(lambda: self._step(route, run))
+        with self._chief.undisturbed():
+            return self._team.take_turn(lambda: self._step(route, run))
 
     def _step(self, route: Route, run: Run) -> List[Any]:
         feeds = {name: as_array(value) for name, value in run.feeds.items()}

@@ -63,6 +63,9 @@ class Verification:
         failures = [finding for finding in findings if finding.fails]
         self._failed.append(bool(failures))
         self._really_split += really_split
+        for finding in findings:
+            if finding.kind in ("gradient", "variable") and not finding.difference.is_number:
+                self.fail(f"{finding.name} becomes NaN on one device, so nothing can be proved")
         worst = max(failures, key=lambda finding: finding.difference.relative, default=None)
         if self._failed[-FAILURES_IN_A_ROW:] == [True] * FAILURES_IN_A_ROW:
             self.fail(f"{FAILURES_IN_A_ROW} steps in a row differ")

@@ -191,6 +191,21 @@ def keras_fit_on_a_dataset():
 
 
 @case
+def keras_fit_on_feature_columns():
+    column, layers = tf.feature_column, tf.keras.layers
+    words = column.categorical_column_with_vocabulary_list("word", ["a", "b"])
+    features = layers.DenseFeatures([column.numeric_column("x"), column.embedding_column(words, 4)])
+    model = tf.keras.Sequential([features, layers.Dense(16, "tanh"), layers.Dense(8)])
+    model.compile("sgd", "mse")
+    rows = {"x": normal(30), "word": random.choice(["a", "b"], 30)}, normal(30, 8)
+    dataset = tf.data.Dataset.from_tensor_slices(rows).repeat().batch(7)
+    model.fit(dataset, epochs=0, steps_per_epoch=1, verbose=0)
+    tf.keras.backend.get_session().run(tf.tables_initializer())
+    model.set_weights([0.4 * normal(*value.shape) for value in model.get_weights()])
+    return model.fit(dataset, steps_per_epoch=STEPS, verbose=0).history, model.get_weights()
+
+
+@case
 @in_a_directory
 def estimator_with_feature_columns(directory):
     column = tf.feature_column

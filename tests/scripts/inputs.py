@@ -231,6 +231,23 @@ def python_before_and_after_the_model():
 
 
 @case
+def python_that_must_see_the_weights_before_their_update():
+    x, w = floats(None, 3), weights(3, 8, use_resource=True)
+    loss = squared(dense(dense(dense(tf.matmul(x, w), 32), 32), 2) - 0.5)
+
+    def log():
+        size = tf.reduce_sum(w)
+        return size, tf.py_func(lambda _, size: size, [loss, size], tf.float32)
+
+    size, seen = tf.cond(loss > 0, log, lambda: (0.0, 0.0))
+    optimizer = tf.train.GradientDescentOptimizer(0.05)
+    pairs = optimizer.compute_gradients(loss)
+    with tf.control_dependencies([size]):
+        update = optimizer.apply_gradients(pairs)
+    return train(loss, lambda n: {x: normal(n, 3)}, [seen], update)
+
+
+@case
 def python_in_a_loop_and_in_a_branch():
     x, flag = floats(None, 3), tf.placeholder(tf.bool, [])
     ordered = tf.map_fn(lambda row: tf.py_func(np.sort, [row], tf.float32), x)
