@@ -115,7 +115,9 @@ def original(saved):
     if not CAN_COMPARE:
         pytest.skip("compares with TensorFlow 1.15: run `make env STACK=tf1.15`")
     command = [TF1 / "bin/python", SURVEY, "save", saved]
-    return launching.execute(command, env={"TF_USE_LEGACY_KERAS": None}).json()
+    # Other tests import TensorFlow 2 into this process, which leaves these set.
+    unset = dict.fromkeys(["TF_USE_LEGACY_KERAS", "TF2_BEHAVIOR"])
+    return launching.execute(command, env=unset).json()
 
 
 @pytest.fixture(scope="module")
