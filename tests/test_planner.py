@@ -89,10 +89,9 @@ def test_a_loop_counts_for_as_many_turns_as_it_takes():
     kernel = tf.Variable(tf.ones([16, 16]))
     by_row = tf.map_fn(lambda row: tf.matmul(row, kernel), x)
 
-    assert (
-        plan_for(tf.reduce_mean(tf.tensordot(by_row, kernel, 1)), {x: (512, 50, 16)}).divided_share
-        < 0.6
-    )
+    work = plan_for(tf.reduce_mean(by_row), {x: (512, 50, 16)}).work
+
+    assert work.total == pytest.approx(3 * 2 * 512 * 50 * 16 * 16, rel=0.1)
 
 
 def test_heads_stacked_on_the_batch_axis_and_dropout_need_no_gathering():

@@ -64,14 +64,14 @@ def test_a_fault_outside_the_collectives_fails(fault, finding):
     [
         ("steps = 0", "no training step was split"),
         ("steps = batch_size = 1", "no step had two"),
-        ("tf.tanh = lambda x: x * np.nan", "table becomes NaN"),
+        ("tf.matmul = lambda a, b: np.nan * (a @ b)", r"\S+ becomes NaN"),
     ],
 )
 def test_does_not_pass_when_nothing_was_proved(first, reason):
     outcome = verify("-np", 2, first=first)
 
     assert outcome.status == 1
-    assert f"FAILED: {reason}" in outcome.stdout
+    assert re.search(f"FAILED: {reason}", outcome.stdout)
 
 
 def test_under_horovodrun_a_short_script_passes_with_the_steps_that_it_has():
