@@ -113,7 +113,7 @@ class Copier:
 
     def _add(self, node: Node, definition: tf.NodeDef, inputs: Sequence[Output]) -> None:
         inputs, controls = list(inputs), self._controls(node)
-        if node.op in draws.STATEFUL and draws.has_stream(node.operation.node_def):
+        if node in self._effects.draws:
             inputs[0] = self._builder.op("Identity", inputs[0], after=controls)
             draws.draw_from(self._builder, node.operation.node_def, inputs, definition.name)
             return

@@ -23,7 +23,7 @@ _MOST_READINGS = 6
 _GOOD_SHARE = 0.9
 # A plan for one batch size is made again for each other size, so it must be clearly better.
 _WORTH_CHANGING = 0.1
-_POOR_SHARE = 0.5
+POOR_SHARE = 0.5
 # A reading that deals out this much less than another, such as a list of rates, is not worth a try.
 _TOO_LITTLE = 0.005
 
@@ -69,7 +69,7 @@ def make_plan(
         return best, best_share
 
     best, share = best_of(readings(subgraph, feeds))
-    if share < _POOR_SHARE:
+    if share < POOR_SHARE:
         # Rows that are no part of a fed batch may be anything, such as the nodes of a graph.
         fed_rows = (best.batch.rows(feeds) or 0) if best and share else 0
         unfed = (b for b in _unfed_readings(subgraph, feeds) if not fed_rows % (b.baked_rows or 1))

@@ -80,19 +80,15 @@ class Route:
         return (self.trains or uses_model) and not self.lacks_a_feed
 
     def divide(self) -> "Route":
-        """Find the stages of the run, and return the one to split."""
-        try:
-            stages = find_stages(self.subgraph, self.effects)
-        except Unsplittable as obstacle:
-            stages, self.obstacle = None, obstacle
+        """Find the stages of the run, and return the one to split. Raises `Unsplittable`."""
+        stages = find_stages(self.subgraph, self.effects)
         if stages is None:
             put_reads_first(self.subgraph, self.effects)
             return self
         if not stages.body.nodes:
             name = min(stages.reasons)
             problem = f"{stages.reasons[name]}, and that leaves no arithmetic to divide"
-            self.obstacle = Unsplittable(name, problem, "Build that part from ordinary ops.")
-            return self
+            raise Unsplittable(name, problem, "Build that part from ordinary ops.")
         self.before = _Stage(stages.before) if stages.before else None
         self.after = _Stage(stages.after) if stages.after else None
         body = _Stage(stages.body)

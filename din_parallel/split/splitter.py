@@ -12,7 +12,7 @@ from din_parallel.compat.seam import Run
 from din_parallel.errors import ToolkitError
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Plan, deal
-from din_parallel.graph.planner import make_plan
+from din_parallel.graph.planner import POOR_SHARE, make_plan
 from din_parallel.graph.subgraph import Unsplittable
 from din_parallel.split.double_step import StepTest
 from din_parallel.split.messages import CloseSession
@@ -29,7 +29,6 @@ from din_parallel.split.verification import FAILURES_IN_A_ROW, Verification
 if TYPE_CHECKING:
     from din_parallel.split.chief import Chief
 
-_POOR_SHARE = 0.5
 OUR_FAULT = "That is a fault of din-parallel: please report it."
 _session_numbers = itertools.count()
 # Horovod matches collectives by name across all sessions.
@@ -145,7 +144,7 @@ class Splitter:
             return
         work = plan.work.for_rows(rows)
         self._report.count_operations(work.divided * (rows > 1), work.total)
-        if work.share < _POOR_SHARE and rows >= self._most_rows:
+        if work.share < POOR_SHARE and rows >= self._most_rows:
             gain = most_gain(work.share, self._team.size)
             self._chief.warn_once(
                 f"only about {work.share:.0%} of a training step's arithmetic can be divided, so "
