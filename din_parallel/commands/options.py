@@ -50,10 +50,12 @@ def script(arguments: argparse.Namespace, example: str) -> Tuple[str, List[str]]
     return words[0], words[1:]
 
 
-def count_of(things: str) -> Callable[[str], int]:
+def count_of(things: str, least: int = 1) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) == 0:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a number of {things}, 1 or more")
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not a number of {things}, {least} or more"
+            )
         return int(text)
 
     return parse

@@ -8,6 +8,8 @@ import functools
 import os
 from typing import Any, Callable, ContextManager, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
+import wrapt
+
 from din_parallel.errors import ToolkitError
 
 _REPLACED = (
@@ -70,10 +72,21 @@ def exempt(graph: Any) -> None:
     setattr(graph, _STAND_IN, True)
 
 
+def stand_in_of(session: Any) -> Optional[StandIn]:
+    return getattr(session, _STAND_IN, None)
+
+
 def original(session: Any, method: str) -> Callable[..., Any]:
     """A private method of `session` as TensorFlow wrote it."""
     bound = getattr(session, method)
     return functools.partial(getattr(bound, "__wrapped__", bound.__func__), session)
+
+
+def on_import(module: str, patch: Callable[[Any], Any]) -> None:
+    """Patch a module of `tensorflow.python` now, or as soon as it has been imported."""
+    # TensorFlow 1.15 loads its modules under two names, and either may come first.
+    for package in ("tensorflow", "tensorflow_core"):
+        wrapt.register_post_import_hook(patch, f"{package}.python.{module}")
 
 
 def install(module: Any, open_stand_in: Callable[[Any, Any, Any], StandIn]) -> bool:

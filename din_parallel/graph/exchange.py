@@ -17,11 +17,11 @@ from din_parallel.graph.flow import Guard
 from din_parallel.graph.local import Local
 from din_parallel.graph.plan import Cargo, Collective
 
-_PLAIN_SUM = {"reduce_op": 1, "prescale_factor": 1.0, "postscale_factor": 1.0}
+PLAIN_SUM: dict[str, Any] = {"reduce_op": 1, "prescale_factor": 1.0, "postscale_factor": 1.0}
 _NATIVE = (tf.float32, tf.float64, tf.int32, tf.int64)
 
 
-class _Request(NamedTuple):
+class Request(NamedTuple):
     summed: bool
     source: Output
     # The name that the result has been promised under.
@@ -40,7 +40,7 @@ class Exchange:
     def __init__(self, builder: Builder, local: Local) -> None:
         self._builder = builder
         self._local = local
-        self._requests: list[_Request] = []
+        self._requests: list[Request] = []
         self._durations: list[Output] = []
         # The node that runs once all collectives so far have run or been skipped.
         self.last: str | None = None
@@ -74,9 +74,8 @@ class Exchange:
         """Write the collectives. Returns the seconds that they take in a step."""
         groups = defaultdict(list)
         rounds = self._rounds()
-        for index, request in enumerate(self._requests):
-            wire = _on_the_wire(request.source.dtype).name
-            kind = (wire, sorted(request.guard)) if request.summed else index
+        for index, request in enumerate(self._in_order()):
+            kind = self._kind(request) if request.summed else index
             groups[rounds[request.result], repr(kind)].append(request)
         for key in sorted(groups, key=lambda key: key[0]):
             first = groups[key][0]
@@ -96,9 +95,22 @@ class Exchange:
             return None
         return self._builder.op("AddN", *self._durations, N=len(self._durations))
 
+    def _in_order(self) -> list[Request]:
+        return self._requests
+
+    def _kind(self, request: Request) -> Any:
+        """Sums of one kind can travel together."""
+        return _on_the_wire(request.source.dtype).name, sorted(request.guard)
+
+    def _contribution(self, term: Output) -> Output:
+        return self._builder.zeros_unless(self._local.active, term)
+
+    def _send(self, op: str, x: Output, request: Request, after: Sequence[str]) -> Output:
+        return self._builder.op(op, x, after=after, **(PLAIN_SUM if request.summed else {}))
+
     def _request(self, summed: bool, source: Output, guard: Guard, cargo: Cargo | None) -> Output:
         name = self._builder.fresh_name("exchanged")
-        self._requests.append(_Request(summed, source, name, guard, cargo))
+        self._requests.append(Request(summed, source, name, guard, cargo))
         return Output(f"{name}:0", source.dtype)
 
     def _rounds(self) -> dict[str, int]:
@@ -119,34 +131,34 @@ class Exchange:
                     pending += followers[name]
         return rounds
 
-    def _allreduce(self, requests: Sequence[_Request]) -> None:
+    def _allreduce(self, requests: Sequence[Request]) -> None:
         build = self._builder
         wire = _on_the_wire(requests[0].source.dtype)
         flat = [build.op("Reshape", build.cast(r.source, wire), [-1]) for r in requests]
-        fused = build.zeros_unless(self._local.active, build.concat(flat))
-        total = self._collective("HorovodAllreduce", fused, requests[0], **_PLAIN_SUM)
+        fused = self._contribution(build.concat(flat))
+        total = self._collective("HorovodAllreduce", fused, requests[0])
         sizes = build.pack(*(build.op("Size", part, returns=tf.int32) for part in flat))
         parts = build.op("SplitV", total, sizes, 0, num_split=len(flat), Tlen=tf.int32)
         for index, request in enumerate(requests):
             part = build.cast(parts.sibling(index), request.source.dtype)
             build.op("Reshape", part, build.shape(request.source), name=request.result)
 
-    def _allgather(self, request: _Request) -> None:
+    def _allgather(self, request: Request) -> None:
         build = self._builder
         part = build.cast(request.source, _on_the_wire(request.source.dtype))
         joined = self._collective("HorovodAllgather", part, request)
         build.op("Identity", build.cast(joined, request.source.dtype), name=request.result)
 
-    def _collective(self, op: str, x: Output, request: _Request, **attrs: Any) -> Output:
+    def _collective(self, op: str, x: Output, request: Request) -> Output:
         build = self._builder
         earlier = [self.last] if self.last else []
         if request.guard:
-            result = build.op(op, x, after=earlier, **attrs)
+            result = self._send(op, x, request, earlier)
             # Runs even when the branch is not taken.
             self.last = build.node("ControlTrigger", [f"^{result.node}"]).name
             return result
         began = self._timestamp([x.node, *earlier])
-        result = build.op(op, x, after=[began.node], **attrs)
+        result = self._send(op, x, request, [began.node])
         ended = self._timestamp([result.node])
         self._durations.append(build.op("Sub", ended, began))
         self.last = ended.node

@@ -23,6 +23,40 @@ def called_by(node: tf.NodeDef, graph: tf.Graph) -> dict[str, Any]:
     return found
 
 
+def signature(op: str, graph: tf.Graph) -> Any:
+    """The `OpDef` of a type of op, which may be a function."""
+    if op in graph._functions:
+        return graph._functions[op].definition.signature
+    return (getattr(graph, "op_def_for_type", None) or graph._get_op_def)(op)
+
+
+def inlined(name: str, graph: tf.Graph, scope: str) -> tuple[list[tf.NodeDef], list[str]]:
+    """The body of a function that takes no arguments, as nodes of a graph, and its results."""
+    function = graph._functions[name].definition
+    nodes = {node.name: node for node in function.node_def}
+
+    def tensor(source: str) -> str:
+        if source.startswith("^"):
+            return f"^{scope}/{source[1:]}"
+        producer, argument, position = source.split(":")
+        node, index = nodes[producer], int(position)
+        for output in signature(node.op, graph).output_arg:
+            if output.name == argument:
+                break
+            if output.type_list_attr:
+                index += len(node.attr[output.type_list_attr].list.type)
+            else:
+                index += node.attr[output.number_attr].i if output.number_attr else 1
+        return f"{scope}/{producer}:{index}"
+
+    body = tf.GraphDef(node=function.node_def).node
+    for node in body:
+        node.name = f"{scope}/{node.name}"
+        node.input[:] = [tensor(source) for source in node.input]
+        node.attr.pop("_class", None)
+    return list(body), [tensor(function.ret[out.name]) for out in function.signature.output_arg]
+
+
 def calls_any(operation: tf.Operation) -> bool:
     return operation.type in operation.graph._functions or any(
         "func" in attr.type for attr in operation.op_def.attr

@@ -64,7 +64,14 @@ def exchange_rows(
         )
         everywhere = build.range(0, dense_shape[0])
         return build.cast(everywhere, index_type), exchange.sum(dense, guard, cargo[0])
-    distinct = build.op("Unique", flat)
+    distinct, merged = merge_rows(build, flat, rows)
+    everyones = exchange.join(distinct, 0, 1, guard, cargo[0])
+    return everyones, exchange.join(merged, 0, 1, guard, cargo[1])
+
+
+def merge_rows(build: Builder, indices: Output, rows: Output) -> tuple[Output, Output]:
+    """Each index once, with the sum of its rows."""
+    distinct = build.op("Unique", indices)
     merged = build.op(
         "UnsortedSegmentSum",
         rows,
@@ -72,5 +79,4 @@ def exchange_rows(
         build.size_of_axis(distinct, 0),
         Tindices=tf.int32,
     )
-    everyones = exchange.join(distinct, 0, 1, guard, cargo[0])
-    return everyones, exchange.join(merged, 0, 1, guard, cargo[1])
+    return distinct, merged

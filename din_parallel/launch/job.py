@@ -4,6 +4,8 @@ import base64
 import json
 from typing import List, NamedTuple, Optional
 
+from din_parallel.replicate.options import Options
+
 
 class Job(NamedTuple):
     script: str
@@ -14,6 +16,9 @@ class Job(NamedTuple):
     steps_to_verify: int = 0
     rtol: float = 1e-3
     explains: bool = False
+    mode: str = "split"
+    # For replicate mode.
+    options: Options = Options()
 
     def encode(self) -> str:
         """One word for a command line, since mpirun reads meaning into arguments such as `:`."""
@@ -21,4 +26,5 @@ class Job(NamedTuple):
 
     @classmethod
     def decode(cls, word: str) -> "Job":
-        return cls(*json.loads(base64.b64decode(word)))
+        job = cls(*json.loads(base64.b64decode(word)))
+        return job._replace(options=Options(*job.options))

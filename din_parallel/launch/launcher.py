@@ -1,17 +1,26 @@
 """Choose how a job's ranks come to be."""
 
+import json
 import os
+import sys
 from typing import Optional, Sequence
 
-from din_parallel.errors import UsageError
-from din_parallel.launch import environment, local, rank, remote
+from din_parallel.errors import ToolkitError, UsageError, say
+from din_parallel.launch import environment, local, mpirun, rank, remote
 from din_parallel.launch.hosts import Host
 from din_parallel.launch.job import Job
 from din_parallel.runtime import world
 
+_HASH_SEED = "PYTHONHASHSEED"
+
 
 def run(job: Job, hosts: Optional[Sequence[Host]]) -> int:
     """Start one rank for each slot of `hosts`; with none, be a rank of whoever started us."""
+    if job.mode == "replicate" and not os.environ.get(_HASH_SEED, "").isdecimal():
+        # A vocabulary that is built from a set would give each rank different ids. Python reads
+        # this only as it starts.
+        os.environ[_HASH_SEED] = "0"
+        os.execv(sys.executable, mpirun.python_command(__name__, job.encode(), json.dumps(hosts)))
     if hosts is None:
         launched = world.announced(os.environ) is not None
         return rank.run(job, environment.without_mpi(os.environ) if launched else dict(os.environ))
@@ -22,6 +31,16 @@ def run(job: Job, hosts: Optional[Sequence[Host]]) -> int:
         return rank.run(job, dict(os.environ))
     world.require_packages()
     return local.run(job, hosts)
+
+
+def main(encoded_job: str, encoded_hosts: str) -> int:
+    """Where `run` goes on after it has started Python again."""
+    hosts = json.loads(encoded_hosts)
+    try:
+        return run(Job.decode(encoded_job), hosts and [Host(*host) for host in hosts])
+    except ToolkitError as error:
+        say(f"error: {error}")
+        return error.status
 
 
 def run_alone(job: Job) -> int:

@@ -19,7 +19,7 @@ from typing import Dict, Optional, Sequence
 import psutil
 
 from din_parallel.errors import EXIT_FAILED, say
-from din_parallel.launch import keeper, mpirun, rank
+from din_parallel.launch import environment, keeper, mpirun, rank
 from din_parallel.launch.hosts import Host
 from din_parallel.launch.job import Job
 
@@ -41,7 +41,7 @@ def run(job: Job, hosts: Sequence[Host]) -> int:
 def main(address: str) -> int:
     """What mpirun starts on every slot."""
     if os.environ["OMPI_COMM_WORLD_RANK"] != "0":
-        return rank.run(None, dict(os.environ))
+        return rank.run(None, environment.without_mpi(os.environ))
     with socket.socket(socket.AF_UNIX) as launcher, contextlib.suppress(OSError):
         launcher.connect(f"\0{address}")
         launcher.sendall(json.dumps(dict(os.environ)).encode())

@@ -1,9 +1,7 @@
-"""The life of one rank: join the others, then run the script (rank 0) or serve it."""
+"""The life of one rank: join the others, then run the script or serve rank 0, which does."""
 
 import contextlib
 import faulthandler
-import gc
-import io
 import logging
 import os
 import sys
@@ -17,19 +15,13 @@ import wrapt
 
 from din_parallel.compat import tf1_names
 from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, ToolkitError, UsageError, say
-from din_parallel.launch import environment
 from din_parallel.launch.job import Job
+from din_parallel.launch.joining import exit_at_once, join_world
 from din_parallel.launch.report_file import ReportFile
 from din_parallel.launch.script import Script, on_exec
 from din_parallel.runtime import devices
-from din_parallel.runtime.tuning import Tuning, before_mpi
-from din_parallel.runtime.world import World, join
-
-_MPI_MANNERS = {
-    "OMPI_MCA_mpi_warn_on_fork": "0",
-    # Open MPI would add its own backtrace to a crash of the script.
-    "OMPI_MCA_opal_signal": "",
-}
+from din_parallel.runtime.tuning import Tuning
+from din_parallel.runtime.world import World
 
 
 def run(
@@ -38,11 +30,9 @@ def run(
     after_leaving: Callable[[], None] = lambda: None,
 ) -> int:
     """Play this process's part, and return its exit status. Only rank 0 needs the job."""
-    for name, value in _MPI_MANNERS.items():
-        os.environ.setdefault(name, value)
-    before_mpi()
-    world = join()
-    environment.restore(original_environment)
+    world = join_world(original_environment)
+    job = world.exchange(job)[0]
+    assert job is not None
 
     def leave() -> None:
         world.leave()
@@ -58,11 +48,15 @@ def run(
     tuning = Tuning(world, device)
     tf1_names.install()
     wrapt.register_post_import_hook(tuning.prepare_tensorflow, "tensorflow")
+    if job.mode == "replicate":
+        from din_parallel.launch import replicas
+
+        _hide_refusals_in_threads()
+        return replicas.run(job, world, tuning, leave)
     if world.rank > 0:
         _serve(world, tuning)
         leave()
         return 0
-    assert job is not None
     return _lead(job, world, tuning, leave)
 
 
@@ -126,7 +120,7 @@ def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> 
             for child in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):
                     child.kill()
-            _exit_at_once(status)
+            exit_at_once(status)
 
     chief.stop_script = stop_script
     on_exec(before_exec)
@@ -138,7 +132,7 @@ def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> 
     script.wind_down()
     if os.getpid() != rank_process:
         # Horovod's destructors would crash on the thread that a forked child does not have.
-        _exit_at_once(script.exit_status())
+        exit_at_once(script.exit_status())
     if chief.refusal and not refusal:
         say(f"error: {chief.refusal}")
     if not chief.closed:
@@ -146,14 +140,6 @@ def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> 
     if refusal or chief.has_refused:
         return EXIT_REFUSED
     return script.exit_status() or chief.conclude()
-
-
-def _exit_at_once(status: int) -> NoReturn:
-    for stream in gc.get_objects():
-        if issubclass(type(stream), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
-    os._exit(status)
 
 
 def _hide_refusals_in_threads() -> None:

@@ -26,9 +26,11 @@ class Script:
             raise UsageError(f"cannot open the script {path}: {error.strerror}.") from None
         self._path = path
         self._arguments = arguments
-        self._status = 0
+        self.status = 0
         self._interrupted = False
         self.refusal: Optional[str] = None
+        # What was printed about a failure.
+        self.failure: Optional[str] = None
 
     def execute(self) -> None:
         """Run the file as `__main__`, and print how it failed, if it did."""
@@ -52,7 +54,7 @@ class Script:
             ending = error
         else:
             return
-        self._status = self._explain(ending)
+        self.status = self._explain(ending)
 
     def wind_down(self) -> None:
         """Wait for the script's threads and run its exit handlers, which may still train."""
@@ -65,23 +67,26 @@ class Script:
     def exit_status(self) -> int:
         if self._interrupted:
             _exit_as_interrupted()
-        return self._status
+        return self.status
 
     def _explain(self, ending: BaseException) -> int:
         if isinstance(ending, SystemExit):
             if ending.code is None or isinstance(ending.code, int):
                 return ending.code or 0
+            self.failure = str(ending.code)
             print(ending.code, file=sys.stderr)
             return EXIT_FAILED
         if isinstance(ending, Refusal):
             self.refusal = str(ending)
             return EXIT_REFUSED
         if isinstance(ending, ToolkitError):
+            self.failure = str(ending)
             say(f"error: {ending}")
             return ending.status
         self._interrupted = isinstance(ending, KeyboardInterrupt)
         _end_at_the_session(ending)
         from_script = ending.__traceback__ and ending.__traceback__.tb_next
+        self.failure = "".join(traceback.format_exception(type(ending), ending, from_script))
         try:
             sys.excepthook(type(ending), ending.with_traceback(from_script), from_script)
         except SystemExit as request:

@@ -41,7 +41,7 @@ class Channel:
 
     def receive(self, rank: int) -> Any:
         status = self._mpi.Status()
-        _poll(lambda: self._comm.Iprobe(rank, status=status))
+        poll(lambda: self._comm.Iprobe(rank, status=status))
         envelope = np.empty(status.Get_count(self._mpi.BYTE), np.uint8)
         self._fill(envelope, rank)
         channel = self
@@ -87,7 +87,7 @@ def _pieces(array: np.ndarray) -> List[np.ndarray]:
     return [flat[start : start + _PIECE_BYTES] for start in range(0, flat.size, _PIECE_BYTES)]
 
 
-def _poll(ready: Callable[[], bool]) -> None:
+def poll(ready: Callable[[], bool]) -> None:
     """Wait without MPI's blocking calls, which burn a core however long the wait is."""
     started = time.monotonic()
     while not ready():

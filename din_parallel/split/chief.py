@@ -6,8 +6,7 @@ import os
 import threading
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Optional, Set
 
-import wrapt
-
+from din_parallel.compat import seam
 from din_parallel.errors import EXIT_FAILED, Refusal, say, show
 from din_parallel.runtime.devices import forbid_tf32
 from din_parallel.runtime.memory import peak_memory_bytes
@@ -73,9 +72,7 @@ class Chief:
         if self.verification and self.team:
             forbid_tf32()
             self.team.post(ForbidTf32())
-        # TensorFlow 1.15 loads its modules under two names, and either may come first.
-        for package in ("tensorflow", "tensorflow_core"):
-            wrapt.register_post_import_hook(self._take_over, f"{package}.python.client.session")
+        seam.on_import("client.session", self._take_over)
 
     def cannot_split(self, reason: str) -> None:
         """Refuse a training step, or warn that it runs on rank 0 alone."""
@@ -128,8 +125,6 @@ class Chief:
         return self.report
 
     def _take_over(self, module: Any) -> None:
-        from din_parallel.compat import seam
-
         if seam.install(module, self._open_session) and self.team:
             self.team.post(WarmUp())
 

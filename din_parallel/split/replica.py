@@ -76,8 +76,9 @@ class Replica:
         targets: Sequence[str],
         feeds: Dict[str, Any],
         options: Any = None,
+        metadata: Any = None,
     ) -> List[Any]:
-        return self._graph.run(self._session, fetches, targets, feeds, options)
+        return self._graph.run(self._session, fetches, targets, feeds, options, metadata)
 
     def close(self) -> None:
         self._session.close()

@@ -29,6 +29,7 @@ class Report:
 
     def __init__(self, world_size: int) -> None:
         self.world_size = world_size
+        self.activities = dict(_ACTIVITIES)
         self.train_steps = {"split": 0, "single": 0}
         self.other_runs = {"split": 0, "single": 0}
         self.rows_per_rank = [0] * world_size
@@ -98,6 +99,16 @@ class Report:
         }
 
     def summary(self) -> str:
+        steps = self._describe_steps()
+        spent = sorted(self.activities, key=lambda name: -self._seconds[name])
+        parts = [
+            f"{self._seconds[name]:.1f} {self.activities[name]}"
+            for name in spent
+            if self._seconds[name] >= 0.05
+        ]
+        return f"{steps}.\n  Of {self._seconds['total']:.1f} s: {', '.join(parts) or 'all idle'}."
+
+    def _describe_steps(self) -> str:
         split, single = self.train_steps["split"], self.train_steps["single"]
         if self.world_size == 1:
             steps = f"{single} training steps ran on one rank; pass -np to split them"
@@ -112,10 +123,4 @@ class Report:
                 steps += f".\n  About {share:.0%} of the training's arithmetic was divided"
             else:
                 steps += ".\n  No training was split. See 'What is split' in docs/split-mode.md"
-        spent = sorted(_ACTIVITIES, key=lambda name: -self._seconds[name])
-        parts = [
-            f"{self._seconds[name]:.1f} {_ACTIVITIES[name]}"
-            for name in spent
-            if self._seconds[name] >= 0.05
-        ]
-        return f"{steps}.\n  Of {self._seconds['total']:.1f} s: {', '.join(parts) or 'all idle'}."
+        return steps

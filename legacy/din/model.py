@@ -20,14 +20,22 @@ DICE_SHARPNESS = 3.0  # At 0 Dice is linear, and a linear network sees no intera
 
 
 class DeepInterestNetwork:
-    """Scores a candidate keyword against a user's history. Builds in the default graph."""
+    """Scores a candidate keyword against a user's history. Builds in the default graph.
 
-    def __init__(self, user_count: int, item_count: int) -> None:
-        self.users = tf.placeholder(tf.int32, [None], name="users")
-        self.candidates = tf.placeholder(tf.int32, [None], name="candidates")
-        self.histories = tf.placeholder(tf.int32, [None, None], name="histories")
-        self.lengths = tf.placeholder(tf.int32, [None], name="lengths")
-        self.labels = tf.placeholder(tf.float32, [None], name="labels")
+    Inputs that are not fed come from the tensors in `wired`, if that is given.
+    """
+
+    def __init__(self, user_count: int, item_count: int, wired: Rows | None = None) -> None:
+        def column(name: str, dtype: tf.DType, shape: list[None]) -> tf.Tensor:
+            if wired is None:
+                return tf.placeholder(dtype, shape, name=name)
+            return tf.placeholder_with_default(tf.cast(getattr(wired, name), dtype), shape, name)
+
+        self.users = column("users", tf.int32, [None])
+        self.candidates = column("candidates", tf.int32, [None])
+        self.histories = column("histories", tf.int32, [None, None])
+        self.lengths = column("lengths", tf.int32, [None])
+        self.labels = column("labels", tf.float32, [None])
         self.learning_rate = tf.placeholder(tf.float64, [], name="learning_rate")
 
         # Nothing reads this table, but the checkpoint format has it.
@@ -49,9 +57,9 @@ class DeepInterestNetwork:
 
         variables = tf.trainable_variables()
         gradients, _ = tf.clip_by_global_norm(tf.gradients(self.loss, variables), MAX_GRADIENT_NORM)
-        self.train_op = tf.train.GradientDescentOptimizer(self.learning_rate).apply_gradients(
-            zip(gradients, variables), global_step=self.global_step
-        )
+        optimizer = tf.train.GradientDescentOptimizer(self.learning_rate)
+        self.train_op = optimizer.apply_gradients(zip(gradients, variables), self.global_step)
+        self._rows = tf.size(self.labels)
 
     def train(self, session: tf.Session, batch: Rows, learning_rate: float) -> float:
         """Take one SGD step, and return the batch's loss before it."""
@@ -62,6 +70,12 @@ class DeepInterestNetwork:
         }
         loss, _ = session.run([self.loss, self.train_op], feed_dict=feeds)
         return float(loss)
+
+    def train_wired(self, session: tf.Session, learning_rate: float) -> tuple[float, int]:
+        """Take one SGD step on the next wired batch. Returns its loss and its number of rows."""
+        fetches = [self.loss, self._rows, self.train_op]
+        loss, rows, _ = session.run(fetches, feed_dict={self.learning_rate: learning_rate})
+        return float(loss), int(rows)
 
     def predict(self, session: tf.Session, batch: Rows) -> np.ndarray:
         """Return each row's probability of being positive."""

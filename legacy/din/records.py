@@ -5,12 +5,14 @@ DIR/train/part*   DIR/test/part*   DIR/statistics.pkl
 
 import pickle
 from pathlib import Path
-from typing import Iterator, List, NamedTuple
+from typing import Callable, Iterator, List, NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 STATISTICS_FILE = "statistics.pkl"
+
+T = TypeVar("T")
 
 
 class DataError(Exception):
@@ -89,14 +91,18 @@ class BatchReader:
         dataset = tf.data.TFRecordDataset(_record_files(directory))
         dataset = dataset.batch(batch_size).map(_parse_batch).prefetch(1)
         self._iterator = tf.data.make_initializable_iterator(dataset)
-        self._next_batch = self._iterator.get_next()
+        self.next_batch = self._iterator.get_next()
 
     def batches(self, session: "tf.Session") -> Iterator[Rows]:
         """Yield one pass over the split, from its start."""
+        return self.results(session, lambda: session.run(self.next_batch))
+
+    def results(self, session: "tf.Session", run: Callable[[], T]) -> Iterator[T]:
+        """Yield what `run` returns, which must read `next_batch`, for one pass from the start."""
         session.run(self._iterator.initializer)
         while True:
             try:
-                batch = session.run(self._next_batch)
+                result = run()
             except tf.errors.OutOfRangeError:
                 return
             except (tf.errors.DataLossError, tf.errors.InvalidArgumentError) as error:
@@ -104,7 +110,7 @@ class BatchReader:
                     f"{self._directory} does not hold uncompressed lookalike records: "
                     f"{error.message.strip().splitlines()[0]}"
                 ) from error
-            yield batch
+            yield result
 
 
 def _record_files(directory: Path) -> List[str]:

@@ -30,6 +30,7 @@ flags.DEFINE_integer("max_steps", None, "Stop after this many steps of this run.
 flags.DEFINE_float("learning_rate", 1.0, "SGD learning rate.", lower_bound=0.0)
 flags.DEFINE_integer("seed", 1234, "Seed of the initial weights.")
 flags.DEFINE_integer("log_every", 20, "Steps between two printed losses.", lower_bound=1)
+flags.DEFINE_enum("input", "fed", ["fed", "wired"], "Feed training batches, or wire tf.data in.")
 flags.DEFINE_string("restore", None, "Checkpoint prefix to start from, such as model/final.")
 
 
@@ -40,13 +41,23 @@ def train_epoch(
     events: tf.summary.FileWriter,
 ) -> int:
     """Train on the batches, and return how many there were."""
+    steps = ((model.train(session, b, FLAGS.learning_rate), len(b.labels)) for b in batches)
+    return follow_epoch(session, model, steps, events)
+
+
+def follow_epoch(
+    session: tf.Session,
+    model: DeepInterestNetwork,
+    losses_and_rows: Iterable[tuple[float, int]],
+    events: tf.summary.FileWriter,
+) -> int:
+    """Log the steps as they are taken, and return how many there were."""
     first_step = session.run(model.global_step)
     steps = rows = 0
     started = time.perf_counter()
-    for batch in batches:
-        loss = model.train(session, batch, FLAGS.learning_rate)
+    for loss, batch_rows in losses_and_rows:
         steps += 1
-        rows += len(batch.labels)
+        rows += batch_rows
         step = first_step + steps
         if step % FLAGS.log_every == 0:
             print(f"step {step} loss {loss:#.9g}", flush=True)
@@ -70,7 +81,7 @@ def record_scalar(events: tf.summary.FileWriter, tag: str, value: float, step: i
 
 
 def restore(session: tf.Session, prefix: str) -> None:
-    if not Path(f"{prefix}.index").is_file():
+    if not tf.train.checkpoint_exists(prefix) or tf.io.gfile.exists(prefix):
         raise DataError(f"No checkpoint at {prefix}: --restore takes a prefix such as model/final.")
     try:
         tf.train.Saver().restore(session, prefix)
@@ -86,7 +97,9 @@ def train(data_dir: Path, model_dir: Path) -> None:
     tf.set_random_seed(FLAGS.seed)
     train_reader = BatchReader(data_dir / "train", FLAGS.batch_size)
     test_reader = BatchReader(data_dir / "test", FLAGS.eval_batch_size)
-    model = DeepInterestNetwork(statistics.user_count, statistics.item_count)
+    wired = train_reader.next_batch if FLAGS.input == "wired" else None
+    model = DeepInterestNetwork(statistics.user_count, statistics.item_count, wired)
+    saver = tf.train.Saver()
     model_dir.mkdir(parents=True, exist_ok=True)
 
     config = tf.ConfigProto(gpu_options=tf.GPUOptions(allow_growth=True))
@@ -99,18 +112,25 @@ def train(data_dir: Path, model_dir: Path) -> None:
         steps_left = FLAGS.max_steps or sys.maxsize
         best_auc = 0.0
         for _ in range(FLAGS.epochs):
-            batches = itertools.islice(train_reader.batches(session), steps_left)
-            steps_left -= train_epoch(session, model, batches, events)
+            if wired:
+                steps = train_reader.results(
+                    session, lambda: model.train_wired(session, FLAGS.learning_rate)
+                )
+                taken = follow_epoch(session, model, itertools.islice(steps, steps_left), events)
+            else:
+                batches = itertools.islice(train_reader.batches(session), steps_left)
+                taken = train_epoch(session, model, batches, events)
+            steps_left -= taken
             test_auc = evaluate(session, model, test_reader.batches(session))
             print(f"test AUC {test_auc:.6f}", flush=True)
             record_scalar(events, "test_auc", test_auc, session.run(model.global_step))
             if test_auc > best_auc:
                 best_auc = test_auc
-                tf.train.Saver().save(session, str(model_dir / "best"))
+                saver.save(session, str(model_dir / "best"))
             if not steps_left:
                 break
 
-        tf.train.Saver().save(session, str(model_dir / "final"))
+        saver.save(session, str(model_dir / "final"))
         export_saved_model(session, model, model_dir / "export")
 
 

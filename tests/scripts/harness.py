@@ -1,9 +1,12 @@
 """Lets one launch run many small TensorFlow 1 programs. They know nothing of the toolkit.
 
 python SCRIPT RESULTS [CASE ...]
+
+"PID" in RESULTS stands for the process, since in replicate mode every rank writes.
 """
 
 import gc
+import os
 import pickle
 import sys
 import traceback
@@ -77,7 +80,7 @@ def main():
     results = {}
     # Under the toolkit, its counts tell what became of each case's steps.
     kind = getattr(sys.modules.get("din_parallel.split.report"), "Report", None)
-    reports = [found for found in gc.get_objects() if type(found) is kind]
+    reports = [found for found in gc.get_objects() if kind and issubclass(type(found), kind)]
     for name in sys.argv[2:] or CASES:
         random.seed(0)
         before = [_tallies(report) for report in reports]
@@ -91,5 +94,5 @@ def main():
             split, single, others, divided, total = _tallies(report) - earlier
             share = divided / (total or 1)
             results[name].update(split=split, single=single, others_split=others, share=share)
-    with open(sys.argv[1], "wb") as file:
+    with open(sys.argv[1].replace("PID", str(os.getpid())), "wb") as file:
         pickle.dump(results, file)

@@ -1,0 +1,209 @@
+"""Notes which tensors of a graph are gradients, and which ops are an optimizer's.
+
+Only the calls that build them know. No op is added, so the graph, its names and its seeds stay
+as the script made them. This file must not import TensorFlow, which is patched as it loads.
+"""
+
+import contextlib
+import functools
+from typing import Any, Callable, Dict, FrozenSet, Iterator, List, NamedTuple, Optional, Set
+
+import wrapt
+
+from din_parallel.compat import seam
+
+_MARKS = "_din_parallel_marks"
+_KERAS_OPTIMIZERS = (
+    "keras.src.optimizers.legacy.optimizer_v2",
+    "tf_keras.src.optimizers.legacy.optimizer_v2",
+)
+_VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
+
+
+class Gradient(NamedTuple):
+    """Tensors and ops go by their names. `variable` is None for the gradient of an input."""
+
+    variable: Optional[str]
+    values: str
+    indices: Optional[str]
+
+
+class Derivation(NamedTuple):
+    """One call of `tf.gradients`."""
+
+    losses: List[str]
+    # What the caller passed as `grad_ys`.
+    upstream: List[str]
+    gradients: List[Gradient]
+    # For each op that was differentiated: the gradients of its inputs.
+    backward: Dict[str, List[str]]
+    made: FrozenSet[str]
+
+
+class Update(NamedTuple):
+    """One call of `apply_gradients`."""
+
+    made: FrozenSet[str]
+    rates: List[str]
+    # The variable that counts updates.
+    step: Optional[str]
+    # What `DistributedOptimizer` was given, if it wraps the optimizer.
+    options: Any = None
+
+
+class Marks(NamedTuple):
+    derivations: List[Derivation]
+    updates: List[Update]
+
+
+_derivations_under_way: List[Dict[str, List[str]]] = []
+_keras_rates: List[str] = []
+
+
+def of(graph: Any) -> Marks:
+    if not hasattr(graph, _MARKS):
+        setattr(graph, _MARKS, Marks([], []))
+    return getattr(graph, _MARKS)
+
+
+@functools.lru_cache(maxsize=None)
+def install() -> None:
+    seam.on_import("ops.gradients_util", _watch_gradients)
+    seam.on_import("training.optimizer", lambda module: _watch_updates(module.Optimizer))
+    seam.on_import("keras.optimizer_v2.optimizer_v2", _watch_keras)
+    for name in _KERAS_OPTIMIZERS:
+        wrapt.register_post_import_hook(_watch_keras, name)
+
+
+def claim(optimizer: Any, options: Any) -> None:
+    """Mark the updates of this optimizer, whichever class builds them, with `options`."""
+    apply_gradients = optimizer.apply_gradients
+    recording = _recording_updates(lambda _, *given, **named: apply_gradients(*given, **named))
+    optimizer.apply_gradients = functools.wraps(apply_gradients)(
+        functools.partial(recording, options, optimizer)
+    )
+
+
+@contextlib.contextmanager
+def _new_ops(graph: Any) -> Iterator[Set[str]]:
+    made: Set[str] = set()
+    before = len(graph.get_operations())
+    yield made
+    made.update(operation.name for operation in graph.get_operations()[before:])
+
+
+def _listed(value: Any) -> List[Any]:
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def _graph_of(values: List[Any]) -> Any:
+    """None for eager tensors, which raise when asked."""
+    return next((value.graph for value in values if hasattr(value, "graph")), None)
+
+
+def _variable_behind(target: Any) -> Optional[str]:
+    operation = getattr(target, "handle", target).op
+    while operation.type in ("Identity", "ReadVariableOp"):
+        operation = operation.inputs[0].op
+    return operation.name if operation.type in _VARIABLES else None
+
+
+def _is_new(owner: Any) -> bool:
+    """TensorFlow 1.15 may show one module under two names."""
+    seen = _MARKS in vars(owner)
+    setattr(owner, _MARKS, True)
+    return not seen
+
+
+def _watch_gradients(module: Any) -> None:
+    if not _is_new(module):
+        return
+    derive, differentiate = module._GradientsHelper, module._MaybeCompile
+
+    @functools.wraps(derive)
+    def derive_all(ys: Any, xs: Any, grad_ys: Any = None, *others: Any, **named: Any) -> Any:
+        graph = _graph_of(_listed(ys))
+        if graph is None:
+            return derive(ys, xs, grad_ys, *others, **named)
+        backward: Dict[str, List[str]] = {}
+        _derivations_under_way.append(backward)
+        try:
+            with _new_ops(graph) as made:
+                results = derive(ys, xs, grad_ys, *others, **named)
+        finally:
+            _derivations_under_way.pop()
+        gradients = [
+            Gradient(_variable_behind(x), g.values.name, g.indices.name)
+            if hasattr(g, "indices")
+            else Gradient(_variable_behind(x), g.name, None)
+            for x, g in zip(_listed(xs), results)
+            if g is not None
+        ]
+        losses, upstream = (
+            [value.name for value in _listed(values) if hasattr(value, "name")]
+            for values in (ys, grad_ys)
+        )
+        of(graph).derivations.append(
+            Derivation(losses, upstream, gradients, backward, frozenset(made))
+        )
+        return results
+
+    @functools.wraps(differentiate)
+    def differentiate_op(scope: Any, operation: Any, *others: Any) -> Any:
+        results = differentiate(scope, operation, *others)
+        if _derivations_under_way:
+            parts = (getattr(result, "values", result) for result in _listed(results))
+            names = [part.name for part in parts if hasattr(part, "name")]
+            _derivations_under_way[-1][operation.name] = names
+        return results
+
+    module._GradientsHelper, module._MaybeCompile = derive_all, differentiate_op
+
+
+def _recording_updates(apply_gradients: Callable[..., Any]) -> Callable[..., Any]:
+    def record(options: Any, optimizer: Any, grads_and_vars: Any, *given: Any, **named: Any) -> Any:
+        pairs = list(grads_and_vars)
+        graph = _graph_of([gradient for gradient, _ in pairs])
+        if graph is None:
+            return apply_gradients(optimizer, pairs, *given, **named)
+        _keras_rates.clear()
+        with _new_ops(graph) as made:
+            result = apply_gradients(optimizer, pairs, *given, **named)
+        own = (vars(optimizer).get(name) for name in ("_learning_rate_tensor", "_lr_t"))
+        rates = [*_keras_rates, *(rate.name for rate in own if rate is not None)]
+        counters = (named.get("global_step"), *given[:1], vars(optimizer).get("_iterations"))
+        step = next((_variable_behind(c) for c in counters if hasattr(c, "op")), None)
+        of(graph).updates.append(Update(frozenset(made), rates, step, options))
+        return result
+
+    return record
+
+
+def _watch_updates(base: Any) -> None:
+    if _is_new(base):
+        record = _recording_updates(base.apply_gradients)
+
+        @functools.wraps(base.apply_gradients)
+        def apply_gradients(optimizer: Any, *given: Any, **named: Any) -> Any:
+            return record(None, optimizer, *given, **named)
+
+        base.apply_gradients = apply_gradients
+
+
+def _watch_keras(module: Any) -> None:
+    base = module.OptimizerV2
+    if _MARKS in vars(base):
+        return
+    _watch_updates(base)
+    decayed = base._decayed_lr
+
+    @functools.wraps(decayed)
+    def note_rate(optimizer: Any, *given: Any, **named: Any) -> Any:
+        rate = decayed(optimizer, *given, **named)
+        if hasattr(rate, "graph"):
+            # A variable would hide which of its reads are the rate.
+            rate = rate.value() if hasattr(rate, "handle") else rate
+            _keras_rates.append(rate.name)
+        return rate
+
+    base._decayed_lr = note_rate

@@ -1,0 +1,52 @@
+"""How a process becomes a rank, whether the command or the script itself asks, and how it exits."""
+
+import contextlib
+import gc
+import io
+import os
+from typing import List, Mapping, NoReturn, Tuple
+
+from din_parallel.errors import ToolkitError
+from din_parallel.launch import environment
+from din_parallel.runtime import devices
+from din_parallel.runtime.tuning import Tuning, before_mpi
+from din_parallel.runtime.world import World, announced, join
+
+_MPI_MANNERS = {
+    "OMPI_MCA_mpi_warn_on_fork": "0",
+    # Open MPI would add its own backtrace to a crash of the script.
+    "OMPI_MCA_opal_signal": "",
+}
+_joined: List[World] = []
+
+
+def has_joined() -> bool:
+    return bool(_joined)
+
+
+def join_world(original_environment: Mapping[str, str]) -> World:
+    for name, value in _MPI_MANNERS.items():
+        os.environ.setdefault(name, value)
+    before_mpi()
+    _joined.append(join())
+    environment.restore(original_environment)
+    return _joined[-1]
+
+
+def join_from_script() -> Tuple[World, Tuning]:
+    launched = announced(os.environ) is not None
+    world = join_world(environment.without_mpi(os.environ) if launched else dict(os.environ))
+    try:
+        return world, Tuning(world, devices.claim(world))
+    except ToolkitError:
+        world.leave()
+        raise
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """Without exit handlers or destructors, which might wait for other ranks or threads."""
+    for stream in gc.get_objects():
+        if issubclass(type(stream), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+    os._exit(status)

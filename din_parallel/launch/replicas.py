@@ -1,0 +1,71 @@
+"""Runs the script on this rank, as on every other. Only rank 0 is heard."""
+
+import faulthandler
+import os
+from typing import Callable
+
+from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, ToolkitError, UsageError, say
+from din_parallel.launch.job import Job
+from din_parallel.launch.joining import exit_at_once
+from din_parallel.launch.report_file import ReportFile
+from din_parallel.launch.script import Script
+from din_parallel.replicate import lifetime, one_writer
+from din_parallel.replicate.crew import Crew
+from din_parallel.runtime.tuning import Tuning
+from din_parallel.runtime.world import World
+
+
+def run(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> int:
+    crew = Crew(world, tuning, job.options, automatic=True)
+    failure = report_file = None
+    try:
+        script = Script(job.script, job.arguments)
+        if job.report is not None and world.rank == 0:
+            report_file = ReportFile(job.report, job.script)
+    except ToolkitError as error:
+        failure = f"{error} (on rank {world.rank})" if world.rank else str(error)
+    for failure in filter(None, crew.meet("its start", failure)):  # noqa: B020
+        leave()
+        if world.rank:
+            return 0
+        raise UsageError(failure)
+    lifetime.begin(crew)
+    if world.size > 1:
+        one_writer.install(crew)
+    real_errors = _fall_silent() if world.rank else None
+    process = os.getpid()
+    script.execute()
+    script.wind_down()
+    if os.getpid() != process:
+        exit_at_once(script.exit_status())
+    refusal = crew.refusal if script.refusal or not script.status else None
+    own = lifetime.Ending(EXIT_REFUSED if refusal else script.status, script.failure, refusal)
+    endings = lifetime.end(crew, own)
+    if real_errors is not None:
+        os.dup2(real_errors, 2)
+        if not endings:
+            say(f"error: rank {world.rank} has ended: {refusal or script.failure or own.status}")
+            exit_at_once(EXIT_FAILED)
+        leave()
+        return 0  # A failure here would have mpirun kill rank 0 before it has said why.
+    status = lifetime.conclude(endings or [own], shows_failures=True)
+    try:
+        say(crew.report.summary())
+        if report_file:
+            report_file.write(crew.report.to_json())
+    finally:
+        if not endings:
+            exit_at_once(status or EXIT_FAILED)
+        leave()
+    script.exit_status()  # An interrupted script ends as Python would.
+    return status
+
+
+def _fall_silent() -> int:
+    """Returns the real standard error, which now only shows a crash."""
+    real_errors = os.dup(2)
+    faulthandler.enable(real_errors)
+    with open(os.devnull, "w") as nowhere:
+        for descriptor in (1, 2):
+            os.dup2(nowhere.fileno(), descriptor)
+    return real_errors

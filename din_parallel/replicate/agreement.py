@@ -1,0 +1,140 @@
+"""Keeps the replicas of a session's variables equal."""
+
+import itertools
+from typing import TYPE_CHECKING, Iterable, List, Sequence, Set, Tuple
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from din_parallel.split.replica import Replica
+from din_parallel.split.variables import as_array
+
+if TYPE_CHECKING:
+    from din_parallel.replicate.crew import Crew
+
+_FIRST_AUDIT_AFTER_STEPS = 10
+_LEAST_SECONDS_BETWEEN_AUDITS = 10.0
+_MOST_TIME_ON_AUDITS = 0.005
+# The run test's tolerance, against the variable's largest element.
+_ABSOLUTE, _RELATIVE = 1e-5, 1e-4
+_numbers = itertools.count()
+
+# The variables to compare, and of those the ones for which any difference is to be expected.
+Doubts = Tuple[List[str], List[str]]
+
+
+class Agreement:
+    """Variables go by the names of their nodes. Only `written` is not collective."""
+
+    def __init__(self, crew: "Crew", graph: tf.Graph, replica: Replica) -> None:
+        self._crew = crew
+        self._graph = graph
+        self._replica = replica
+        self._reachable: Set[str] = set()
+        # Equal on all ranks at some time since they were last initialised or restored.
+        self._settled: Set[str] = set()
+        self._written: Set[str] = set()
+        # Those that hold a rank's own rows.
+        self.exempt: Set[str] = set()
+        self.can_audit = False
+        self._steps = 0
+        self._next_audit = 0.0
+
+    def written(self, names: Iterable[str], anew: Iterable[str] = ()) -> None:
+        """By a run that the other ranks had no part in."""
+        self._written.update(names)
+        self._settled.difference_update(anew)
+
+    def doubts(self, used: Set[str]) -> Doubts:
+        """Not collective: what this rank has to say before a step."""
+        fresh = used - self._settled
+        return sorted(fresh | (used & self._written)), sorted(fresh)
+
+    def settle(self, doubts: Sequence[Doubts]) -> None:
+        names, fresh = ({name for own in doubts for name in own[i]} for i in (0, 1))
+        if names - self.exempt:
+            self._reconcile(sorted(names - self.exempt), fresh)
+        self._settled |= names
+        self._written -= names
+
+    def after_step(self) -> None:
+        """Now and then, compare everything. Scatters on a GPU add in no fixed order."""
+        self._steps += 1
+        self.can_audit = True
+        if self._steps >= _FIRST_AUDIT_AFTER_STEPS and self._crew.meetings.clock > self._next_audit:
+            began = self._crew.meetings.clock
+            self.audit()
+            pause = (self._crew.meetings.clock - began) / _MOST_TIME_ON_AUDITS
+            self._next_audit = began + max(pause, _LEAST_SECONDS_BETWEEN_AUDITS)
+
+    def audit(self) -> None:
+        self.can_audit = False
+        lists = self._crew.meet("a comparison of variables", sorted(self._settled - self.exempt))
+        self._reconcile(sorted(set(lists[0]).intersection(*lists)), set())
+
+    def read(self, names: Sequence[str]) -> dict:
+        """Not collective. Those that are not initialised are left out."""
+        self._reach(names)
+        return self._replica.variables.read(names)
+
+    def _reconcile(self, names: List[str], fresh: Set[str]) -> None:
+        crew, variables = self._crew, self._replica.variables
+        if crew.size == 1:
+            return
+        with crew.report.timing("variables"):
+            names = self._reach(names)
+            own = variables.checksums(names)
+        first, *others = crew.meet("a comparison of variables", (own, names))
+        differing = [
+            name
+            for name, checksum in first[0].items()
+            if any(name in known and sums.get(name) != checksum for sums, known in others)
+        ]
+        faults = []
+        for name in differing:
+            before = self.read([name]).get(name) if name in names else None
+            (value,) = crew.broadcast([as_array(before)] if crew.rank == 0 else [])
+            if name not in fresh:
+                crew.report.drift_repairs += 1
+                faults += [(name, gap) for gap in _excess(as_array(before), value)]
+            if crew.rank and name in names:
+                variables.restore({name: value})
+            sent = crew.report.variables_sent
+            sent[name] = sent.get(name, 0) + value.nbytes
+        if differing:
+            self._refuse_any(crew.meet("a comparison of variables", faults))
+
+    def _refuse_any(self, faults: Sequence[Sequence[Tuple[str, float]]]) -> None:
+        for rank, own in enumerate(faults):
+            for name, gap in own:
+                self._crew.refuse(
+                    f"the replicas have drifted apart: on rank {rank}, the variable {name} "
+                    f"differs from rank 0's by up to {gap:.3g}, which is more than rounding.\n"
+                    "  Something gives it a value of the rank's own, such as a py_func, a feed or "
+                    "an assignment. Split mode has no such limit."
+                )
+
+    def _reach(self, names: Sequence[str]) -> List[str]:
+        """Add the ops that reach these variables, and return those that this graph has."""
+        new = tf.GraphDef(versions=self._graph.graph_def_versions)
+        for name in set(names) - self._reachable:
+            try:
+                new.node.add().CopyFrom(self._graph.get_operation_by_name(name).node_def)
+            except KeyError:
+                del new.node[-1]
+        if new.node:
+            self._replica.add_variables(new, f"din_parallel_access_{next(_numbers)}")
+            self._reachable.update(node.name for node in new.node)
+        return [name for name in names if name in self._reachable]
+
+
+def _excess(own: np.ndarray, first: np.ndarray) -> List[float]:
+    """The largest difference, if it is more than rounding."""
+    if own.shape != first.shape or own.dtype != first.dtype:
+        return [float("inf")]
+    alike = (own == first) | ((own != own) & (first != first))
+    if alike.all():
+        return []
+    gap = float(np.abs(own[~alike].astype(float) - first[~alike].astype(float)).max())
+    allowed = 0.0 if first.dtype.kind in "iu" else _ABSOLUTE + _RELATIVE * float(abs(first).max())
+    return [] if gap <= allowed else [gap]

@@ -1,0 +1,193 @@
+"""What all of a rank's sessions share: the other ranks, the options and the report."""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any, Callable, Iterator, List, NoReturn, Optional, Sequence, Set
+
+import numpy as np
+
+from din_parallel.errors import Refusal, say
+from din_parallel.replicate import chance
+from din_parallel.replicate.options import Options
+from din_parallel.replicate.report import ReplicaReport
+from din_parallel.runtime import interrupts
+from din_parallel.runtime.collectives import Collectives
+from din_parallel.runtime.meetings import Meetings, Need
+from din_parallel.runtime.tuning import Tuning
+from din_parallel.runtime.world import World
+
+if TYPE_CHECKING:
+    from din_parallel.replicate.agreement import Agreement
+
+
+class Crew:
+    """Making one is collective. With `automatic`, the script need not know of the toolkit."""
+
+    def __init__(self, world: World, tuning: Tuning, options: Options, automatic: bool) -> None:
+        self.rank, self.size = world.rank, world.size
+        self.tuning = tuning
+        self.options = options
+        self.shards_input = automatic
+        self.is_automatic = automatic
+        self.report = ReplicaReport(world.size)
+        self.collectives = Collectives(world.comm)
+        self.meetings = Meetings(world.comm)
+        self.refusal: Optional[str] = None
+        self.last_trained: Callable[[], Optional[Agreement]] = lambda: None
+        # A thread that prefetches batches meets the other ranks' such threads.
+        self._side_meetings = Meetings(world.comm)
+        self._turns = threading.RLock(), threading.RLock()
+        self._thread = threading.local()
+        self._trainer = threading.main_thread().ident
+        self._process = os.getpid()
+        self._broadcaster: Any = None
+        self._warned: Set[str] = set()
+        self._steps = self._sessions_since_step = 0
+        self._seed = self.meet("its start", os.urandom(16))[0]
+        if world.size > 1:
+            chance.adopt(self.meet("its start", chance.state())[0], self.seed("NumPy"))
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether this code runs on this rank only, and must wait for no other."""
+        return os.getpid() != self._process or getattr(self._thread, "alone", False)
+
+    def seed(self, *topics: Any) -> int:
+        """A positive number that depends on the run and the topics, but not on the rank."""
+        digest = hashlib.sha256(self._seed + repr(topics).encode()).digest()
+        return int.from_bytes(digest[:7], "little") + 1
+
+    def name_session(self) -> str:
+        """Alike on all ranks, even after rank 0 has opened sessions of its own."""
+        self._sessions_since_step += not self.is_alone
+        return f"{self._steps} {self._sessions_since_step}"
+
+    def note_step(self, agreement: "Agreement") -> None:
+        self._steps += 1
+        self._sessions_since_step = 0
+        self.last_trained = weakref.ref(agreement)
+
+    @contextlib.contextmanager
+    def turn(self, trains: bool = False) -> Iterator[None]:
+        """Keeps other threads, and a first Ctrl-C, out of a series of meetings."""
+        if trains:
+            self._trainer = threading.get_ident()
+        aside = getattr(self._thread, "aside", None)
+        self._thread.aside = not self._leads() if aside is None else aside
+        try:
+            with self._turns[self._thread.aside], interrupts.deferred():
+                yield
+        finally:
+            self._thread.aside = aside
+
+    def meet(self, topic: str, value: Any = None) -> List[Any]:
+        """Every rank's value. If they are not all at this topic, the run is refused."""
+        values = self.try_to_meet(topic, value, Need.REQUIRED)
+        assert values is not None
+        return values
+
+    def try_to_meet(self, topic: str, value: Any, need: Need) -> Optional[List[Any]]:
+        if self.is_alone:
+            if need < Need.REQUIRED:
+                return None
+            self.refuse(f"{topic} comes in a forked child or in an export, with no other rank.")
+        with self.turn(), self.report.timing("dealing"):
+            meetings = self._side_meetings if self._thread.aside else self.meetings
+            try:
+                return meetings.meet(topic, value, need)
+            except Refusal as parting:
+                self.refuse(str(parting))
+
+    def in_company(self, topic: str) -> bool:
+        """Whether all ranks have come to something that any could also do alone."""
+        return self._leads() and self.try_to_meet(topic, None, Need.WELCOME) is not None
+
+    def on_chief(
+        self, topic: str, action: Callable[[], Any], instead: Callable[[], Any], saves: bool = False
+    ) -> Any:
+        """Rank 0 does `action`, and all ranks get its result or its exception.
+
+        A rank that comes here without the others does `instead`, unless it is rank 0.
+        """
+        if self.size == 1 or not self.in_company(topic):
+            with self._alone():
+                return action() if self.rank == 0 else instead()
+        with self.turn():
+            if saves:
+                self._audit_before_saving()
+            return self.from_chief(topic, action)
+
+    def from_chief(self, topic: str, action: Callable[[], Any]) -> Any:
+        """The second half of `on_chief`, for ranks that are known to be together."""
+        result = error = None
+        if self.rank == 0:
+            try:
+                with self._alone(), chance.undisturbed():
+                    result = action()
+            except Exception as raised:
+                error = raised
+        outcome = (result, error and portable(error)) if self.rank == 0 else None
+        shared, failure = self.meet(f"the end of {topic}", outcome)[0]
+        if error or failure:
+            raise error or failure
+        return result if self.rank == 0 else shared
+
+    def start_collectives(self) -> None:
+        if self.size > 1 and not self.collectives.running:
+            with self.tuning.pinned():
+                self.collectives.start()
+
+    def broadcast(self, arrays: Sequence[np.ndarray]) -> List[np.ndarray]:
+        """Rank 0's arrays. The other ranks may pass none."""
+        from din_parallel.runtime.horovod_graphs import Broadcaster
+
+        self.start_collectives()
+        self._broadcaster = self._broadcaster or Broadcaster()
+        return list(
+            self._broadcaster.broadcast(arrays, lambda own: self.meet("a broadcast", own)[0])
+        )
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.refusal = self.refusal or reason
+        raise Refusal(reason)
+
+    def warn_once(self, message: str, topic: Optional[str] = None) -> None:
+        if (topic or message) not in self._warned and self.rank == 0:
+            self._warned.add(topic or message)
+            self.report.warnings.append(message)
+            say(f"warning: {message}")
+
+    def close(self) -> None:
+        self._side_meetings.close()
+        self.meetings.close()
+        self.collectives.stop()
+
+    def _leads(self) -> bool:
+        return threading.get_ident() in (self._trainer, threading.main_thread().ident)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        before, self._thread.alone = getattr(self._thread, "alone", False), True
+        try:
+            yield
+        finally:
+            self._thread.alone = before
+
+    def _audit_before_saving(self) -> None:
+        agreement = self.last_trained()
+        if all(self.meet("a save", bool(agreement and agreement.can_audit))) and agreement:
+            agreement.audit()
+
+
+def portable(error: Any) -> Exception:
+    """The error, or one like it that another rank can raise."""
+    try:
+        # A TensorFlow error holds its op, and with that the whole graph.
+        like = type(error)(None, None, error.message) if hasattr(error, "error_code") else error
+        return pickle.loads(pickle.dumps(like))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")

@@ -1,0 +1,134 @@
+"""Follows a session's iterators, and has a rank read its batches from them."""
+
+import itertools
+import time
+from typing import TYPE_CHECKING, Any, Dict, Optional, Sequence, Tuple
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.compat.private_graph import PrivateGraph
+from din_parallel.graph.batch import Feeds
+from din_parallel.graph.replicated.pipelines import Pipeline
+from din_parallel.graph.replicated.rows import find_rows
+from din_parallel.graph.replicated.study import USE_SPLIT_MODE
+from din_parallel.graph.subgraph import Node, Unsplittable
+from din_parallel.replicate.route import ITERATOR_READS, Route
+from din_parallel.replicate.sharding import Sharder
+from din_parallel.split.replica import Replica
+from din_parallel.split.variables import as_array
+
+if TYPE_CHECKING:
+    from din_parallel.replicate.crew import Crew
+
+# A remainder may be endless, when another rank's shard is empty and the data are repeated.
+_SECONDS_TO_COUNT = 10.0
+_numbers = itertools.count()
+
+
+class _Pass:
+    """An iterator, from one initialisation to the next."""
+
+    def __init__(self, pipeline: Pipeline, feeds: Dict[str, Any]) -> None:
+        self.pipeline = pipeline
+        self.feeds = feeds
+        # Whether the ranks read it in step, each a shard.
+        self.is_shared = pipeline.is_sharded_by_script
+
+
+class Inputs:
+    """A pass starts out whole, as an evaluation needs. The first training step shards it."""
+
+    def __init__(self, crew: "Crew", graph: PrivateGraph, replica: Replica) -> None:
+        self._crew = crew
+        self._replica = replica
+        self._sharder = Sharder(crew, graph, replica)
+        self._pipelines: Dict[str, Pipeline] = {}
+        self._passes: Dict[str, _Pass] = {}
+        self._handles: Dict[bytes, tf.Operation] = {}
+
+    def note(self, route: Route, feeds: Dict[str, Any], values: Sequence[Any]) -> None:
+        """After any run."""
+        for node in route.iterator_starts:
+            iterator = self._iterator(node.operation.inputs[1].op, feeds)
+            if iterator is not None:
+                self._passes[iterator.name] = _Pass(self._pipeline(node.operation), feeds)
+        for position, node in route.handles:
+            self._handles[as_array(values[position]).item()] = node.operation.inputs[0].op
+
+    def are_shared(self, route: Route, feeds: Dict[str, Any]) -> bool:
+        passes = (self._pass(node, feeds) for node in route.reads)
+        return any(current and current.is_shared for current in passes)
+
+    def share(self, route: Route, feeds: Dict[str, Any]) -> None:
+        """Get the input of a training step ready. Collective. Raises `Unsplittable`."""
+        for node in route.reads:
+            current = self._pass(node, feeds)
+            if self._crew.shards_input and self._crew.size > 1:
+                if node.op not in ITERATOR_READS:
+                    problem = "reads input that is not from a plain tf.data iterator"
+                    raise Unsplittable(
+                        node.name, f"{problem}, and cannot be sharded", USE_SPLIT_MODE
+                    )
+                if current is None:
+                    self._require_unreadable(node, feeds)
+                elif not current.is_shared:
+                    self._sharder.shard(node.name, current.pipeline, current.feeds)
+            if current:
+                current.is_shared = True
+
+    def read(self, route: Route, feeds: Dict[str, Any]) -> Feeds:
+        """The step's feeds, with this rank's next batch."""
+        known = {name: as_array(value) for name, value in feeds.items()}
+        if route.batch:
+            with self._crew.report.timing("input"):
+                values = self._replica.evaluate(route.batch, [], feeds)
+            known.update(zip(route.batch, map(as_array, values)))
+        if route.counter is None:
+            batch = {name: known[name] for name in route.batch} or known
+            route.counter = find_rows(route.subgraph, batch)
+        return known
+
+    def count_rest(self, route: Route, feeds: Dict[str, Any]) -> Tuple[int, bool]:
+        """Read to the end. Returns the rows, and whether that was all of them."""
+        rows, deadline = 0, time.monotonic() + _SECONDS_TO_COUNT
+        while time.monotonic() < deadline:
+            try:
+                batch = self.read(route, feeds)
+            except tf.errors.OpError as error:
+                return rows, isinstance(error, tf.errors.OutOfRangeError)
+            rows += (route.counter and route.counter.rows(batch)) or 1
+        return rows, False
+
+    def _require_unreadable(self, read: Node, feeds: Dict[str, Any]) -> None:
+        """Let TensorFlow say that the iterator has not been initialised."""
+        self._replica.evaluate([], [read.name], feeds)
+        problem = "reads an iterator whose dataset is not known, as after restoring its position"
+        raise Unsplittable(read.name, problem, USE_SPLIT_MODE)
+
+    def _pass(self, read: Node, feeds: Dict[str, Any]) -> Optional[_Pass]:
+        is_plain = read.op in ITERATOR_READS
+        iterator = self._iterator(read.operation.inputs[0].op, feeds) if is_plain else None
+        if iterator is None:
+            return None
+        if iterator.type == "OneShotIterator" and iterator.name not in self._passes:
+            self._passes[iterator.name] = _Pass(self._pipeline(iterator), {})
+        return self._passes.get(iterator.name)
+
+    def _iterator(self, maker: tf.Operation, feeds: Dict[str, Any]) -> Optional[tf.Operation]:
+        """The op that owns the resource which `maker` gives."""
+        while maker.type in ("Enter", "Identity", "Switch"):
+            maker = maker.inputs[0].op
+        if not maker.type.startswith("IteratorFromStringHandle"):
+            return maker
+        source = maker.inputs[0]
+        while source.name not in feeds and source.op.type in ("Identity", "PlaceholderWithDefault"):
+            source = source.op.inputs[0]
+        if source.name in feeds:
+            return self._handles.get(as_array(feeds[source.name]).item())
+        return source.op.inputs[0].op if source.op.type == "IteratorToStringHandle" else None
+
+    def _pipeline(self, initialiser: tf.Operation) -> Pipeline:
+        if initialiser.name not in self._pipelines:
+            scope = f"din_parallel_input_{next(_numbers)}"
+            self._pipelines[initialiser.name] = Pipeline(initialiser, scope)
+        return self._pipelines[initialiser.name]

@@ -1,0 +1,142 @@
+"""Leaves TensorFlow's files to rank 0, in a script that does not know of the other ranks.
+
+They skip each write and get its result. They also get rank 0's answers about checkpoints, so
+only the first host needs those.
+"""
+
+import atexit
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, Callable
+
+from din_parallel.compat import patch_points
+from din_parallel.replicate.crew import Crew
+
+Function = Callable[..., Any]
+
+
+def install(crew: Crew) -> None:
+    for target in patch_points.WRITERS:
+        patch_points.patch(target, functools.partial(writing, crew))
+    for target in patch_points.READERS:
+        patch_points.patch(target, functools.partial(reading, crew))
+    for target in patch_points.CHECKPOINT_OPENERS:
+        patch_points.patch(target, functools.partial(_opening, crew))
+    for target, position in patch_points.FILE_LOADERS:
+        patch_points.patch(target, functools.partial(_loading, crew, position))
+    if crew.rank:
+        for target in patch_points.LOGGERS:
+            patch_points.patch(target, lambda _: _do_nothing)
+        patch_points.patch(patch_points.EVENT_WRITER, lambda _: NoEvents)
+        patch_points.patch(patch_points.KERAS_PROFILER, _without_profile)
+
+
+def writing(crew: Crew, write: Function) -> Function:
+    @functools.wraps(write)
+    def on_chief(*given: Any, **named: Any) -> Any:
+        action = functools.partial(write, *given, **named)
+        return crew.on_chief(f"a call of {write.__qualname__}", action, _do_nothing, saves=True)
+
+    return on_chief
+
+
+def reading(crew: Crew, read: Function) -> Function:
+    @functools.wraps(read)
+    def on_chief(*given: Any, **named: Any) -> Any:
+        action = functools.partial(read, *given, **named)
+        return crew.on_chief(f"a call of {read.__qualname__}", action, action)
+
+    return on_chief
+
+
+class NoEvents:
+    """Stands in for the part of a `FileWriter` that owns the file."""
+
+    def __init__(self, logdir: Any, *_: Any, **__: Any) -> None:
+        self._logdir = str(logdir)
+
+    def get_logdir(self) -> str:
+        return self._logdir
+
+    def add_event(self, *_: Any) -> None:
+        pass
+
+    flush = close = reopen = add_event
+
+
+def divert_summary_ops(graph_def: Any) -> None:
+    """Have the summary writers that live in a graph write where nobody will look."""
+    import tensorflow.compat.v1 as tf
+
+    from din_parallel.graph.builder import Builder
+
+    for node in [node for node in graph_def.node if node.op == "CreateSummaryFileWriter"]:
+        build = Builder(f"{node.name}_diverted")
+        node.input[1] = build.constant(_scratch().encode(), tf.string).name
+        graph_def.node.extend(build.graph_def.node)
+
+
+@functools.lru_cache(maxsize=None)
+def _scratch() -> str:
+    directory = tempfile.mkdtemp(prefix="din-parallel-")
+    atexit.register(shutil.rmtree, directory, ignore_errors=True)
+    return directory
+
+
+def _do_nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _without_profile(initialise: Function) -> Function:
+    @functools.wraps(initialise)
+    def initialise_quietly(callback: Any, *given: Any, **named: Any) -> None:
+        initialise(callback, *given, **named)
+        callback._profile_batch = 0
+
+    return initialise_quietly
+
+
+def _opening(crew: Crew, open_reader: Function) -> Function:
+    class ChiefsReader:
+        def __init__(self, filepattern: Any) -> None:
+            self._own = functools.lru_cache(maxsize=None)(lambda: open_reader(filepattern))
+            self._ask("debug_string", lambda _: None)
+
+        def __getattr__(self, name: str) -> Function:
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return lambda *given: self._ask(name, lambda reader: getattr(reader, name)(*given))
+
+        def _ask(self, name: str, question: Function) -> Any:
+            def answer() -> Any:
+                return question(self._own())
+
+            return crew.on_chief(f"a checkpoint's {name}", answer, answer)
+
+    @functools.wraps(open_reader)
+    def open_on_chief(filepattern: Any) -> Any:
+        return open_reader(filepattern) if crew.is_alone else ChiefsReader(filepattern)
+
+    return open_on_chief
+
+
+def _loading(crew: Crew, position: int, load: Function) -> Function:
+    @functools.wraps(load)
+    def load_chiefs_copy(*given: Any, **named: Any) -> Any:
+        arguments = [*given] if len(given) > position else [*given, named.pop("filepath")]
+        path = arguments[position]
+
+        def content() -> Any:
+            is_file = isinstance(path, (str, os.PathLike)) and os.path.isfile(path)
+            return Path(path).read_bytes() if is_file else None
+
+        copied = crew.on_chief(f"a call of {load.__qualname__}", content, _do_nothing)
+        if copied is not None and crew.rank:
+            arguments[position] = os.path.join(_scratch(), os.path.basename(path))
+            Path(arguments[position]).write_bytes(copied)
+        return load(*arguments, **named)
+
+    return load_chiefs_copy

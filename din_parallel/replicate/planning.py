@@ -1,0 +1,286 @@
+"""Prepares a step that the ranks take together, and sees that all mean the same one."""
+
+import itertools
+import zlib
+from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from din_parallel.compat import marks
+from din_parallel.graph import draws
+from din_parallel.graph.batch import Feeds
+from din_parallel.graph.effects import is_optimizer
+from din_parallel.graph.replicated.exchange import Wire
+from din_parallel.graph.replicated.rewrite import Recipe, ReplicaPlan, rewrite
+from din_parallel.graph.replicated.spread import SAME
+from din_parallel.graph.replicated.study import USE_SPLIT_MODE, Study, derivations_in
+from din_parallel.graph.subgraph import Subgraph, Unsplittable, producer_name
+from din_parallel.replicate import fetches
+from din_parallel.replicate.options import Options
+from din_parallel.replicate.route import Route
+from din_parallel.replicate.sharding import digest
+from din_parallel.runtime.horovod_graphs import summing
+from din_parallel.split.blame import source_line
+from din_parallel.split.replica import Replica
+from din_parallel.split.variables import Parcel
+
+if TYPE_CHECKING:
+    from din_parallel.replicate.crew import Crew
+
+_TOPIC = "the planning of a step"
+_OR_THE_API = (
+    "Use split mode, the default, which divides the script's own batches. Or shard the data in "
+    "the script with the adapter API (docs/adapter-api.md)."
+)
+_numbers = itertools.count()
+
+
+class Prepared(NamedTuple):
+    options: Options
+    # For a run that applies its update, and for one that only accumulates.
+    applying: ReplicaPlan
+    accumulating: Optional[ReplicaPlan]
+    # Runs with the same gradients count towards the same update, whatever else they fetch.
+    gradients: Tuple[str, ...]
+    fetches: List[fetches.Fetch]
+    step_variable: Optional[str]
+    own_variables: Set[str]
+    operations: Tuple[float, float]
+    # All that the ranks exchange and write, and a number for it.
+    manifest: List[str]
+    code: int
+
+
+class Planner:
+    """One for a session."""
+
+    def __init__(self, crew: "Crew", replica: Replica, session_name: str) -> None:
+        self._crew = crew
+        self._replica = replica
+        self._session_name = session_name
+        self._streams: Set[str] = set()
+        # For each sparse gradient: whether it travels dense. The first decision stands.
+        self._dense: Dict[str, bool] = {}
+        self._loaded: Set[str] = set()
+
+    def prepare(self, route: Route, feeds: Feeds, rows: Optional[int]) -> Prepared:
+        """Collective, also for ranks that have this route's plan. Raises `Unsplittable`."""
+        crew = self._crew
+        given = {name: feeds[name] for name in route.subgraph.feeds}
+        digests = crew.meet(_TOPIC, {name: digest(value) for name, value in given.items()})
+        differing = {name for name in given if len({own.get(name) for own in digests}) > 1}
+        crew.start_collectives()
+        study = None
+        if route.prepared is None:
+            with crew.report.timing("planning"):
+                study = self._study(route, feeds, differing, rows)
+        for proposal in crew.meet(_TOPIC, self._propose(study) if study else {}):
+            self._dense = {**proposal, **self._dense}
+        if study:
+            with crew.report.timing("planning"):
+                route.prepared = self._write(route, study)
+        assert route.prepared
+        return route.prepared
+
+    def _study(self, route: Route, feeds: Feeds, differing: Set[str], rows: Optional[int]) -> Study:
+        body, counter = route.divide(), route.counter
+        assert counter
+        own_rows = counter.rows(feeds)
+        fed = [name for name in route.subgraph.feeds if body.consumers[name] and feeds[name].ndim]
+        # Such as a recurrent state, which starts alike on all ranks.
+        by_row = [name for name in fed if len(feeds[name]) == own_rows]
+        if route.trains and self._crew.shards_input and self._crew.size > 1:
+            alike = [n for n in by_row if n not in differing and len(np.unique(feeds[n])) > 1]
+            self._require_wired_input(route, body, alike if route.batch else fed)
+        counter = counter._replace(axes={**dict.fromkeys(by_row, 0), **counter.axes})
+
+        def evaluate(tensor: str) -> Optional[float]:
+            part = body.part([tensor])
+            if any(node.operation.op_def.is_stateful and node.op != "Assert" for node in part):
+                return None
+            if tensor in feeds:
+                return float(feeds[tensor])
+            connected = {
+                to: feeds[source] for to, source in body.connections.items() if source in feeds
+            }
+            return float(self._replica.evaluate([tensor], [], {**feeds, **connected})[0])
+
+        fed_rows = {*route.batch, *counter.axes, *counter.sparse, *differing}
+        return Study(body, feeds, counter, fed_rows, rows, evaluate)
+
+    def _require_wired_input(self, route: Route, body: Subgraph, fed: Sequence[str]) -> None:
+        calls = [node.name for node in body if "PyFunc" in node.op and not route.batch]
+        for name in (*map(producer_name, sorted(fed)), *calls) if derivations_in(body) else ():
+            problem = (
+                "gets its batches from Python, where they cannot be sharded from outside. Every "
+                "rank would train on the same rows"
+            )
+            raise Unsplittable(name, problem, _OR_THE_API)
+
+    def _propose(self, study: Study) -> Dict[str, bool]:
+        """A sum moves twice the table. A gather moves the rows of all ranks."""
+        proposal = {}
+        for reduction in study.reductions:
+            if reduction.slices:
+                shape = study.variable_shape(reduction.gradient.variable)
+                gathered = study.touched_rows(reduction) * self._crew.size
+                is_small = bool(shape) and 2 * (shape or [0])[0] <= gathered
+                proposal[reduction.label] = is_small and reduction.slices.may_merge
+        return proposal
+
+    def _write(self, route: Route, study: Study) -> Prepared:
+        crew, number = self._crew, next(_numbers)
+        writers = {node.name for node in study.writers}
+        updates = [u for u in marks.of(study.subgraph.graph).updates if u.made & writers]
+        options = self._options(study, updates) if route.trains else Options()
+        written = sorted(study.effects.written_by(study.writers))
+
+        def seed(name: str, apart: bool) -> int:
+            topics = (crew.rank, number) if apart else written
+            return crew.seed(self._session_name, name, topics)
+
+        recipe = Recipe(
+            Wire(options.compression == "fp16", summing) if crew.size > 1 else None,
+            {label for label, is_dense in self._dense.items() if is_dense},
+            seed,
+            options.accumulate,
+            updates=updates if options.changes_rate else (),
+        )
+        applying = self._load(rewrite(f"din_parallel_{number}", study, recipe))
+        accumulating = None
+        if options.accumulate > 1:
+            name = f"din_parallel_{number}_accumulating"
+            accumulating = self._load(rewrite(name, study, recipe._replace(applies=False)))
+        self._start_streams(study)
+        if route.trains:
+            self._tell(study)
+        manifest = [*applying.manifest, *(f"a new value of {name}" for name in written)]
+        manifest.append(str(options))
+        return Prepared(
+            options,
+            applying,
+            accumulating,
+            tuple(reduction.gradient.values for reduction in study.reductions),
+            fetches.describe(study),
+            next((update.step for update in updates if update.step), None),
+            study.own_variables,
+            study.operations(),
+            manifest,
+            zlib.crc32(repr(manifest).encode()),
+        )
+
+    def _load(self, written: ReplicaPlan) -> ReplicaPlan:
+        self._replica.load(written.plan)
+        self._replica.variables.restore(
+            {
+                name: empty
+                for name, empty in written.accumulators.items()
+                if name not in self._loaded
+            }
+        )
+        self._loaded.update(written.accumulators)
+        return written._replace(plan=written.plan.without_graphs())
+
+    def _options(self, study: Study, updates: Sequence[marks.Update]) -> Options:
+        crew, main_op = self._crew, study.effects.main_op
+        claimed = [update for update in updates if update.options is not None]
+        wrapped = {name for update in claimed for name in update.made}
+        for update in () if crew.is_automatic else updates:
+            for node in (n for n in study.writers if n.name in update.made - wrapped):
+                raise Unsplittable(
+                    node.name,
+                    "belongs to an optimizer that is not wrapped, so its gradients are not reduced",
+                    "Wrap it: `optimizer = din_parallel.DistributedOptimizer(optimizer)`.",
+                )
+        wishes = {crew.options._replace(**update.options) for update in claimed} or {crew.options}
+        if len(wishes) > 1:
+            problem = "is in a step whose optimizers were given different options"
+            raise Unsplittable(main_op, problem, "Give them the same, or run them apart.")
+        (options,) = wishes
+        if options.changes_rate:
+            self._require_rates(study, updates)
+        later = study.subgraph.progeny(
+            user.name
+            for reduction in study.reductions
+            for user in study.subgraph.consumers[reduction.gradient.values]
+            if user.name not in reduction.derivation.made
+        )
+        applies = any(map(is_optimizer, study.writers)) or bool(updates)
+        if options.accumulate > 1 and (
+            later & study.survey.in_loss
+            or not study.reductions
+            or not (applies or study.effects.written_by(study.writers) & _trained(study))
+        ):
+            problem = "is in a step that does not simply apply the gradients that it computes"
+            raise Unsplittable(main_op, problem, "Train without accumulation.")
+        return options
+
+    def _require_rates(self, study: Study, updates: Sequence[marks.Update]) -> None:
+        consumers = study.subgraph.consumers
+        known = [u for u in updates if any(consumers[rate] for rate in u.rates)]
+        scaled = study.effects.written_by(
+            node for node in study.writers if any(node.name in update.made for update in known)
+        )
+        for node in study.writers:
+            if study.effects.written_by([node]) & _trained(study) - scaled:
+                raise Unsplittable(
+                    node.name,
+                    "is an update whose learning rate cannot be found, so it cannot be scaled",
+                    "Only TensorFlow's own optimizers show it. Set the rate in the script, and "
+                    "leave out the scaling and the warm-up.",
+                )
+
+    def _start_streams(self, study: Study) -> None:
+        parcels = []
+        for node in study.effects.draws:
+            if node.name not in self._streams:
+                self._streams.add(node.name)
+                definition = node.operation.node_def
+                start = draws.start_of_stream(definition)
+                if not draws.is_seeded(definition):
+                    start[1:] = [self._crew.seed(self._session_name, node.name, i) for i in (1, 2)]
+                if study.survey.own(node.outputs[0]).form != SAME:
+                    start[2] ^= self._crew.rank << 32
+                parcels.append(Parcel(draws.stream_name(node.name), start))
+        self._replica.variables.store(parcels)
+
+    def _tell(self, study: Study) -> None:
+        crew, graph = self._crew, study.subgraph.graph
+        for reduction in study.reductions:
+            if reduction.slices and reduction.gradient.variable:
+                way = "dense" if self._dense[reduction.label] else "sparse"
+                crew.report.sparse_exchange[reduction.gradient.variable] = way
+        if crew.size == 1:
+            return
+
+        def described(name: str, what: str) -> str:
+            operation = graph.get_operation_by_name(name)
+            line = source_line(operation)
+            return f"{operation.type} op '{name}'{f' ({line})' if line else ''} {what}"
+
+        for name, why in itertools.islice(study.doubts().items(), 1):
+            crew.warn_once(
+                f"the result will not be that of one process at {crew.size} times the batch. The "
+                f"{described(name, why)}, and each rank does that with its own rows. "
+                f"{USE_SPLIT_MODE}",
+                topic="inexact",
+            )
+        for name, guess in study.survey.guesses.items():
+            if name in study.survey.in_loss:
+                crew.warn_once(f"the {described(name, guess)}.", topic=guess)
+        for name in sorted(study.own_variables)[:1]:
+            crew.warn_once(
+                f"the variable {name} holds state for each row of a batch. Every rank keeps its "
+                "own, and checkpoints have rank 0's.",
+                topic="own state",
+            )
+        if study.derivations and not study.reductions:
+            crew.warn_once("a training step reads no input, so every rank does the same work.")
+
+
+def _trained(study: Study) -> Set[Any]:
+    graph = study.subgraph.graph
+    return {
+        variable.op.name for variable in graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
+    } | {reduction.gradient.variable for reduction in study.reductions}

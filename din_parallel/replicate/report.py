@@ -1,0 +1,48 @@
+"""What a replicated run did. It has the keys of split mode's report, and a few more."""
+
+from typing import Any, Dict, List
+
+from din_parallel.split.report import Report
+
+
+class ReplicaReport(Report):
+    def __init__(self, world_size: int) -> None:
+        super().__init__(world_size)
+        self.activities.update(dealing="meeting the other ranks", single="in runs of its own")
+        self.dropped_rows = 0
+        # False once a remainder was too long to count to its end.
+        self.dropped_all_counted = True
+        # Accumulated for an update that has not come.
+        self.unapplied_rows = 0
+        self.sharding: Dict[str, str] = {}
+        self.sparse_exchange: Dict[str, str] = {}
+        self.warnings: List[str] = []
+
+    def to_json(self) -> Dict[str, Any]:
+        return {
+            **super().to_json(),
+            "mode": "replicate",
+            "dropped_rows": self.dropped_rows,
+            "unapplied_rows": self.unapplied_rows,
+            "sharding": self.sharding,
+            "sparse_exchange": self.sparse_exchange,
+            "warnings": self.warnings,
+        }
+
+    def _describe_steps(self) -> str:
+        steps = sum(self.train_steps.values())
+        if self.world_size == 1:
+            text = f"{steps} training steps ran on one rank; pass -np to replicate them"
+        else:
+            text = f"{steps} training steps ran on {self.world_size} replicas; rows by rank: "
+            text += ", ".join(map(str, self.rows_per_rank))
+            if not steps:
+                text += ".\n  No training ran in a Session, so each rank did all the work"
+        if self.sharding:
+            text += f".\n  Input was sharded by {' and '.join(sorted({*self.sharding.values()}))}"
+        if self.dropped_rows:
+            count = f"{'' if self.dropped_all_counted else 'Over '}{self.dropped_rows}"
+            text += f".\n  {count} row(s) were dropped, so that uneven shards ended together"
+        if self.unapplied_rows:
+            text += f".\n  {self.unapplied_rows} row(s) were accumulated, but never applied"
+        return text

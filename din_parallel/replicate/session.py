@@ -1,0 +1,157 @@
+"""Stands behind one of the script's sessions, and decides which runs the ranks take together."""
+
+import threading
+import traceback
+import weakref
+from typing import Any, Callable, ContextManager, Dict, List, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.compat import marks
+from din_parallel.compat.private_graph import PoolChoice, PrivateGraph
+from din_parallel.compat.seam import Run, StandIn
+from din_parallel.errors import ToolkitError
+from din_parallel.graph.replicated.seeds import share_seeds
+from din_parallel.graph.replicated.study import USE_SPLIT_MODE
+from din_parallel.graph.subgraph import Unsplittable
+from din_parallel.replicate import one_writer
+from din_parallel.replicate.agreement import Agreement
+from din_parallel.replicate.crew import Crew
+from din_parallel.replicate.inputs import Inputs
+from din_parallel.replicate.options import Options
+from din_parallel.replicate.planning import Planner
+from din_parallel.replicate.route import Route
+from din_parallel.replicate.step import Stepper
+from din_parallel.runtime.meetings import Need
+from din_parallel.split.blame import explain
+from din_parallel.split.replica import Replica
+from din_parallel.split.splitter import OUR_FAULT
+from din_parallel.split.variables import as_array
+
+
+class ReplicaSession(StandIn):
+    def __init__(self, crew: Crew, target: Any, graph: tf.Graph, config: Any) -> None:
+        self._crew = crew
+        self._graph = graph
+        self._is_remote = bool(target)
+        self._name = crew.name_session()
+        self._private = PrivateGraph()
+        self._copied_version = 0
+        self._growing = threading.Lock()
+        self._routes: Dict[Any, Route] = {}
+        self.private_graph = self._private.graph
+        self.config, lean_pool = crew.tuning.session_settings(config)
+        self._pool = PoolChoice(None if self._is_remote else lean_pool)
+
+    def opening(self) -> ContextManager[None]:
+        return self._crew.tuning.pinned()
+
+    def opened(self, session: Any) -> None:
+        crew = self._crew
+        # A session that the script drops must be freed at once.
+        self._replica = Replica(crew.rank, self._private, weakref.proxy(session), None, self._pool)
+        self._inputs = Inputs(crew, self._private, self._replica)
+        self._agreement = Agreement(crew, self._graph, self._replica)
+        planner = Planner(crew, self._replica, self._name)
+        self._stepper = Stepper(crew, self._replica, self._inputs, self._agreement, planner)
+
+    def catch_up(self) -> None:
+        crew = self._crew
+        if self._copied_version != self._graph.version:
+            with self._growing:
+                version = self._graph.version
+                graph_def = self._graph.as_graph_def()
+                if crew.size > 1:
+                    share_seeds(graph_def, lambda name: crew.seed(self._name, name))
+                if crew.rank and crew.is_automatic:
+                    one_writer.divert_summary_ops(graph_def)
+                self._private.add(graph_def)
+                self._copied_version = version
+
+    def run(self, run: Run) -> List[Any]:
+        key = (run.fetches, run.targets, frozenset(run.feeds), run.connections)
+        if key not in self._routes:
+            self._routes[key] = Route(self._graph, *key)
+        crew, route = self._crew, self._routes[key]
+        if not route.is_complete or (crew.size == 1 and not (route.trains and self._has_options())):
+            return self._run_alone(route, run)
+        if route.trains:
+            return self._run_together(route, run)
+        if route.restores and crew.in_company("a restore"):
+            return self._run_alone(route, self._with_chiefs_checkpoint(route, run))
+        if route.reads and self._inputs.are_shared(route, run.feeds):
+            topic = f"a run that reads {'the model and ' if route.uses else ''}its training input"
+            with crew.turn():
+                if crew.try_to_meet(topic, None, Need.WANTED):
+                    return self._run_together(route, run)
+        return self._run_alone(route, run)
+
+    def run_partially(self, fetches: Sequence[str], unsplit: Callable[[], Any]) -> Any:
+        if self._crew.size > 1:
+            self._crew.refuse("partial_run cannot be replicated. Use Session.run.")
+        return unsplit()
+
+    def broadcast(self, variables: Sequence[str]) -> None:
+        self.catch_up()
+        with self._crew.turn():
+            own = sorted(variables)
+            self._agreement.settle(self._crew.meet("a broadcast of the variables", (own, own)))
+
+    def close(self) -> None:
+        self._agreement.can_audit = False
+
+    def _has_options(self) -> bool:
+        updates = marks.of(self._graph).updates
+        return self._crew.options != Options() or any(update.options for update in updates)
+
+    def _run_together(self, route: Route, run: Run) -> List[Any]:
+        crew = self._crew
+        try:
+            if self._is_remote:
+                problem = "runs on a TensorFlow server"
+                raise Unsplittable(route.effects.main_op, problem, "Open a local Session.")
+            with crew.turn(route.trains):
+                options = run.options or (None if route.calls_python else self._pool.buffer)
+                return self._stepper.take(route, run, options)
+        except Unsplittable as obstacle:
+            reason = explain(obstacle, self._graph)
+        except (tf.errors.OpError, ToolkitError, KeyboardInterrupt):
+            raise
+        except Exception:
+            # The script must not take this for an error of its own, and carry on.
+            reason = f"{traceback.format_exc().rstrip()}\n  {OUR_FAULT} {USE_SPLIT_MODE}"
+        crew.refuse(
+            f"a {'training step' if route.trains else 'run'} cannot be replicated. {reason}"
+        )
+
+    def _with_chiefs_checkpoint(self, route: Route, run: Run) -> Run:
+        """The run, fed what rank 0 reads. The other hosts need not have the files."""
+        crew, replica = self._crew, self._replica
+        tensors = [
+            t
+            for node in sorted(route.restores, key=lambda n: n.operation._id)
+            for t in node.outputs
+        ]
+        read: List[Any] = []
+        with crew.turn():
+            crew.from_chief(
+                "a restore", lambda: read.extend(replica.evaluate(tensors, [], run.feeds))
+            )
+            values = crew.broadcast([as_array(value) for value in read])
+        feeds = {**run.feeds, **dict(zip(tensors, values))}
+
+        def restore(options: Any) -> List[Any]:
+            unfed = [tensor for tensor in run.fetches if tensor not in feeds]
+            found = dict(zip(unfed, replica.evaluate(unfed, run.targets, feeds, options)))
+            return [{**feeds, **found}[tensor] for tensor in run.fetches]
+
+        return run._replace(unsplit=restore)
+
+    def _run_alone(self, route: Route, run: Run) -> List[Any]:
+        options = run.options or (self._pool.buffer if route.effects.is_portable else None)
+        self._agreement.written(route.effects.writes, route.writes_anew)
+        with self._crew.report.timing("single"):
+            values = run.unsplit(options)
+        self._inputs.note(route, run.feeds, values)
+        self._crew.report.count_single(route.trains, 0)
+        return values

@@ -1,0 +1,59 @@
+"""`din_parallel.shard`."""
+
+import os
+import sys
+from typing import Any
+
+from din_parallel.errors import UsageError
+from din_parallel.replicate.adapter import active_crew
+
+
+def shard(data: Any, evaluation: bool = False) -> Any:
+    """This rank's part of a dataset, a list of files, or an array or list of rows.
+
+        dataset = dp.shard(tf.data.TFRecordDataset(files)).map(parse).batch(64)
+        x, y = dp.shard(x), dp.shard(y)
+
+    Rank r of N gets elements r, r + N, and so on. Training shards end together, and what that
+    drops is counted. With `evaluation` nothing is dropped, and each rank reads at its own pace.
+    """
+    crew = active_crew()
+    rank, ranks = (crew.rank, crew.size) if crew else (0, 1)
+    if "tensorflow" in sys.modules and hasattr(data, "_variant_tensor"):
+        return data if ranks == 1 else _shard_dataset(data, rank, ranks, evaluation)
+    if (
+        isinstance(data, (str, bytes, dict))
+        or not hasattr(data, "__getitem__")
+        or hasattr(data, "op")
+    ):
+        raise TypeError(
+            f"shard takes a dataset, a list of files, or an array or list of rows, not a "
+            f"{type(data).__name__}."
+        )
+    count = data.shape[0] if hasattr(data, "shape") else len(data)
+    if count < ranks and not evaluation:
+        raise UsageError(f"{count} element(s) cannot be sharded over {ranks} ranks.")
+    if _are_files(data):
+        # Directories list their files in an order of their own. No file is ever dropped.
+        return sorted(data)[rank::ranks]
+    dropped = 0 if evaluation else count % ranks
+    if crew and dropped:
+        crew.report.dropped_rows += dropped
+    return data[rank : count - dropped : ranks]
+
+
+def _are_files(data: Any) -> bool:
+    return isinstance(data, (list, tuple)) and all(
+        isinstance(name, os.PathLike)
+        or (isinstance(name, (str, bytes)) and (os.path.isfile(name) or "://" in os.fsdecode(name)))
+        for name in data
+    )
+
+
+def _shard_dataset(dataset: Any, rank: int, ranks: int, evaluation: bool) -> Any:
+    import tensorflow.compat.v1 as tf
+
+    from din_parallel.graph.replicated.pipelines import SHARD_SCOPE
+
+    with tf.name_scope("evaluation_shard" if evaluation else SHARD_SCOPE):
+        return dataset.shard(ranks, rank)

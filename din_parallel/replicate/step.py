@@ -1,0 +1,219 @@
+"""A run that all ranks take together, each on its own batch."""
+
+import time
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.compat.seam import Run
+from din_parallel.graph.batch import Feeds
+from din_parallel.graph.plan import deal
+from din_parallel.graph.replicated.rewrite import ReplicaPlan
+from din_parallel.replicate import fetches
+from din_parallel.replicate.agreement import Agreement, Doubts
+from din_parallel.replicate.crew import portable
+from din_parallel.replicate.inputs import Inputs
+from din_parallel.replicate.planning import Planner, Prepared
+from din_parallel.replicate.route import Route
+from din_parallel.replicate.sharding import digest
+from din_parallel.split.replica import Replica
+
+if TYPE_CHECKING:
+    from din_parallel.replicate.crew import Crew
+
+# What a rank reports when another's failure has ended their collective.
+_RELEASED = "Horovod has been shut down"
+_STEPS_BETWEEN_COMPARING_BATCHES = 100
+# A batch of fewer numbers may equal another by chance, and must do so several times in a row.
+_TELLING_SIZE, _TELLING_STEPS = 64, 5
+
+
+class _Arrival(NamedTuple):
+    error: Optional[Exception] = None
+    rows: Optional[int] = None
+    digest: Optional[str] = None
+    doubts: Doubts = ([], [])
+    code: Optional[int] = None
+
+
+class Stepper:
+    """One for a session."""
+
+    def __init__(
+        self, crew: "Crew", replica: Replica, inputs: Inputs, agreement: Agreement, planner: Planner
+    ) -> None:
+        self._crew = crew
+        self._replica = replica
+        self._inputs = inputs
+        self._agreement = agreement
+        self._planner = planner
+        self._full_batches: Dict[Tuple[str, ...], int] = defaultdict(int)
+        # For each set of gradients: the rows of the runs since its last update, and its updates.
+        self._accumulated: Dict[Tuple[str, ...], List[int]] = defaultdict(list)
+        self._updates: Dict[Tuple[str, ...], int] = defaultdict(int)
+
+    def take(self, route: Route, run: Run, options: Any) -> List[Any]:
+        """Raises `Unsplittable`, or on all ranks the error of any."""
+        crew, body = self._crew, route.divide()
+        if route.trains:
+            self._inputs.share(route, run.feeds)
+        feeds, arrivals = self._read(route, run)
+        if not body.nodes:
+            return [feeds[tensor][()] for tensor in body.fetches]
+        rows = [arrival.rows or 0 for arrival in arrivals]
+        source = tuple(node.name for node in route.reads)
+        self._full_batches[source] = max(self._full_batches[source], *rows)
+        if route.prepared is None or {a.code for a in arrivals} != {route.prepared.code}:
+            self._plan(route, feeds, self._full_batches[source] or None)
+        prepared = route.prepared
+        assert prepared
+        self._refuse_identical(route, prepared, feeds, arrivals)
+        self._agreement.settle([arrival.doubts for arrival in arrivals])
+        # The smallest share is not zero, since a sum is scaled by its inverse.
+        sizes = [max(count, 1e-9) for count in rows]
+        shares = [size / sum(sizes) for size in sizes]
+        held = self._accumulated[prepared.gradients] if prepared.accumulating else []
+        applies = len(held) + 1 >= prepared.options.accumulate
+        plan = prepared.applying if applies else prepared.accumulating
+        assert plan
+        factors = plan.factors(shares[crew.rank], crew.size, self._rate(prepared))
+        values = self._compute(route, prepared, plan, feeds, factors, shares, options, run.metadata)
+        if applies:
+            crew.report.unapplied_rows -= sum(held)
+            self._updates[prepared.gradients] += route.trains
+            held.clear()
+        else:
+            crew.report.unapplied_rows += sum(rows)
+            held.append(sum(rows))
+        route.steps += 1
+        crew.report.count_split(route.trains, rows)
+        if route.trains:
+            crew.report.count_operations(*prepared.operations)
+            crew.note_step(self._agreement)
+            self._agreement.after_step()
+        return values
+
+    def _read(self, route: Route, run: Run) -> Tuple[Feeds, List[_Arrival]]:
+        crew = self._crew
+        feeds: Feeds = {}
+        failure = None
+        try:
+            feeds = self._inputs.read(route, run.feeds)
+            assert route.counter
+            batch = [*route.counter.axes, *sorted(route.counter.sparse)]
+            is_due = route.identical_steps or not route.steps % _STEPS_BETWEEN_COMPARING_BATCHES
+            compares = route.trains and is_due and batch and not crew.shards_input
+            own = _Arrival(
+                None,
+                route.counter.rows(feeds),
+                " ".join(sorted(digest(feeds[name]) for name in batch)) if compares else None,
+                self._agreement.doubts(route.uses),
+                route.prepared.code if route.prepared else None,
+            )
+        except tf.errors.OpError as error:
+            failure, own = error, _Arrival(portable(error))
+        topic = "a training step" if route.trains else "a run that reads the training input"
+        arrivals = [_Arrival(*arrival) for arrival in crew.meet(topic, tuple(own))]
+        errors = [arrival.error for arrival in arrivals if arrival.error]
+        if not errors:
+            return feeds, arrivals
+        faults = [error for error in errors if not isinstance(error, tf.errors.OutOfRangeError)]
+        if faults:
+            raise faults[0]
+        if len(errors) < crew.size:
+            rest, is_all = (0, True) if failure else self._inputs.count_rest(route, run.feeds)
+            counts = crew.meet("the end of the data", (rest + (own.rows or 0), is_all))
+            crew.report.dropped_rows += sum(count for count, _ in counts)
+            crew.report.dropped_all_counted &= all(is_all for _, is_all in counts)
+            if route.trains and not any(self._updates.values()) and not route.steps:
+                empty = next(rank for rank, arrival in enumerate(arrivals) if arrival.error)
+                crew.refuse(
+                    f"the shard of rank {empty} holds no batch, so there is no step that all "
+                    f"{crew.size} ranks can take. Use fewer ranks or a smaller batch."
+                )
+        raise failure or errors[0]
+
+    def _plan(self, route: Route, feeds: Feeds, rows: Optional[int]) -> None:
+        prepared = self._planner.prepare(route, feeds, rows)
+        self._agreement.exempt |= prepared.own_variables
+        first, *others = self._crew.meet("the planning of a step", prepared.manifest)
+        for rank, other in enumerate(others, 1):
+            if other != first:
+                odd = min(set(first) ^ set(other), default="the number of their updates")
+                self._crew.refuse(
+                    f"ranks 0 and {rank} are at different steps: only one of them needs {odd}.\n"
+                    "  All ranks must run the same updates, in the same order."
+                )
+
+    def _refuse_identical(
+        self, route: Route, prepared: Prepared, feeds: Feeds, arrivals: Sequence[_Arrival]
+    ) -> None:
+        digests = [arrival.digest for arrival in arrivals]
+        twins = [rank for rank, own in enumerate(digests) if own and digests.count(own) > 1]
+        route.identical_steps = route.identical_steps + 1 if twins and prepared.gradients else 0
+        if route.identical_steps:
+            assert route.counter
+            size = sum(feeds[name].size for name in route.counter.axes)
+            verdict = size >= _TELLING_SIZE or route.identical_steps >= _TELLING_STEPS
+            if any(self._crew.meet("a comparison of batches", verdict)):
+                self._crew.refuse(
+                    f"ranks {twins[0]} and {twins[1]} train on identical batches, so all but one "
+                    "of them would be wasted.\n  Pass the training data through "
+                    "`din_parallel.shard`, or use split mode."
+                )
+
+    def _rate(self, prepared: Prepared) -> float:
+        done, name = self._updates[prepared.gradients], prepared.step_variable
+        # Read from the graph, so that a resumed run does not warm up again.
+        if name and done < prepared.options.warmup_steps:
+            done = int(self._agreement.read([name]).get(name, done))
+        return prepared.options.rate_factor(self._crew.size, done)
+
+    def _compute(
+        self,
+        route: Route,
+        prepared: Prepared,
+        written: ReplicaPlan,
+        feeds: Feeds,
+        factors: Dict[str, Any],
+        shares: Sequence[float],
+        options: Any,
+        metadata: Any,
+    ) -> List[Any]:
+        crew, plan = self._crew, written.plan
+        if plan.has_collectives:
+            crew.start_collectives()
+        (whole,) = deal(1, 1)
+        known = {**plan.feeds_for(whole, feeds), **plan.describe(whole, crew.rank == 0), **factors}
+        wanted = [fetch.tensor for fetch in plan.step.fetches]
+        needed = sorted({*wanted, *filter(None, [plan.stopwatch])} - set(known))
+        values: List[Any] = []
+        failure = None
+        began = time.monotonic()
+        try:
+            found = self._replica.evaluate(needed, plan.step.targets, known, options, metadata)
+            known.update(zip(needed, found))
+            values = [known[name] for name in wanted]
+        except tf.errors.OpError as error:
+            # This releases the ranks that wait for this one in a collective.
+            crew.collectives.stop()
+            message = error.message.replace(f"{plan.name}/", "")
+            failure = type(error)(None, None, f"{message}\n\t (on rank {crew.rank})")
+        waited = float(known.get(plan.stopwatch or "", 0.0))
+        crew.report.add_seconds("compute", time.monotonic() - began - waited)
+        crew.report.add_seconds("collectives", waited)
+        offered = failure or fetches.offer(prepared.fetches, values, crew.rank == 0)
+        offers = crew.meet("the end of a step", offered)
+        failures = [offer for offer in offers if isinstance(offer, Exception)]
+        if failures:
+            self._recover(route, prepared)
+            raise min(failures, key=lambda failure: _RELEASED in str(failure))
+        return fetches.combine(prepared.fetches, values, offers, shares)
+
+    def _recover(self, route: Route, prepared: Prepared) -> None:
+        """As on one device, a failed step is not atomic. Ranks may have got unequally far."""
+        self._crew.collectives.stop()
+        self._agreement.written(route.effects.writes, anew=route.effects.writes)
+        self._replica.variables.restore(dict(prepared.applying.accumulators))
+        self._accumulated.pop(prepared.gradients, None)
