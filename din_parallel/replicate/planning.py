@@ -267,7 +267,7 @@ class Planner:
                 topic="inexact",
             )
         for name, guess in study.survey.guesses.items():
-            if name in study.survey.in_loss:
+            if name in study.survey.in_loss | study.counters:
                 crew.warn_once(f"the {described(name, guess)}.", topic=guess)
         for name in sorted(study.own_variables)[:1]:
             crew.warn_once(

@@ -7,7 +7,7 @@ import os
 
 import numpy as np
 import tensorflow as tf
-from harness import STEPS, case, dense, main, normal, random, sgd, squared, start, weights
+from harness import STEPS, case, dense, main, normal, random, squared, start, weights
 
 BATCH = int(os.environ["BATCH"])
 ROWS = 79
@@ -27,9 +27,9 @@ def regression(baked=False):
     return iterator, dense(dense(x, 6), 2) - y
 
 
-def lookups(words=WORDS):
+def lookups(words=WORDS, baked=False):
     """Ids repeat within a batch, and some rows of a large table are never looked up."""
-    iterator = rows_of(random.randint(min(words, 40), size=(ROWS, 3)), normal(ROWS, 2))
+    iterator = rows_of(random.randint(min(words, 40), size=(ROWS, 3)), normal(ROWS, 2), baked=baked)
     ids, y = iterator.get_next()
     table = weights(words, 4)
     return iterator, table, ids, y
@@ -43,11 +43,18 @@ def penalty():
     return 0.01 * tf.add_n([tf.nn.l2_loss(variable) for variable in tf.trainable_variables()])
 
 
+def sgd(loss):
+    # Or one device might read a penalty's weights after their update.
+    with tf.control_dependencies([loss]):
+        return tf.train.GradientDescentOptimizer(0.05).minimize(loss)
+
+
 def clipped(loss, optimizer, limit=0.05):
     variables = tf.trainable_variables()
     gradients, norm = tf.clip_by_global_norm(tf.gradients(loss, variables), limit)
     step = tf.train.get_or_create_global_step()
-    return optimizer.apply_gradients(zip(tf.tuple(gradients), variables), step), norm
+    gated = tf.tuple(gradients, control_inputs=[loss])
+    return optimizer.apply_gradients(zip(gated, variables), step), norm
 
 
 def train(iterator, loss, update=None, fetches=(), feeds=None):
@@ -262,6 +269,22 @@ def scalars_and_metrics():
         tf.reduce_mean(error, 0),
         tf.metrics.mean(error)[1],
         tf.metrics.auc(is_over, tf.sigmoid(error[:, 1]), num_thresholds=7)[1],
+    ]
+    return train(iterator, squared(error), fetches=fetches)
+
+
+@case
+def metrics_of_a_baked_batch():
+    iterator, error = regression(baked=True)
+    is_over = error[:, 0] > 0
+    seen = tf.Variable(0, trainable=False)
+    fetches = [
+        tf.cast(tf.reduce_sum(tf.cast(is_over, tf.int32)), tf.float32) / BATCH,
+        tf.metrics.accuracy(is_over, error[:, 1] > 0)[1],
+        tf.metrics.mean(error, weights=0.5)[1],
+        tf.metrics.mean(squared(error))[1],
+        tf.metrics.precision(is_over, error[:, 1] > 0)[1],
+        tf.assign_add(seen, BATCH),
     ]
     return train(iterator, squared(error), fetches=fetches)
 

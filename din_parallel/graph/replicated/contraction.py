@@ -50,6 +50,8 @@ class Contractions:
             return None, _MIXES if self._works_along_rows(node, source or ()) else None
         if node.op not in _REDUCING:
             return None, None
+        if node.op == "Prod" and not self._subgraph.dtype(node.outputs[0]).is_floating:
+            return (None if result else node.op), None  # Of a sparse matrix's shape.
         doubt = None
         if result and self._certainty(source or ()) == SURE:
             if kept == SURE:

@@ -27,7 +27,8 @@ from din_parallel.graph.replicated.study import Reduction, Study
 from din_parallel.graph.subgraph import Node, producer_name
 
 _RATE = "the factor of the learning rate"
-_FED_FACTORS = (TO_SHARE, TO_JOB, PER_RANK, _RATE)
+_RANKS = "the number of ranks"
+_FED_FACTORS = (TO_SHARE, TO_JOB, PER_RANK, _RANKS, _RATE)
 
 
 class Recipe(NamedTuple):
@@ -53,7 +54,8 @@ class ReplicaPlan(NamedTuple):
     accumulators: Mapping[str, np.ndarray]
 
     def factors(self, share: float, ranks: int, rate: float) -> dict[str, np.ndarray]:
-        return {self.factors_input: np.array([share, 1 / share, 1 / ranks, rate], np.float64)}
+        numbers = [share, 1 / share, 1 / ranks, ranks, rate]
+        return {self.factors_input: np.array(numbers, np.float64)}
 
 
 def rewrite(name: str, study: Study, recipe: Recipe) -> ReplicaPlan:
@@ -84,7 +86,7 @@ class _Rewriter(Copier):
             self._reductions.update({t: reduction for t in gradient[1:] if t})
             self._norms.update(dict.fromkeys(slices.norms if slices else (), reduction))
         # Between updates only the statistics of the batch move, as they do in each run.
-        kept = {*study.combined, *self._state_writers()}
+        kept = {*study.combined, *study.counters, *self._state_writers()}
         self._skipped = {n.name for n in study.writers if not recipe.applies and n.name not in kept}
 
     def write(self) -> ReplicaPlan:
@@ -181,6 +183,8 @@ class _Rewriter(Copier):
             return
         for index in self._study.combined.get(node.name, ()):
             inputs[index] = self._combine(node, index, inputs[index])
+        if node.name in self._study.counters:
+            inputs[1] = self._multiplied(inputs[1], self._factors[_RANKS])
         definition = self._definition(node)
         if ops.is_sampler(node.op) and node.op not in draws.STATEFUL and "seed" in definition.attr:
             # A copy of a seeded op would repeat the numbers of the op and of its other copies.

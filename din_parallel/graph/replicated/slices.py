@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from din_parallel.compat.marks import Derivation, Gradient
@@ -17,6 +18,7 @@ ADDED = "their sum, row by row"
 MERGED = "one row for each index"
 JOINED = "all their rows"
 
+_DISTINCT = re.compile("Range$|Unique|SparseSegment.*GradV2")
 _RENAMING = ("Cast", "ExpandDims", "Identity", "Reshape")
 
 
@@ -76,7 +78,7 @@ def _becomes(subgraph: Subgraph, survey: Survey, indices: str, values: str) -> s
     origin = subgraph.producer(indices)
     while origin and origin.op in _RENAMING:
         origin = subgraph.producer(origin.inputs[0])
-    op = origin.op if origin else None
+    op = origin.op if origin else ""
     if survey.own(indices).form == SAME and op not in ("BroadcastTo", "Tile"):
         return ONCE if survey.own(values).form == SAME else ADDED
-    return MERGED if op in ("Range", "Unique") else JOINED
+    return MERGED if _DISTINCT.match(op) else JOINED

@@ -11,7 +11,7 @@ from din_parallel.compat import marks
 from din_parallel.compat.marks import Derivation, Gradient
 from din_parallel.graph import cost, functions, ops
 from din_parallel.graph.batch import Feeds
-from din_parallel.graph.effects import Effects, is_optimizer
+from din_parallel.graph.effects import Effects, computes_gradient, is_optimizer
 from din_parallel.graph.flow import Flow
 from din_parallel.graph.races import put_reads_first
 from din_parallel.graph.replicated.rows import RowCounter
@@ -80,6 +80,8 @@ class Study:
             self._check(node)
         for node in self.writers:
             self._check_writer(node)
+        # Ops that add a built-in batch size to a variable, as a streaming mean does.
+        self.counters = {node.name for node in self.writers if self._counts_rows(node)}
         # For each call of `tf.gradients`, by identity: whether its loss is a tensor of rows.
         self.sums_rows = {id(d): self._sums_rows(d) for d in self.derivations}
 
@@ -181,6 +183,25 @@ class Study:
             problem = f"would give {variables[0]} a different value on each rank"
             raise Unsplittable(node.name, problem, USE_SPLIT_MODE)
 
+    def _counts_rows(self, node: Node) -> bool:
+        if not node.op.startswith("AssignAdd") or self._differing(node):
+            return False
+        scope, (variable,) = node.name.rpartition("/")[0], self.effects.written_by([node])
+        totals = (self.subgraph.nodes[name] for name in self.combined)
+        if re.search(r"(^|/)count(_\d+)?$", variable) and any(
+            total.name.rpartition("/")[0] == scope and self.survey.own(total.inputs[1]).degree == 1
+            for total in totals
+        ):
+            return True
+        is_fed = node.inputs[1] in self.subgraph.feeds
+        if is_fed or self._rows == 1 or self.survey.number(node.inputs[1]) != (self._rows or -1):
+            return False
+        self.survey.guesses[node.name] = (
+            f"adds {self._rows} to {variable}, which is taken to be the batch size, so it counts "
+            "the rows of all ranks"
+        )
+        return True
+
     def _holds_state(self, node: Node, variable: str) -> bool:
         """As a recurrent network's does from one batch to the next."""
         trainable = self.subgraph.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
@@ -220,7 +241,8 @@ class Study:
     def _doubt_input_gradients(self, derivation: Derivation) -> None:
         for gradient in derivation.gradients:
             users = self.subgraph.consumers[gradient.values]
-            if gradient.variable is None and any(user.op != "Sign" for user in users):
+            scaled = [user for user in users if user.op != "Sign" and not computes_gradient(user)]
+            if gradient.variable is None and scaled:
                 doubt = "is an input's gradient, whose scale depends on the size of the batch"
                 self.survey.doubts[producer_name(gradient.values)] = doubt
 

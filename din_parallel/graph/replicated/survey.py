@@ -207,7 +207,8 @@ class Survey:
         if node.op == "Cast" and dtype.is_floating and not node.attr("SrcT").is_floating:
             if first.degree == 1 and self._is_number_of_rows(node):
                 self.scaled[node.name] = TO_JOB
-                return Spread(AVERAGE, of_data, 1)
+                self._terms[node.name] = 0
+                return Spread(AVERAGE, of_data, 1, frozenset([node.name]))
             return first._replace(degree=0)
         forms = {spread.form for spread in differing}
         keeps = node.kind in _CARRYING or (node.op[:3] == first.form and node.op[3:] == "imum")
@@ -259,7 +260,7 @@ class Survey:
         if not self._rows or len(alike) != 1 or not (divides or node.op in _MULTIPLYING):
             return False
         (operand,) = alike
-        number = self._number(operand)
+        number = self.number(operand)
         if not number or number == 1:
             return False
         divisor = number if divides else 1 / number
@@ -282,14 +283,15 @@ class Survey:
             )
         return False
 
-    def _number(self, tensor: str) -> float | None:
+    def number(self, tensor: str) -> float | None:
+        """The value of a scalar that all ranks have alike, if it can be had."""
         node = self._subgraph.producer(tensor)
         if self._shapes[tensor].shape != ():
             return None
         if node and node.op == "Const":
             return float(tf.make_ndarray(node.attr("value")))
         if node and node.kind in ("Enter", "Identity", "Switch"):
-            return self._number(node.inputs[0])
+            return self.number(node.inputs[0])
         name = producer_name(tensor)
         return None if self._flow.frame(name) or self._flow.guard(name) else self._evaluate(tensor)
 

@@ -1,0 +1,113 @@
+"""Steps that replicas must not take, and steps whose result departs from that of one process."""
+
+import os
+import tempfile
+
+import numpy as np
+import tensorflow as tf
+from harness import case, dense, floats, main, normal, sgd, squared, start, weights
+
+
+def batch(dataset=None):
+    dataset = dataset or tf.data.Dataset.from_tensor_slices(normal(32, 3)).batch(4)
+    return tf.data.make_one_shot_iterator(dataset).get_next()
+
+
+def step(update, feeds=None):
+    with start() as session:
+        session.run(update, feeds)
+
+
+@case
+def fed_batches():
+    x = floats(None, 3)
+    step(sgd(squared(dense(x, 2))), {x: normal(4, 3)})
+
+
+@case
+def labels_fed_beside_wired_rows():
+    y = floats(None, 2)
+    step(sgd(squared(dense(batch(), 2) - y)), {y: normal(4, 2)})
+
+
+@case
+def batches_from_a_py_func():
+    x = tf.reshape(tf.py_func(lambda: normal(4, 3), [], tf.float32), [4, 3])
+    step(sgd(squared(dense(x, 2))))
+
+
+@case
+def queue():
+    step(sgd(squared(dense(tf.train.batch([normal(3)], 4), 2))))
+
+
+@case
+def gradient_by_hand():
+    x, w = batch(), weights(3, 3)
+    gradient = tf.matmul(x, tf.matmul(x, w) - x, transpose_a=True)[::-1][::-1]
+    rows = tf.IndexedSlices(tf.matmul(x, w + gradient)[:3], tf.range(3))
+    step(tf.train.AdagradOptimizer(0.1).apply_gradients([(rows, w)]))
+
+
+@case
+def gradient_of_an_intermediate():
+    w = weights(3, 2)
+    doubled = 2 * w
+    (gradient,) = tf.gradients(squared(tf.matmul(batch(), doubled)), doubled)
+    step(tf.assign_sub(w, 0.2 * gradient))
+
+
+@case
+def update_chosen_by_own_rows():
+    x = batch()
+    loss = squared(dense(x, 2))
+    step(tf.cond(tf.reduce_mean(x) > 0, lambda: sgd(loss), tf.no_op))
+
+
+@case
+def data_differ_between_ranks():
+    rows = np.random.RandomState(os.getpid()).rand(32, 3).astype(np.float32)
+    step(sgd(squared(dense(batch(tf.data.Dataset.from_tensor_slices(rows).batch(4)), 2))))
+
+
+@case
+def cache_in_a_file():
+    with tempfile.TemporaryDirectory() as directory:
+        rows = tf.data.Dataset.from_tensor_slices(normal(32, 3)).cache(f"{directory}/cache")
+        step(sgd(squared(dense(batch(rows.batch(4)), 2))))
+
+
+@case
+def empty_shard():
+    rows = tf.data.Dataset.from_tensor_slices(normal(1, 3)).batch(4)
+    step(sgd(squared(dense(batch(rows), 2))))
+
+
+@case
+def masked_mean_and_batch_norm():
+    x = batch()
+    mask = tf.cast(x[:, :2] > 0, tf.float32)
+    y = tf.layers.batch_normalization(dense(x, 2), training=True)
+    loss = tf.reduce_sum(mask * y**2) / (1 + tf.reduce_sum(mask))
+    with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
+        update = sgd(loss)
+    with start() as session:
+        session.run(update)
+        session.run([update, loss])
+        return session.run(tf.global_variables())
+
+
+@case
+def state_of_own_rows():
+    x, state = batch(), tf.Variable(tf.zeros([4, 2]), trainable=False)
+    y = dense(x, 2) + 0.5 * state
+    with tf.control_dependencies([sgd(squared(y))]):
+        update = tf.assign(state, y)
+    with start() as session:
+        for _ in range(3):
+            session.run(update)
+        return session.run([state, tf.trainable_variables()])
+
+
+if __name__ == "__main__":
+    main()
