@@ -31,10 +31,17 @@ _MODEL = {
 }
 _SAVING = _keras("saving.save", "saving.saving_api")
 
+# Each with the attributes in which its object remembers what it has written.
+RECORD_KEEPERS = [
+    *((t, ["_last_checkpoints"]) for t in _in(_core("training.saver"), "Saver.save")),
+    *(
+        (target, ["_latest_checkpoint", "_maybe_delete"])
+        for target in _in(_MANAGEMENT, "CheckpointManager.save")
+    ),
+]
 WRITERS = [
-    *_in(_core("training.saver"), "Saver.save"),
     *_in(_core("framework.graph_io"), "write_graph"),
-    *_in(_MANAGEMENT, "CheckpointManager.save", "remove_checkpoint", "update_checkpoint_state"),
+    *_in(_MANAGEMENT, "remove_checkpoint", "update_checkpoint_state"),
     *_in(_core("training.tracking.util", "checkpoint.checkpoint"), "CheckpointV1.save"),
     *_in(_core("training.tracking.util", "checkpoint.checkpoint"), "CheckpointV1.write"),
     *_in(
@@ -53,8 +60,10 @@ WRITERS = [
 ]
 READERS = [
     *_in(_MANAGEMENT, "get_checkpoint_state", "latest_checkpoint", "checkpoint_exists_internal"),
+    *_in(_MANAGEMENT, "get_checkpoint_mtimes"),
+    *_in(_core("training.checkpoint_utils"), "_get_checkpoint_filename"),
     *_in(_core("framework.meta_graph"), "read_meta_graph_file"),
-    *_in(_core("saved_model.loader_impl"), "parse_saved_model"),
+    *_in(_core("saved_model.loader_impl"), "parse_saved_model", "maybe_saved_model_directory"),
     f"{_ESTIMATOR}.early_stopping:read_eval_metrics",
 ]
 CHECKPOINT_OPENERS = _in(
@@ -71,6 +80,10 @@ LOGGERS = [
         *(f"CSVLogger.on_{event}" for event in ("train_begin", "epoch_end", "train_end")),
     ),
     *_in(_core("training.basic_session_run_hooks"), "ProfilerHook._save"),
+    *_in(
+        ["tensorboard.plugins.projector", "tensorflow.contrib.tensorboard.plugins.projector"],
+        "visualize_embeddings",
+    ),
 ]
 EVENT_WRITER = _in(_core("summary.writer.writer"), "EventFileWriter")
 KERAS_PROFILER = _in(_keras("callbacks_v1", "callbacks_v1"), "TensorBoard.__init__")

@@ -43,7 +43,8 @@ class Inputs:
         self._replica = replica
         self._sharder = Sharder(crew, graph, replica)
         self._pipelines: Dict[str, Pipeline] = {}
-        self._passes: Dict[str, _Pass] = {}
+        # None for an iterator whose position has been restored.
+        self._passes: Dict[str, Optional[_Pass]] = {}
         self._handles: Dict[bytes, tf.Operation] = {}
 
     def note(self, route: Route, feeds: Dict[str, Any], values: Sequence[Any]) -> None:
@@ -52,6 +53,10 @@ class Inputs:
             iterator = self._iterator(node.operation.inputs[1].op, feeds)
             if iterator is not None:
                 self._passes[iterator.name] = _Pass(self._pipeline(node.operation), feeds)
+        for node in route.iterator_restores:
+            iterator = self._iterator(node.operation.inputs[0].op, feeds)
+            if iterator is not None:
+                self._passes[iterator.name] = None
         for position, node in route.handles:
             self._handles[as_array(values[position]).item()] = node.operation.inputs[0].op
 

@@ -10,7 +10,7 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from din_parallel.compat import patch_points
 from din_parallel.replicate.crew import Crew
@@ -21,6 +21,8 @@ Function = Callable[..., Any]
 def install(crew: Crew) -> None:
     for target in patch_points.WRITERS:
         patch_points.patch(target, functools.partial(writing, crew))
+    for target, attributes in patch_points.RECORD_KEEPERS:
+        patch_points.patch(target, functools.partial(_keeping_records, crew, attributes))
     for target in patch_points.READERS:
         patch_points.patch(target, functools.partial(reading, crew))
     for target in patch_points.CHECKPOINT_OPENERS:
@@ -56,7 +58,11 @@ class NoEvents:
     """Stands in for the part of a `FileWriter` that owns the file."""
 
     def __init__(self, logdir: Any, *_: Any, **__: Any) -> None:
+        import tensorflow.compat.v1 as tf
+
         self._logdir = str(logdir)
+        # Scripts count on the directory, for files of their own.
+        tf.io.gfile.makedirs(self._logdir)
 
     def get_logdir(self) -> str:
         return self._logdir
@@ -97,6 +103,24 @@ def _without_profile(initialise: Function) -> Function:
         callback._profile_batch = 0
 
     return initialise_quietly
+
+
+def _keeping_records(crew: Crew, attributes: Sequence[str], write: Function) -> Function:
+    """A script may ask its saver for the last checkpoint, on any rank."""
+
+    @functools.wraps(write)
+    def write_and_tell(owner: Any, *given: Any, **named: Any) -> Any:
+        return write(owner, *given, **named), {name: getattr(owner, name) for name in attributes}
+
+    on_chief = writing(crew, write_and_tell)
+
+    @functools.wraps(write)
+    def write_and_remember(owner: Any, *given: Any, **named: Any) -> Any:
+        result, records = on_chief(owner, *given, **named) or (None, {})
+        vars(owner).update(records)
+        return result
+
+    return write_and_remember
 
 
 def _opening(crew: Crew, open_reader: Function) -> Function:

@@ -38,7 +38,8 @@ class Route:
         self.uses = effects.reads | effects.writes
         self.reads = [node for node in subgraph if _OTHER_READS.search(node.op)]
         self.iterator_starts = self._of_type("MakeIterator")
-        self.restores = self._of_type("RestoreV2")
+        self.restores = self._of_type("LoadAndRemapMatrix", "Restore", "RestoreSlice", "RestoreV2")
+        self.iterator_restores = self._of_type("DeserializeIterator")
         restored = subgraph.progeny(node.name for node in self.restores)
         variables = (
             v for name in ("variables", "local_variables") for v in graph.get_collection(name)
@@ -83,5 +84,5 @@ class Route:
             self.body = subgraph.part(subgraph.fetches, subgraph.targets, self.batch, set(readers))
         return self.body
 
-    def _of_type(self, op: str) -> List[Node]:
-        return [node for node in self.subgraph if node.op == op]
+    def _of_type(self, *ops: str) -> List[Node]:
+        return [node for node in self.subgraph if node.op in ops]

@@ -77,7 +77,8 @@ class ReplicaSession(StandIn):
             return self._run_alone(route, run)
         if route.trains:
             return self._run_together(route, run)
-        if route.restores and crew.in_company("a restore"):
+        # An iterator's position cannot be fetched, so every rank must read that for itself.
+        if route.restores and not route.iterator_restores and crew.in_company("a restore"):
             return self._run_alone(route, self._with_chiefs_checkpoint(route, run))
         if route.reads and self._inputs.are_shared(route, run.feeds):
             topic = f"a run that reads {'the model and ' if route.uses else ''}its training input"
