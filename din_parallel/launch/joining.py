@@ -1,6 +1,7 @@
 """How a process becomes a rank, whether the command or the script itself asks, and how it exits."""
 
 import contextlib
+import ctypes
 import gc
 import io
 import os
@@ -41,6 +42,12 @@ def join_from_script() -> Tuple[World, Tuning]:
     except ToolkitError:
         world.leave()
         raise
+
+
+def skip_destructors() -> None:
+    """Horovod's would crash in a forked child. Unlike `exit_at_once`, this needs no status."""
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc["_exit"], None)
 
 
 def exit_at_once(status: int) -> NoReturn:

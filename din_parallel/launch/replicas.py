@@ -11,6 +11,7 @@ from din_parallel.launch.report_file import ReportFile
 from din_parallel.launch.script import Script
 from din_parallel.replicate import lifetime, one_writer
 from din_parallel.replicate.crew import Crew
+from din_parallel.runtime import interrupts
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.runtime.world import World
 
@@ -33,13 +34,14 @@ def run(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> in
     if world.size > 1:
         one_writer.install(crew)
     real_errors = _fall_silent() if world.rank else None
-    process = os.getpid()
+    process, was_signalled = os.getpid(), interrupts.watch()
     script.execute()
     script.wind_down()
     if os.getpid() != process:
         exit_at_once(script.exit_status())
     refusal = crew.refusal if script.refusal or not script.status else None
-    own = lifetime.Ending(EXIT_REFUSED if refusal else script.status, script.failure, refusal)
+    status = EXIT_REFUSED if refusal else script.status
+    own = lifetime.Ending(status, script.failure, refusal, was_signalled=was_signalled())
     endings = lifetime.end(crew, own)
     if real_errors is not None:
         os.dup2(real_errors, 2)

@@ -5,6 +5,7 @@ what another tests on.
 """
 
 import contextlib
+import os
 import random
 import sys
 from typing import Any, Iterator
@@ -19,9 +20,12 @@ def state() -> Any:
 def adopt(shared: Any, seed: int) -> None:
     """Take over another rank's `state`. Generators made without a seed will follow `seed`."""
     _restore(shared)
+    entropy = random.Random(seed)
+    # The workers of a pool reseed so as to differ from one another.
+    os.register_at_fork(after_in_child=entropy.seed)
     for name in ("numpy.random.bit_generator", "numpy.random._bit_generator"):
         if name in sys.modules:
-            vars(sys.modules[name])["randbits"] = random.Random(seed).getrandbits
+            vars(sys.modules[name])["randbits"] = entropy.getrandbits
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """What all of a rank's sessions share: the other ranks, the options and the report."""
 
+import _thread
 import contextlib
 import hashlib
 import os
@@ -47,6 +48,10 @@ class Crew:
         self._broadcaster: Any = None
         self._warned: Set[str] = set()
         self._steps = self._sessions_since_step = 0
+        self._remainders: Set[int] = set()
+        self._ended, self._all_ended = threading.Event(), threading.Event()
+        # Python 3.12 starts no thread in an exit handler. Scripts join all that `threading` lists.
+        _thread.start_new_thread(self._stand_by, ())
         self._seed = self.meet("its start", os.urandom(16))[0]
         if world.size > 1:
             chance.adopt(self.meet("its start", chance.state())[0], self.seed("NumPy"))
@@ -69,7 +74,14 @@ class Crew:
     def note_step(self, agreement: "Agreement") -> None:
         self._steps += 1
         self._sessions_since_step = 0
+        self._remainders.clear()
         self.last_trained = weakref.ref(agreement)
+
+    def note_remainder(self, length: int, dropped: int) -> None:
+        """Arrays of one length, sharded with no step between, are columns of the same rows."""
+        if length not in self._remainders:
+            self._remainders.add(length)
+            self.report.dropped_rows += dropped
 
     @contextlib.contextmanager
     def turn(self, trains: bool = False) -> Iterator[None]:
@@ -161,10 +173,24 @@ class Crew:
             self.report.warnings.append(message)
             say(f"warning: {message}")
 
+    def release_side_threads(self) -> threading.Event:
+        """Have other ranks' prefetching threads go on without this rank's, which have ended.
+
+        The event tells that all ranks have done so.
+        """
+        self._ended.set()
+        return self._all_ended
+
     def close(self) -> None:
         self._side_meetings.close()
         self.meetings.close()
         self.collectives.stop()
+
+    def _stand_by(self) -> None:
+        self._ended.wait()
+        with self._turns[True], contextlib.suppress(Refusal):
+            self._side_meetings.meet("the end of the script", None, Need.FINAL)
+        self._all_ended.set()
 
     def _leads(self) -> bool:
         return threading.get_ident() in (self._trainer, threading.main_thread().ident)

@@ -7,7 +7,7 @@ from typing import Any, Callable, List, NamedTuple, Optional
 from din_parallel.compat import marks, patch_points, seam
 from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, say
 from din_parallel.replicate.crew import Crew
-from din_parallel.runtime.meetings import Need
+from din_parallel.runtime.meetings import PARTED, Need
 from din_parallel.runtime.memory import peak_memory_bytes
 
 # How long a rank that has failed waits for the others to notice, before it aborts the job.
@@ -23,6 +23,8 @@ class Ending(NamedTuple):
     failure: Optional[str] = None
     refusal: Optional[str] = None
     peak_memory: int = 0
+    # Only rank 0 gets the user's Ctrl-C, so it is no fault if that rank then stops alone.
+    was_signalled: bool = False
 
 
 def begin(crew: Crew) -> None:
@@ -43,13 +45,16 @@ def begin(crew: Crew) -> None:
 
 def end(crew: Crew, own: Ending) -> Optional[List[Ending]]:
     """Wait for all ranks to end. None if they cannot be waited for, and the job must be aborted."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS if own.status else float("inf")
+    is_urgent = own.status or own.was_signalled
+    deadline = time.monotonic() + _PATIENCE_SECONDS if is_urgent else float("inf")
     own = own._replace(peak_memory=peak_memory_bytes())
     endings = None
     if not crew.meetings.broken:
         try:
             with crew.turn(trains=True):
+                released = crew.release_side_threads()
                 endings = crew.meetings.meet("the end of the script", own, Need.FINAL, deadline)
+                released.wait(_PATIENCE_SECONDS)
         except (TimeoutError, KeyboardInterrupt):
             pass
     crew.report.finish([ending.peak_memory for ending in endings or [own]])
@@ -68,11 +73,20 @@ def conclude(endings: List[Ending], shows_failures: bool) -> int:
             say(f"error: the script ended with status {ending.status} on rank {rank}{detail}")
         return EXIT_FAILED if rank else ending.status
     refusals = [ending.refusal for ending in endings if ending.refusal]
+    if endings[0].was_signalled and not endings[0].refusal:
+        refusals = [reason for reason in refusals if PARTED not in reason]
     if refusals:
         # A rank that is left waiting only learns that another has gone, not why.
-        say(f"error: {min(refusals, key=lambda reason: 'different ways' in reason)}")
+        say(f"error: {min(refusals, key=lambda reason: PARTED in reason)}")
         return EXIT_REFUSED
     return 0
+
+
+class _Instant(float):
+    """The shared clock stands still between meetings, and hooks divide by the time that passed."""
+
+    def __sub__(self, earlier: float) -> float:
+        return float(self) - float(earlier) or 1e-6
 
 
 class _SharedTime:
@@ -82,7 +96,7 @@ class _SharedTime:
         self._crew = crew
 
     def time(self) -> float:
-        return self._crew.meetings.clock
+        return _Instant(self._crew.meetings.clock)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(time, name)

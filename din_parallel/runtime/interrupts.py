@@ -1,9 +1,10 @@
 """Keeps Ctrl-C out of what must not be left half done."""
 
 import contextlib
+import os
 import signal
 import threading
-from typing import Any, Iterator, List
+from typing import Any, Callable, Iterator, List
 
 _deferred: List[Any] = []
 
@@ -23,6 +24,21 @@ def deferred() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if _deferred:
             handler(*_deferred.pop())
+
+
+def watch() -> Callable[[], bool]:
+    """Returns a test of whether Ctrl-C or SIGTERM has come since, whichever handler took it."""
+    heard, told = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(told, warn_on_full_buffer=False)
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+
+    def has_come() -> bool:
+        try:
+            return not {signal.SIGINT, signal.SIGTERM}.isdisjoint(os.read(heard, 1 << 16))
+        except OSError:
+            return False
+
+    return has_come
 
 
 def _defer(*arguments: Any) -> None:

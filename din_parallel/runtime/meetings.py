@@ -19,6 +19,7 @@ from din_parallel.runtime.channel import poll
 # Most messages fit, and then one collective is enough.
 _ENVELOPE_BYTES = 1024
 _LENGTH = struct.Struct("q")
+PARTED = "the ranks have gone different ways"
 
 
 class Need(enum.IntEnum):
@@ -105,7 +106,7 @@ def _parting(arrivals: List[_Arrival]) -> str:
     first = arrivals[0]
     rank, other = next((r, a) for r, a in enumerate(arrivals) if a.topic != first.topic)
     return (
-        f"the ranks have gone different ways: rank 0 is at {first.topic}, and rank {rank} at "
+        f"{PARTED}: rank 0 is at {first.topic}, and rank {rank} at "
         f"{other.topic}.\n  All ranks must take the same training steps. Do not stop by the "
         "clock, or by a value of a rank's own rows. Split mode has no such limit."
     )
