@@ -69,7 +69,7 @@ def DistributedOptimizer(
     wishes = zip(Options._fields, (lr_scale, warmup_steps, compression, accumulate))
     given: Any = {name: value for name, value in wishes if value is not None}
     options = Options(**given).checked()
-    if not hasattr(optimizer, "apply_gradients"):
+    if isinstance(optimizer, type) or not hasattr(optimizer, "apply_gradients"):
         raise TypeError(f"DistributedOptimizer takes an optimizer, not {optimizer!r}.")
     if active_crew():
         marks.claim(optimizer, given)
@@ -80,10 +80,11 @@ def DistributedOptimizer(
 
 def broadcast_variables(session: Any, variables: Optional[Sequence[Any]] = None) -> None:
     """Give all ranks rank 0's variables, by default the global ones. Every rank must call it."""
-    if size() > 1:
-        stand_in: Any = seam.stand_in_of(session)
-        if stand_in is None:
-            raise UsageError("broadcast_variables takes a tf.Session that was opened after init().")
+    ranks = size()
+    stand_in: Any = seam.stand_in_of(session)
+    if stand_in is None:
+        raise UsageError("broadcast_variables takes a tf.Session that was opened after init().")
+    if ranks > 1:
         chosen = session.graph.get_collection("variables") if variables is None else variables
         stand_in.broadcast([variable.op.name for variable in chosen])
 
@@ -128,7 +129,8 @@ def _begin(report: Optional[str]) -> None:
 
     def finish() -> None:
         if os.getpid() != process:
-            joining.exit_at_once(0)
+            joining.skip_destructors()
+            return
         status = EXIT_FAILED if failures or crew.refusal else 0
         own = lifetime.Ending(status, refusal=None if failures else crew.refusal)
         endings = lifetime.end(crew, own)

@@ -27,7 +27,10 @@ class Saver(tf.train.Saver):
         def exists() -> bool:
             return save_path is not None and bool(tf.io.gfile.glob(f"{save_path}.index"))
 
-        if crew and crew.on_chief("a search for a checkpoint", exists, exists) and crew.rank:
+        # Under `din-parallel run`, TensorFlow's own saver already asks rank 0.
+        if not crew or crew.is_automatic:
+            super().restore(sess, save_path)
+        elif crew.on_chief("a search for a checkpoint", exists, exists) and crew.rank:
             # The session gets the values from rank 0, but `restore` would look for the file.
             sess.run(
                 self.saver_def.restore_op_name, {self.saver_def.filename_tensor_name: save_path}

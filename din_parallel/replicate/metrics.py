@@ -15,6 +15,8 @@ def gather(rows: Any) -> np.ndarray:
 
 def mean(value: Any, weight: float = 1.0) -> Any:
     """The mean of the ranks' values, each weighted by the number of rows behind it."""
+    if np.ndim(weight) or not weight >= 0:
+        raise ValueError(f"the weight is {weight!r}, but must be one number, 0 or more.")
     parts = [part for part in _everyones("mean", (np.asarray(value), weight)) if part[1]]
     if not parts:
         return float("nan")
@@ -25,12 +27,16 @@ def mean(value: Any, weight: float = 1.0) -> Any:
 def top_k_accuracy(labels: Any, scores: Any, k: int = 1) -> float:
     """The part of all rows whose label is among their `k` best classes, as `tf.nn.in_top_k`."""
     labels, scores = np.asarray(labels, int).reshape(-1), np.asarray(scores)
+    if k < 1:
+        raise ValueError(f"k is {k!r}, but must be 1 or more.")
     hits = 0.0
     if len(labels):
         if scores.ndim != 2 or len(scores) != len(labels):
             raise ValueError(
                 f"{len(labels)} labels need as many rows of scores, not {scores.shape}."
             )
+        if labels.min() < 0 or labels.max() >= scores.shape[1]:
+            raise ValueError(f"labels must be classes from 0 to {scores.shape[1] - 1}.")
         own = scores[np.arange(len(labels)), labels]
         hits = (((scores > own[:, None]).sum(1) < k) & np.isfinite(scores).all(1)).mean()
     return float(mean(hits, len(labels)))

@@ -2,10 +2,12 @@
 
 import os
 import sys
-from typing import Any
+import zlib
+from typing import Any, Mapping, Sequence
 
 from din_parallel.errors import UsageError
 from din_parallel.replicate.adapter import active_crew
+from din_parallel.replicate.crew import Crew
 
 
 def shard(data: Any, evaluation: bool = False) -> Any:
@@ -22,9 +24,10 @@ def shard(data: Any, evaluation: bool = False) -> Any:
     if "tensorflow" in sys.modules and hasattr(data, "_variant_tensor"):
         return data if ranks == 1 else _shard_dataset(data, rank, ranks, evaluation)
     if (
-        isinstance(data, (str, bytes, dict))
+        isinstance(data, (str, bytes, Mapping))
         or not hasattr(data, "__getitem__")
-        or hasattr(data, "op")
+        or hasattr(type(data), "op")
+        or getattr(data, "shape", None) == ()
     ):
         raise TypeError(
             f"shard takes a dataset, a list of files, or an array or list of rows, not a "
@@ -34,11 +37,12 @@ def shard(data: Any, evaluation: bool = False) -> Any:
     if count < ranks and not evaluation:
         raise UsageError(f"{count} element(s) cannot be sharded over {ranks} ranks.")
     if _are_files(data):
-        # Directories list their files in an order of their own. No file is ever dropped.
-        return sorted(data)[rank::ranks]
+        if crew:
+            _require_one_listing(crew, data)
+        return data[rank::ranks]
     dropped = 0 if evaluation else count % ranks
     if crew and dropped:
-        crew.report.dropped_rows += dropped
+        crew.note_remainder(count, dropped)
     return data[rank : count - dropped : ranks]
 
 
@@ -48,6 +52,16 @@ def _are_files(data: Any) -> bool:
         or (isinstance(name, (str, bytes)) and (os.path.isfile(name) or "://" in os.fsdecode(name)))
         for name in data
     )
+
+
+def _require_one_listing(crew: Crew, files: Sequence[Any]) -> None:
+    """Hosts list a directory in different orders. Sorting here would part files from labels."""
+    topic, listing = "the sharding of files", zlib.crc32(b"\0".join(map(os.fsencode, files)))
+    if crew.in_company(topic) and len(set(crew.meet(topic, listing))) > 1:
+        raise UsageError(
+            "the ranks have different lists of files, so their shards would overlap. Give every "
+            "rank the whole list, sorted."
+        )
 
 
 def _shard_dataset(dataset: Any, rank: int, ranks: int, evaluation: bool) -> Any:
