@@ -169,3 +169,13 @@ def _reporting(launcher, script_command, how):
         outcome = execute([*launcher, "--report", report, *script_command], **how)
         text = report.read_text() if report.exists() else ""
     return outcome._replace(report=json.loads(text) if text else None)
+
+
+def replicate(script, *arguments, options=(), **how):
+    """As `run`, with `--mode replicate`."""
+    return run(script, *arguments, options=["--mode", "replicate", *options], **how)
+
+
+def adapted(script, *arguments, ranks=2, **how):
+    """`horovodrun -np RANKS python SCRIPT`, for the adapter API. Its lines keep their prefixes."""
+    return execute([BIN / "horovodrun", "-np", ranks, sys.executable, script, *arguments], **how)
