@@ -1,6 +1,7 @@
 STACK ?= tf2.15
 DATA ?= data/complete-journey
 TESTS ?= tests
+MODE ?= split
 BIN = .venv/$(STACK)/bin
 READY = .venv/$(STACK)/.ready
 
@@ -30,4 +31,4 @@ demo: $(READY) data
 	@$(BIN)/python benchmarks/demo.py --data_dir $(DATA)
 
 speed: $(READY) data
-	@$(BIN)/python benchmarks/speed.py --data_dir $(DATA)
+	@$(BIN)/python benchmarks/speed.py --data_dir $(DATA) --mode $(MODE)

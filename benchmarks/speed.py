@@ -15,11 +15,17 @@ from typing import Iterable
 from trainer import ONE_RANK, PLAIN, TWO_RANKS, WARM_UP_STEPS, Contender, Result, train
 
 LIMIT = Contender("two halves, no communication", [], [0, 1], rows=256)
+REPLICAS = Contender("two replicas, two cores", ["-np", "2", "--mode=replicate"], [0, 1], rows=256)
 CONTENDERS = [ONE_RANK, PLAIN, TWO_RANKS, LIMIT]
+# The third of each is the one that is measured against the others.
+LINE_UPS = {
+    "split": CONTENDERS,
+    "replicate": [c._replace(input="wired") for c in (ONE_RANK, PLAIN, REPLICAS, LIMIT)],
+}
 
 
 def measure(contender: Contender, data_dir: Path, steps: int) -> Result:
-    if contender == LIMIT:
+    if contender.name == LIMIT.name and len(contender.cores) > 1:
         # The most that two ranks could reach: each has a core, and the slower sets the pace.
         with ThreadPoolExecutor() as pool:
             halves = [contender._replace(cores=[core]) for core in contender.cores]
@@ -36,7 +42,7 @@ def spread(values: Iterable[float], digits: int) -> str:
 
 
 def summarise(results: dict[str, list[Result]]) -> None:
-    split = results[TWO_RANKS.name]
+    split = list(results.values())[2]
     print("\nMedians, with the range over the rounds")
     for name, runs in results.items():
         pace = spread((1000 * run.seconds_per_step for run in runs), 0)
@@ -57,15 +63,17 @@ def summarise(results: dict[str, list[Result]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir", type=Path, required=True)
+    parser.add_argument("--mode", choices=list(LINE_UPS), default="split")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--steps", type=int, default=50)
     arguments = parser.parse_args()
     if arguments.rounds < 1 or arguments.steps < 2 * WARM_UP_STEPS:
         parser.error(f"it takes one round and {2 * WARM_UP_STEPS} steps to time anything")
-    results: dict[str, list[Result]] = {contender.name: [] for contender in CONTENDERS}
+    contenders = LINE_UPS[arguments.mode]
+    results: dict[str, list[Result]] = {contender.name: [] for contender in contenders}
     for number in range(arguments.rounds):
-        turn = number % len(CONTENDERS)
-        for contender in CONTENDERS[turn:] + CONTENDERS[:turn]:
+        turn = number % len(contenders)
+        for contender in contenders[turn:] + contenders[:turn]:
             result = measure(contender, arguments.data_dir, arguments.steps)
             results[contender.name].append(result)
             pace = 1000 * result.seconds_per_step

@@ -25,7 +25,9 @@ class Contender(NamedTuple):
     options: Sequence[str]
     # Positions among the cores that this process may use.
     cores: Sequence[int]
+    # The script's batch size, which in replicate mode is each rank's.
     rows: int = 512
+    input: str = "fed"
 
 
 PLAIN = Contender("plain Python, two cores", ["--plain"], [0, 1])
@@ -52,10 +54,10 @@ def train(
     with tempfile.TemporaryDirectory() as directory:
         report = Path(directory, "report.json")
         command = [sys.executable, "-m", "din_parallel", "run", *contender.options]
-        command += [] if contender == PLAIN else ["--report", str(report)]
+        command += [] if "--plain" in contender.options else ["--report", str(report)]
         command += [str(TRAIN), f"--data_dir={data_dir}", f"--model_dir={model_dir}"]
         command += [f"--max_steps={steps}", f"--log_every={WARM_UP_STEPS}"]
-        command += [f"--batch_size={contender.rows}"]
+        command += [f"--batch_size={contender.rows}", f"--input={contender.input}"]
         lines, memory = _watch(command, cores, echo)
         summary = json.loads(report.read_text()) if report.exists() else None
     logged = [(at, int(line.split()[1])) for at, line in lines if line.startswith("step ")]

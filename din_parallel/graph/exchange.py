@@ -17,7 +17,7 @@ from din_parallel.graph.flow import Guard
 from din_parallel.graph.local import Local
 from din_parallel.graph.plan import Cargo, Collective
 
-PLAIN_SUM: dict[str, Any] = {"reduce_op": 1, "prescale_factor": 1.0, "postscale_factor": 1.0}
+_PLAIN_SUM: dict[str, Any] = {"reduce_op": 1, "prescale_factor": 1.0, "postscale_factor": 1.0}
 _NATIVE = (tf.float32, tf.float64, tf.int32, tf.int64)
 
 
@@ -106,7 +106,7 @@ class Exchange:
         return self._builder.zeros_unless(self._local.active, term)
 
     def _send(self, op: str, x: Output, request: Request, after: Sequence[str]) -> Output:
-        return self._builder.op(op, x, after=after, **(PLAIN_SUM if request.summed else {}))
+        return self._builder.op(op, x, after=after, **(_PLAIN_SUM if request.summed else {}))
 
     def _request(self, summed: bool, source: Output, guard: Guard, cargo: Cargo | None) -> Output:
         name = self._builder.fresh_name("exchanged")

@@ -2,26 +2,24 @@
 
 import itertools
 import zlib
-from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
+from typing import TYPE_CHECKING, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 import numpy as np
-import tensorflow.compat.v1 as tf
 
 from din_parallel.compat import marks
 from din_parallel.graph import draws
 from din_parallel.graph.batch import Feeds
-from din_parallel.graph.effects import is_optimizer
 from din_parallel.graph.replicated.exchange import Wire
 from din_parallel.graph.replicated.rewrite import Recipe, ReplicaPlan, rewrite
 from din_parallel.graph.replicated.spread import SAME
-from din_parallel.graph.replicated.study import USE_SPLIT_MODE, Study, derivations_in
+from din_parallel.graph.replicated.study import Study, derivations_in
 from din_parallel.graph.subgraph import Subgraph, Unsplittable, producer_name
-from din_parallel.replicate import fetches
+from din_parallel.replicate import fetches, notices
+from din_parallel.replicate.optimizers import options_of
 from din_parallel.replicate.options import Options
 from din_parallel.replicate.route import Route
 from din_parallel.replicate.sharding import digest
 from din_parallel.runtime.horovod_graphs import summing
-from din_parallel.split.blame import source_line
 from din_parallel.split.replica import Replica
 from din_parallel.split.variables import Parcel
 
@@ -133,7 +131,7 @@ class Planner:
         crew, number = self._crew, next(_numbers)
         writers = {node.name for node in study.writers}
         updates = [u for u in marks.of(study.subgraph.graph).updates if u.made & writers]
-        options = self._options(study, updates) if route.trains else Options()
+        options = options_of(crew, study, updates) if route.trains else Options()
         written = sorted(study.effects.written_by(study.writers))
 
         def seed(name: str, apart: bool) -> int:
@@ -154,7 +152,12 @@ class Planner:
             accumulating = self._load(rewrite(name, study, recipe._replace(applies=False)))
         self._start_streams(study)
         if route.trains:
-            self._tell(study)
+            notices.give(crew, study)
+            crew.report.sparse_exchange.update(
+                (str(r.gradient.variable), "dense" if self._dense[r.label] else "sparse")
+                for r in study.reductions
+                if r.slices
+            )
         manifest = [*applying.manifest, *(f"a new value of {name}" for name in written)]
         manifest.append(str(options))
         return Prepared(
@@ -182,55 +185,6 @@ class Planner:
         self._loaded.update(written.accumulators)
         return written._replace(plan=written.plan.without_graphs())
 
-    def _options(self, study: Study, updates: Sequence[marks.Update]) -> Options:
-        crew, main_op = self._crew, study.effects.main_op
-        claimed = [update for update in updates if update.options is not None]
-        wrapped = {name for update in claimed for name in update.made}
-        for update in () if crew.is_automatic else updates:
-            for node in (n for n in study.writers if n.name in update.made - wrapped):
-                raise Unsplittable(
-                    node.name,
-                    "belongs to an optimizer that is not wrapped, so its gradients are not reduced",
-                    "Wrap it: `optimizer = din_parallel.DistributedOptimizer(optimizer)`.",
-                )
-        wishes = {crew.options._replace(**update.options) for update in claimed} or {crew.options}
-        if len(wishes) > 1:
-            problem = "is in a step whose optimizers were given different options"
-            raise Unsplittable(main_op, problem, "Give them the same, or run them apart.")
-        (options,) = wishes
-        if options.changes_rate:
-            self._require_rates(study, updates)
-        later = study.subgraph.progeny(
-            user.name
-            for reduction in study.reductions
-            for user in study.subgraph.consumers[reduction.gradient.values]
-            if user.name not in reduction.derivation.made
-        )
-        applies = any(map(is_optimizer, study.writers)) or bool(updates)
-        if options.accumulate > 1 and (
-            later & study.survey.in_loss
-            or not study.reductions
-            or not (applies or study.effects.written_by(study.writers) & _trained(study))
-        ):
-            problem = "is in a step that does not simply apply the gradients that it computes"
-            raise Unsplittable(main_op, problem, "Train without accumulation.")
-        return options
-
-    def _require_rates(self, study: Study, updates: Sequence[marks.Update]) -> None:
-        consumers = study.subgraph.consumers
-        known = [u for u in updates if any(consumers[rate] for rate in u.rates)]
-        scaled = study.effects.written_by(
-            node for node in study.writers if any(node.name in update.made for update in known)
-        )
-        for node in study.writers:
-            if study.effects.written_by([node]) & _trained(study) - scaled:
-                raise Unsplittable(
-                    node.name,
-                    "is an update whose learning rate cannot be found, so it cannot be scaled",
-                    "Only TensorFlow's own optimizers show it. Set the rate in the script, and "
-                    "leave out the scaling and the warm-up.",
-                )
-
     def _start_streams(self, study: Study) -> None:
         parcels = []
         for node in study.effects.draws:
@@ -244,43 +198,3 @@ class Planner:
                     start[2] ^= self._crew.rank << 32
                 parcels.append(Parcel(draws.stream_name(node.name), start))
         self._replica.variables.store(parcels)
-
-    def _tell(self, study: Study) -> None:
-        crew, graph = self._crew, study.subgraph.graph
-        for reduction in study.reductions:
-            if reduction.slices and reduction.gradient.variable:
-                way = "dense" if self._dense[reduction.label] else "sparse"
-                crew.report.sparse_exchange[reduction.gradient.variable] = way
-        if crew.size == 1:
-            return
-
-        def described(name: str, what: str) -> str:
-            operation = graph.get_operation_by_name(name)
-            line = source_line(operation)
-            return f"{operation.type} op '{name}'{f' ({line})' if line else ''} {what}"
-
-        for name, why in itertools.islice(study.doubts().items(), 1):
-            crew.warn_once(
-                f"the result will not be that of one process at {crew.size} times the batch. The "
-                f"{described(name, why)}, and each rank does that with its own rows. "
-                f"{USE_SPLIT_MODE}",
-                topic="inexact",
-            )
-        for name, guess in study.survey.guesses.items():
-            if name in study.survey.in_loss | study.counters:
-                crew.warn_once(f"the {described(name, guess)}.", topic=guess)
-        for name in sorted(study.own_variables)[:1]:
-            crew.warn_once(
-                f"the variable {name} holds state for each row of a batch. Every rank keeps its "
-                "own, and checkpoints have rank 0's.",
-                topic="own state",
-            )
-        if study.derivations and not study.reductions:
-            crew.warn_once("a training step reads no input, so every rank does the same work.")
-
-
-def _trained(study: Study) -> Set[Any]:
-    graph = study.subgraph.graph
-    return {
-        variable.op.name for variable in graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
-    } | {reduction.gradient.variable for reduction in study.reductions}

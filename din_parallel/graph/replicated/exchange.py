@@ -12,7 +12,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph.builder import Builder, Output, set_attr
-from din_parallel.graph.exchange import PLAIN_SUM, Exchange, Request
+from din_parallel.graph.exchange import Exchange, Request
 from din_parallel.graph.local import Local
 from din_parallel.graph.plan import Cargo
 
@@ -23,7 +23,7 @@ class Wire(NamedTuple):
     """How the ranks are connected. A rank that is alone has no wire."""
 
     fp16: bool
-    # Gives the nodes that sum gradients of a type: the first is their input, the last the sum.
+    # Gives the nodes that sum a vector of a type, compressed or not: from its input to the sum.
     summing: Callable[[tf.DType, bool], Sequence[tf.NodeDef]]
 
 
@@ -50,7 +50,7 @@ class ReplicaExchange(Exchange):
         return sorted(self._requests, key=_label)
 
     def _kind(self, request: Request) -> Any:
-        return super()._kind(request), _is_gradient(request)
+        return super()._kind(request), self._is_compressed(request)
 
     def _contribution(self, term: Output) -> Output:
         return term
@@ -64,12 +64,14 @@ class ReplicaExchange(Exchange):
         # Horovod matches collectives by the last part of the name.
         code = zlib.crc32(repr(self.manifest).encode())
         name = f"{scope}/step_{code:08x}_{len(self.collectives)}"
-        if request.summed and _is_gradient(request):
-            return self._splice(self._wire.summing(x.dtype, self._wire.fp16), x, scope, name)
-        halved = self._wire.fp16 and _is_gradient(request) and x.dtype.is_floating
+        halved = self._is_compressed(request) and x.dtype.is_floating
+        if request.summed:
+            return self._splice(self._wire.summing(x.dtype, halved), x, scope, name)
         sent = build.cast(x, tf.float16) if halved else x
-        attrs = PLAIN_SUM if request.summed else {}
-        return build.cast(build.op(op, sent, name=name, ignore_name_scope=True, **attrs), x.dtype)
+        return build.cast(build.op(op, sent, name=name, ignore_name_scope=True), x.dtype)
+
+    def _is_compressed(self, request: Request) -> bool:
+        return bool(self._wire and self._wire.fp16) and _label(request).startswith(_GRADIENT)
 
     def _splice(self, nodes: Sequence[tf.NodeDef], x: Output, scope: str, name: str) -> Output:
         names = {n.name: name if n.op == "HorovodAllreduce" else f"{scope}/{n.name}" for n in nodes}
@@ -90,7 +92,3 @@ class ReplicaExchange(Exchange):
 def _label(request: Request) -> str:
     assert request.cargo
     return request.cargo.tensor
-
-
-def _is_gradient(request: Request) -> bool:
-    return _label(request).startswith(_GRADIENT)

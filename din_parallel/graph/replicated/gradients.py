@@ -112,18 +112,18 @@ class Reducer:
             else:
                 merged = self._merged(values, indices, label, guard, dense_shape)
                 results.append(merged if dense_shape else self._distinct(*merged))
-        norms = [build.op("L2Loss", values) for values, _ in results if slices.norms]
+        norms = [build.op("L2Loss", values) for values, _ in results]
         if joined:
             values, indices = (build.concat(column) for column in zip(*joined))
             if not slices.may_merge:
                 results.append(self._joined(values, indices, reduction.label, guard))
             else:
                 results.append(self._merged(values, indices, reduction.label, guard, dense_shape))
-            if slices.norms:
-                cargo = labelled(f"the norm of {reduction.label}")
-                norms.append(self._exchange.sum(build.op("L2Loss", values), guard, cargo))
+            # Needed or not, since another rank may be making a summary of it.
+            cargo = labelled(f"the norm of {reduction.label}")
+            norms.append(self._exchange.sum(build.op("L2Loss", values), guard, cargo))
         values, indices = (build.concat(column) for column in zip(*results))
-        return Reduced(values, indices, build.op("AddN", *norms, N=len(norms)) if norms else None)
+        return Reduced(values, indices, build.op("AddN", *norms, N=len(norms)))
 
     def _joined(
         self, values: Output, indices: Output, label: str, guard: Guard

@@ -45,7 +45,8 @@ def find_rows(subgraph: Subgraph, feeds: Feeds) -> RowCounter:
         axes = dict(options[0].axes)
         axes.update({name: a for name, a in max(same, key=len).items() if name not in axes})
     else:
-        axes = {name: 0 for name, value in dense.items() if len(value) == 1}
+        # A batch of one row that is built in, or one that is only fetched.
+        axes = dict.fromkeys(dense, 0)
     shapes = tuple(matrix[2] for matrix in matrices if not axes)
     return RowCounter(axes, sparse, shapes)
 

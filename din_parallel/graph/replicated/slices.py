@@ -37,8 +37,10 @@ class Slices(NamedTuple):
 
 
 def study_slices(
-    subgraph: Subgraph, survey: Survey, derivation: Derivation, gradient: Gradient
+    subgraph: Subgraph, survey: Survey, derivation: Derivation, gradient: Gradient, vital: set[str]
 ) -> Slices:
+    """Ops that are not `vital` serve summaries, which must not change what travels."""
+
     def split(indices: str, values: str) -> list[Part]:
         sources = [subgraph.producer(tensor) for tensor in (indices, values)]
         joins = [n for n in sources if n and n.op == "ConcatV2" and n.name in derivation.made]
@@ -62,7 +64,7 @@ def study_slices(
             elif _only_scales(subgraph, user, tensor):
                 pending += [(t, unchanged and user.op == "Identity") for t in user.outputs]
             elif user.op not in (*ops.ADDING_SCATTERS, "UnsortedSegmentSum", "IsFinite"):
-                may_merge = False
+                may_merge &= user.name not in vital
     return Slices(split(gradient.indices, gradient.values), norms, may_merge)
 
 

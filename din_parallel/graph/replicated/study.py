@@ -109,6 +109,8 @@ class Study:
     def _find_reductions(self, step: Subgraph) -> Iterator[Reduction]:
         labels: list[str] = []
         seen: set[str] = set()
+        numbers = step.producers(t for t in step.fetches if step.dtype(t) != tf.string)
+        vital = {node.name for node in step.ancestry([*numbers, *(n.name for n in self.writers)])}
         for derivation in self.derivations:
             for gradient in derivation.gradients:
                 values, variable = gradient.values, gradient.variable
@@ -124,7 +126,7 @@ class Study:
                     problem = "is the values of a sparse gradient, used without their indices"
                     raise Unsplittable(producer_name(values), problem, USE_SPLIT_MODE)
                 if gradient.indices:
-                    slices = study_slices(self.subgraph, self.survey, derivation, gradient)
+                    slices = study_slices(self.subgraph, self.survey, derivation, gradient, vital)
                 label = f"{variable} ({labels.count(variable)})"
                 labels.append(variable)
                 seen.add(values)
