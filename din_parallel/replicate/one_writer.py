@@ -9,8 +9,9 @@ import functools
 import os
 import shutil
 import tempfile
+import zlib
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Dict, Sequence
 
 from din_parallel.compat import patch_points
 from din_parallel.replicate.crew import Crew
@@ -152,15 +153,23 @@ def _loading(crew: Crew, position: int, load: Function) -> Function:
     def load_chiefs_copy(*given: Any, **named: Any) -> Any:
         arguments = [*given] if len(given) > position else [*given, named.pop("filepath")]
         path = arguments[position]
-
-        def content() -> Any:
-            is_file = isinstance(path, (str, os.PathLike)) and os.path.isfile(path)
-            return Path(path).read_bytes() if is_file else None
-
-        copied = crew.on_chief(f"a call of {load.__qualname__}", content, _do_nothing)
-        if copied is not None and crew.rank:
-            arguments[position] = os.path.join(_scratch(), os.path.basename(path))
-            Path(arguments[position]).write_bytes(copied)
+        topic = f"a call of {load.__qualname__}"
+        contents = crew.on_chief(topic, lambda: _contents(path), _do_nothing)
+        if contents and crew.rank:
+            copy = Path(_scratch(), f"{zlib.crc32(os.fsencode(path)):x}", Path(path).name)
+            for name, content in contents.items():
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                (copy / name).write_bytes(content)
+            arguments[position] = str(copy)
         return load(*arguments, **named)
 
     return load_chiefs_copy
+
+
+def _contents(path: Any) -> Dict[Path, bytes]:
+    """Of a file or a SavedModel, by relative path. A checkpoint's prefix is neither."""
+    if not isinstance(path, (str, os.PathLike)):
+        return {}
+    root = Path(path)
+    paths = root.rglob("*") if os.path.isfile(root / "saved_model.pb") else [root]
+    return {file.relative_to(root): file.read_bytes() for file in paths if os.path.isfile(file)}

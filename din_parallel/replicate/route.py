@@ -44,7 +44,9 @@ class Route:
         variables = (
             v for name in ("variables", "local_variables") for v in graph.get_collection(name)
         )
-        initialisers = {v.initializer.name for v in variables} if effects.writers else set()
+        # A variable that was loaded from a SavedModel may have a list of them.
+        starts = tf.nest.flatten([v.initializer for v in variables]) if effects.writers else ()
+        initialisers = {getattr(start, "op", start).name for start in starts if start is not None}
         self.writes_anew = effects.written_by(
             node for node in effects.writers if node.name in restored or node.name in initialisers
         )

@@ -80,7 +80,10 @@ class ReplicaSession(StandIn):
         # An iterator's position cannot be fetched, so every rank must read that for itself.
         if route.restores and not route.iterator_restores and crew.in_company("a restore"):
             return self._run_alone(route, self._with_chiefs_checkpoint(route, run))
-        if route.reads and self._inputs.are_shared(route, run.feeds):
+        # A thread that computes beside the training, as a Supervisor's does for its summaries,
+        # follows a timer of its own. It might wait for a run that the other ranks never make.
+        is_aside = route.uses and not crew._leads()
+        if route.reads and not is_aside and self._inputs.are_shared(route, run.feeds):
             topic = f"a run that reads {'the model and ' if route.uses else ''}its training input"
             with crew.turn():
                 if crew.try_to_meet(topic, None, Need.WANTED):
