@@ -1,0 +1,94 @@
+"""legacy/din/train.py, unmodified, on replicas against one process at N times the batch."""
+
+import re
+
+import launching
+import numpy as np
+import pytest
+from conformance import assert_same
+from din_data import write_synthetic
+from test_din import TRAIN, Trained
+
+# Each epoch is 24 steps of 12 rows and one of 7, which is uneven for 2 and 3 ranks.
+BATCH, TRAIN_ROWS, TEST_ROWS, EPOCHS = 12, 295, 46, 2
+FLAGS = ["--eval_batch_size=22", f"--epochs={EPOCHS}", "--log_every=1", "--learning_rate=0.1"]
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    data_dir = write_synthetic(tmp_path_factory.mktemp("data"), TRAIN_ROWS, TEST_ROWS)
+
+    def train(ranks, *flags):
+        model_dir = tmp_path_factory.mktemp("model")
+        command = [TRAIN, f"--data_dir={data_dir}", f"--model_dir={model_dir}", *FLAGS, *flags]
+        command.append(f"--batch_size={BATCH // ranks}")
+        if ranks == 1:
+            return Trained(launching.plain(*command), model_dir)
+        return Trained(launching.replicate(*command, ranks=ranks), model_dir)
+
+    return train
+
+
+@pytest.fixture(scope="module")
+def plain(train):
+    trained = train(1, "--input=wired")
+    trained.outcome.succeeded()
+    return trained
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def replicated(request, train):
+    trained = train(request.param, "--input=wired")
+    assert trained.outcome.succeeded().report["world_size"] == request.param
+    return trained
+
+
+def test_fifty_losses_and_the_aucs_are_those_of_one_process(replicated, plain):
+    assert len(plain.printed(r"loss (\S+)")) == 50
+    for pattern in (r"loss (\S+)", r"test AUC (\S+)", r"(\d+) rows in"):
+        assert_same(replicated.printed(pattern), plain.printed(pattern))
+
+
+def test_every_variable_is_that_of_one_process(replicated, plain):
+    variables = replicated.variables()
+    assert_same(variables, plain.variables())
+    # It starts at zero, so this shows that the tolerance is small beside what was learned.
+    assert np.abs(variables["item_b"]).max() > 0.01
+
+
+def test_every_row_was_trained_on_once_an_epoch_with_no_warning(replicated):
+    report = replicated.outcome.report
+    assert report["mode"] == "replicate"
+    assert report["rows_per_rank"] == {2: [296, 294], 3: [198, 196, 196]}[report["world_size"]]
+    assert (report["dropped_rows"], report["warnings"]) == (0, [])
+
+
+def test_outputs_have_one_writer_and_nothing_of_the_toolkit(replicated, plain):
+    def files(trained):
+        return [path for path in trained.model_dir.rglob("*") if path.is_file()]
+
+    def names(trained):
+        relative = (str(path.relative_to(trained.model_dir)) for path in files(trained))
+        return sorted(re.sub(r"tfevents.*", "", name) for name in relative)
+
+    assert names(replicated) == names(plain)
+    for path in files(replicated):
+        assert not re.search(rb"Horovod|din_parallel_", path.read_bytes()), path
+
+
+def test_training_resumes(train, plain):
+    flags = ["--input=wired", f"--restore={plain.model_dir}/final", "--max_steps=3"]
+    ours, theirs = (train(ranks, *flags) for ranks in (2, 1))
+
+    ours.outcome.succeeded()
+    assert ours.variables()["global_step"] == 53
+    assert_same(ours.variables(), theirs.variables())
+
+
+def test_fed_input_is_refused(train):
+    outcome = train(2).outcome
+
+    assert outcome.status == 3, outcome.stderr
+    assert outcome.stderr.count("gets its batches from Python") == 1
+    assert "split mode" in outcome.stderr
+    assert "adapter API" in outcome.stderr
