@@ -178,4 +178,6 @@ def replicate(script, *arguments, options=(), **how):
 
 def adapted(script, *arguments, ranks=2, **how):
     """`horovodrun -np RANKS python SCRIPT`, for the adapter API. Its lines keep their prefixes."""
+    # Unbuffered, a line takes several writes, and the ranks' lines would mingle.
+    how["env"] = {"PYTHONUNBUFFERED": None, **how.get("env", {})}
     return execute([BIN / "horovodrun", "-np", ranks, sys.executable, script, *arguments], **how)

@@ -118,7 +118,7 @@ def test_metrics_are_those_of_all_rows(ranks):
 
 def test_missing_checkpoint_is_tensorflows_error_on_every_rank(ranks):
     for results in ranks:
-        assert "absent/model" in results.value("restore_of_a_missing_checkpoint")
+        assert "./absent" in results.value("restore_of_a_missing_checkpoint")
 
 
 @pytest.fixture(scope="module")
@@ -259,15 +259,20 @@ def test_din_ported_in_ten_lines_has_the_result_of_one_process(tmp_path):
     # Each epoch ends in a short batch, which is uneven.
     data_dir = write_synthetic(tmp_path / "data", 24 * 12 + 5, 46)
 
-    def train(launch, directory, batch):
+    def train(launch, directory, batch, *more):
         model_dir = tmp_path / f"model{batch}"
         flags = [f"--data_dir={data_dir}", f"--model_dir={model_dir}", f"--batch_size={batch}"]
         flags += ["--learning_rate=0.1", "--epochs=2", "--log_every=1"]
-        # Unbuffered, a line's end is a write of its own, and the ranks' lines would mingle.
-        outcome = launch(directory / "train.py", *flags, env={"PYTHONUNBUFFERED": None})
-        return Trained(outcome.succeeded(), model_dir)
+        return Trained(launch(directory / "train.py", *flags, *more).succeeded(), model_dir)
 
-    ours, plain = train(launching.adapted, ported, 6), train(launching.plain, DIN_DIRECTORY, 12)
+    start = []
+    if launching.ON_TF1:
+        # It seeds an op by the number of ops before it, and `shard` adds some.
+        first = train(launching.plain, DIN_DIRECTORY, 1, "--max_steps=1", "--learning_rate=0")
+        start = [f"--restore={first.model_dir}/final"]
+
+    ours = train(launching.adapted, ported, 6, *start)
+    plain = train(launching.plain, DIN_DIRECTORY, 12, *start)
 
     assert len(plain.printed(r"loss (\S+)")) == 50
     for rank in (0, 1):

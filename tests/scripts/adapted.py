@@ -329,7 +329,7 @@ def metrics():
 def restore_of_a_missing_checkpoint():
     weights(2)
     try:
-        dp.Saver().restore(tf.Session(), "absent/model")
+        dp.Saver().restore(tf.Session(), "./absent")
     except ValueError as error:
         return str(error)
 
