@@ -89,7 +89,7 @@ class Crew:
         if trains:
             self._trainer = threading.get_ident()
         aside = getattr(self._thread, "aside", None)
-        self._thread.aside = not self._leads() if aside is None else aside
+        self._thread.aside = not self.leads() if aside is None else aside
         try:
             with self._turns[self._thread.aside], interrupts.deferred():
                 yield
@@ -116,7 +116,7 @@ class Crew:
 
     def in_company(self, topic: str) -> bool:
         """Whether all ranks have come to something that any could also do alone."""
-        return self._leads() and self.try_to_meet(topic, None, Need.WELCOME) is not None
+        return self.leads() and self.try_to_meet(topic, None, Need.WELCOME) is not None
 
     def on_chief(
         self, topic: str, action: Callable[[], Any], instead: Callable[[], Any], saves: bool = False
@@ -192,7 +192,8 @@ class Crew:
             self._side_meetings.meet("the end of the script", None, Need.FINAL)
         self._all_ended.set()
 
-    def _leads(self) -> bool:
+    def leads(self) -> bool:
+        """Whether this is a thread that runs in step with the other ranks'."""
         return threading.get_ident() in (self._trainer, threading.main_thread().ident)
 
     @contextlib.contextmanager

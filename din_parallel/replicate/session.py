@@ -82,7 +82,7 @@ class ReplicaSession(StandIn):
             return self._run_alone(route, self._with_chiefs_checkpoint(route, run))
         # A thread that computes beside the training, as a Supervisor's does for its summaries,
         # follows a timer of its own. It might wait for a run that the other ranks never make.
-        is_aside = route.uses and not crew._leads()
+        is_aside = route.uses and not crew.leads()
         if route.reads and not is_aside and self._inputs.are_shared(route, run.feeds):
             topic = f"a run that reads {'the model and ' if route.uses else ''}its training input"
             with crew.turn():
