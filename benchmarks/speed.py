@@ -16,11 +16,12 @@ from trainer import ONE_RANK, PLAIN, TWO_RANKS, WARM_UP_STEPS, Contender, Result
 
 LIMIT = Contender("two halves, no communication", [], [0, 1], rows=256)
 REPLICAS = Contender("two replicas, two cores", ["-np", "2", "--mode=replicate"], [0, 1], rows=256)
+WIDE = REPLICAS._replace(name="two replicas at twice the batch", rows=512)
 CONTENDERS = [ONE_RANK, PLAIN, TWO_RANKS, LIMIT]
 # The third of each is the one that is measured against the others.
 LINE_UPS = {
     "split": CONTENDERS,
-    "replicate": [c._replace(input="wired") for c in (ONE_RANK, PLAIN, REPLICAS, LIMIT)],
+    "replicate": [c._replace(input="wired") for c in (ONE_RANK, PLAIN, REPLICAS, LIMIT, WIDE)],
 }
 
 
@@ -54,6 +55,10 @@ def summarise(results: dict[str, list[Result]]) -> None:
         pairs = zip(results[rival.name], split)
         ratios = (other.seconds_per_step / ours.seconds_per_step for other, ours in pairs)
         print(f"  speed-up over {rival.name}: {spread(ratios, 2)}")
+    if WIDE.name in results:
+        pairs = zip(results[ONE_RANK.name], results[WIDE.name])
+        ratios = (2 * one.seconds_per_step / two.seconds_per_step for one, two in pairs)
+        print(f"  rows a second of {WIDE.name}, over {ONE_RANK.name}: {spread(ratios, 2)}")
     seconds = [run.report["seconds"] for run in split if run.report]
     print("  seconds of rank 0, of two:")
     for activity in seconds[0]:

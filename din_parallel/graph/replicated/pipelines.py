@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 from din_parallel.graph import draws, functions, ops
 from din_parallel.graph.builder import Builder, Output, set_attr
 from din_parallel.graph.effects import is_data
+from din_parallel.graph.subgraph import Unsplittable
 
 # The name scope of the shards that `din_parallel.shard` makes for training.
 SHARD_SCOPE = "din_parallel_shard"
@@ -50,6 +51,7 @@ class Pipeline:
 
     def __init__(self, initialiser: tf.Operation, scope: str) -> None:
         self._graph = initialiser.graph
+        self._initialiser = initialiser.name
         self._scope = scope
         # The nodes that must be added to the graph before any of its tensors is read.
         self.inlined = tf.GraphDef(versions=self._graph.graph_def_versions)
@@ -63,7 +65,6 @@ class Pipeline:
         self._inlined = {node.name: node for node in self.inlined.node}
         self._last = _producer(result)
         self.datasets = {node.name: node for node in self._upstream(self._last)}
-        self._chain = self._shardable_chain()
 
     @property
     def is_sharded_by_script(self) -> bool:
@@ -71,7 +72,7 @@ class Pipeline:
 
     def by_record(self) -> str:
         """The dataset to shard: the last before any parsing, after all that reads or counts."""
-        chain = self._chain
+        chain = self._shardable_chain()
         expanding = [i for i, node in enumerate(chain) if kind_of(node.op) in _EXPANDING]
         place = max([0, *expanding])
         # After a shuffle, the ranks' batches together are the very batch of one process.
@@ -81,10 +82,11 @@ class Pipeline:
 
     def by_file(self) -> tuple[str, str] | None:
         """The dataset of file names that could be sharded, and the tensor that lists them."""
-        source = self._chain[0]
+        chain = self._shardable_chain()
+        source = chain[0]
         if kind_of(source.op) != "TensorSlice":
             return None
-        for before, node in zip(self._chain, self._chain[1:]):
+        for before, node in zip(chain, chain[1:]):
             if kind_of(node.op) in _EXPANDING:
                 reads = any(kind_of(inner.op) in _READERS for inner in self._called(node))
                 return (before.name, _tensor(source.input[0])) if reads else None
@@ -161,6 +163,9 @@ class Pipeline:
         It starts at the last one that cares about positions. With a shard before a `take` or a
         `skip`, a script that cuts its validation set that way would train on it.
         """
+        if self._last not in self.datasets:
+            problem = "reads a dataset that a branch or a function picks, which cannot be sharded"
+            raise Unsplittable(self._initialiser, problem, "Pick it in Python.")
         chain = [self.datasets[self._last]]
         has_batched = False
         while True:
@@ -169,6 +174,8 @@ class Pipeline:
             if kind in _BATCHING and not has_batched and self._makes_the_batch(node):
                 has_batched = True
             elif kind not in _ORDERING | _PARSING | _EXPANDING or not node.input:
+                return chain[::-1]
+            if _producer(node.input[0]) not in self.datasets:
                 return chain[::-1]
             chain.append(self.datasets[_producer(node.input[0])])
 
