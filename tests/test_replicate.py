@@ -1,5 +1,7 @@
 """Replicate mode against one process at N times the batch, and what it refuses."""
 
+import re
+
 import numpy as np
 import pytest
 from conformance import assert_same, case_names
@@ -67,10 +69,12 @@ def test_report_warns_only_of_numbers_taken_for_the_batch_size(on_two_ranks):
     assert report["train_steps"] == {"split": 50 * len(CASES), "single": 0}
     assert (report["dropped_rows"], report["drift_repairs"]) == (0, 0)
     assert len(report["peak_memory_bytes"]) == 2
-    divides, adds = report["warnings"]
-    assert "divides a sum over the batch by 4" in divides and "replicated.py:" in divides
-    assert "adds 4 to Variable" in adds
-    assert outcome.stderr.count("din-parallel: warning") == 2
+    told = [
+        re.search(r"replicated.py:\d+\) (\w+)\D*([\d.]+)", w).groups() for w in report["warnings"]
+    ]
+    assert sorted(told) == [("adds", "4"), ("divides", "0.04"), ("divides", "4"), ("divides", "8")]
+    assert outcome.stderr.count("din-parallel: warning") == len(told)
+    assert report["summed_loss"] and outcome.stderr.count("the loss is a sum over the batch") == 1
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +133,8 @@ def obstacles(tmp_path_factory):
         ("gradient_of_an_intermediate", "a gradient that the ranks have not reduced"),
         ("update_chosen_by_own_rows", "each rank would choose by its own rows"),
         ("data_differ_between_ranks", "different data or files on different ranks"),
+        ("triplets", "tear neighbouring records apart"),
+        ("rows_shuffled_within_records", "chosen at random"),
         ("cache_in_a_file", "cached in a file"),
         ("empty_shard", "the shard of rank 1 holds no batch"),
     ],

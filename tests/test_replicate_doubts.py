@@ -14,19 +14,24 @@ def tf():
     return tf
 
 
-def doubts(tf, loss_of):
+def study_of(tf, loss_of, fetch_of=None):
     from din_parallel.graph.replicated.rows import find_rows
     from din_parallel.graph.replicated.study import Study
     from din_parallel.graph.subgraph import Subgraph
 
     with tf.Graph().as_default() as graph:
         x = tf.placeholder(tf.float32, [None, 3])
-        loss = loss_of(tf, tf.matmul(x, tf.Variable(tf.ones([3, 4]))), x[:, :1] > 0)
+        arguments = tf, tf.matmul(x, tf.Variable(tf.ones([3, 4]))), x[:, :1] > 0
+        loss = loss_of(*arguments)
+        fetches = [fetch_of(*arguments).name] if fetch_of else []
         update = tf.train.GradientDescentOptimizer(0.1).minimize(loss)
     feeds = {x.name: np.ones((6, 3), np.float32)}
-    step = Subgraph(graph, [], [update.name], feeds)
-    study = Study(step, feeds, find_rows(step, feeds), set(feeds), 6, lambda tensor: None)
-    return " ".join(study.doubts().values())
+    step = Subgraph(graph, fetches, [update.name], feeds)
+    return Study(step, feeds, find_rows(step, feeds), set(feeds), 6, lambda tensor: None)
+
+
+def doubts(tf, loss_of):
+    return " ".join(study_of(tf, loss_of).doubts().values())
 
 
 def masked_mean(tf, y, mask):
@@ -61,6 +66,18 @@ def in_batch_negatives(tf, y, mask):
 
 def softmax_over_rows(tf, y, mask):
     return tf.reduce_mean(tf.nn.softmax(y[:, 0]) * y[:, 1])
+
+
+def all_pairs(tf, y, mask):
+    return tf.reduce_mean(tf.sigmoid(y[:, None] - y[None]))
+
+
+def mixup(tf, y, mask):
+    return tf.reduce_mean(y * tf.roll(y, 1, 0))
+
+
+def neighbours(tf, y, mask):
+    return tf.reduce_mean(y[0::2] * y[1::2])
 
 
 def worst_row(tf, y, mask):
@@ -103,6 +120,9 @@ def sign_of_an_input_gradient(tf, y, mask):
         (root_mean_square, "not linear"),
         (in_batch_negatives, "see each other"),
         (softmax_over_rows, "see each other"),
+        (all_pairs, "see each other"),
+        (mixup, "see each other"),
+        (neighbours, "by their positions"),
         (worst_row, "extreme"),
         (first_row, "counts as a mean"),
         (scale_of_an_input_gradient, "an input's gradient"),
@@ -118,3 +138,25 @@ def test_doubted(tf, loss, reason):
 )
 def test_not_doubted(tf, loss):
     assert doubts(tf, loss) == ""
+
+
+@pytest.mark.parametrize("fetch", [root_mean_square, masked_mean, first_row])
+def test_a_fetch_that_is_only_approximate_is_doubted_apart_from_the_loss(tf, fetch):
+    study = study_of(tf, masked_sum, fetch)
+
+    assert study.doubts_of_results() and not study.doubts()
+
+
+@pytest.mark.parametrize(
+    "loss, guess",
+    [
+        (lambda tf, y, _: tf.reduce_sum(y) / 30, "the number 30"),
+        (lambda tf, y, _: tf.reduce_sum(y / 6 * y), "the number 6"),
+        (lambda tf, y, _: tf.reduce_mean(y) * 6, "the number 6"),
+        (lambda tf, y, _: tf.reduce_sum(y) / 6, "counts as a mean"),
+    ],
+)
+def test_a_number_like_the_batch_size_is_told(tf, loss, guess):
+    (told,) = study_of(tf, loss).survey.constants.guesses.values()
+
+    assert guess in told

@@ -6,7 +6,13 @@ from replicas import run_replicas
 
 ALL = list(range(48))
 # The records in each file. "nearly" is even in bytes, since its first file has short lines.
-FILES = {"even": [12] * 4, "one": [48], "lopsided": [40, 4, 4], "nearly": [30, 20]}
+FILES = {
+    "even": [12] * 4,
+    "one": [48],
+    "lopsided": [40, 4, 4],
+    "nearly": [30, 20],
+    "paired": [22, 22, 2, 2],
+}
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +41,7 @@ def passes(ranks, name):
         ("files_in_each_hosts_own_order", "file"),
         ("one_file", "record"),
         ("lopsided_files", "record"),
+        ("files_that_only_their_order_balances", "record"),
         ("shuffled_records", "record"),
         ("shuffled_inside_a_reader", "record"),
         ("shuffled_by_numpy_and_by_an_op", "record"),

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from din_parallel.errors import say
 from din_parallel.graph.replicated.study import USE_SPLIT_MODE, Study
 from din_parallel.split.blame import source_line
 
@@ -24,9 +25,22 @@ def give(crew: "Crew", study: Study) -> None:
             f"{described(name, why)}, and each rank does that with its own rows. {USE_SPLIT_MODE}",
             topic="inexact",
         )
-    for name, guess in study.survey.guesses.items():
-        if name in study.survey.in_loss | study.counters:
-            crew.warn_once(f"the {described(name, guess)}.", topic=guess)
+    for name, why in study.doubts_of_results().items():
+        crew.warn_once(
+            "a value that the script fetches is made of each rank's own, and only approximates "
+            f"the whole job's. The {described(name, why)}. Training is not affected.",
+            topic="inexact fetch",
+        )
+    for name, guess in study.survey.constants.guesses.items():
+        crew.warn_once(f"the {described(name, guess)}.", topic=guess)
+    if study.has_summed_loss and not crew.report.has_summed_loss:
+        crew.report.has_summed_loss = True
+        if crew.rank == 0:
+            say(
+                "the loss is a sum over the batch, so the ranks' gradients are added, not "
+                "averaged. If the script divides by its batch size in some other place, such as "
+                f"the learning rate, its steps are {crew.size} times too long."
+            )
     for name in sorted(study.own_variables):
         crew.warn_once(
             f"the variable {name} holds state for each row of a batch. Every rank keeps its own, "

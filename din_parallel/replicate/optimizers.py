@@ -60,8 +60,8 @@ def _require_rates(study: Study, updates: Sequence[Update]) -> None:
             raise Unsplittable(
                 node.name,
                 "is an update whose learning rate cannot be found, so it cannot be scaled",
-                "Only TensorFlow's own optimizers show it. Set the rate in the script, and leave "
-                "out the scaling and the warm-up.",
+                "Optimizers written by hand, and Keras's Nadam, hide it. Set the rate in the "
+                "script, and leave out the scaling and the warm-up.",
             )
 
 

@@ -9,10 +9,11 @@ import numpy as np
 from din_parallel.compat import marks
 from din_parallel.graph import draws
 from din_parallel.graph.batch import Feeds
+from din_parallel.graph.replicated.contraction import GROUPS
 from din_parallel.graph.replicated.exchange import Wire
 from din_parallel.graph.replicated.rewrite import Recipe, ReplicaPlan, rewrite
 from din_parallel.graph.replicated.spread import SAME
-from din_parallel.graph.replicated.study import Study, derivations_in
+from din_parallel.graph.replicated.study import USE_SPLIT_MODE, Study, derivations_in
 from din_parallel.graph.subgraph import Subgraph, Unsplittable, producer_name
 from din_parallel.replicate import fetches, notices
 from din_parallel.replicate.optimizers import options_of
@@ -105,7 +106,13 @@ class Planner:
             return float(self._replica.evaluate([tensor], [], {**feeds, **connected})[0])
 
         fed_rows = {*route.batch, *counter.axes, *counter.sparse, *differing}
-        return Study(body, feeds, counter, fed_rows, rows, evaluate)
+        study = Study(body, feeds, counter, fed_rows, rows, evaluate)
+        by_record = any(self._crew.report.sharding.get(n.name) == "record" for n in route.reads)
+        for name, why in study.doubts().items():
+            if why == GROUPS and by_record:
+                problem = f"{why}, and sharding would tear neighbouring records apart"
+                raise Unsplittable(name, problem, f"Make each group one record. {USE_SPLIT_MODE}")
+        return study
 
     def _require_wired_input(self, route: Route, body: Subgraph, fed: Sequence[str]) -> None:
         calls = [node.name for node in body if "PyFunc" in node.op and not route.batch]
@@ -151,8 +158,8 @@ class Planner:
             name = f"din_parallel_{number}_accumulating"
             accumulating = self._load(rewrite(name, study, recipe._replace(applies=False)))
         self._start_streams(study)
+        notices.give(crew, study)
         if route.trains:
-            notices.give(crew, study)
             crew.report.sparse_exchange.update(
                 (str(r.gradient.variable), "dense" if self._dense[r.label] else "sparse")
                 for r in study.reductions

@@ -14,6 +14,7 @@ class ReplicaReport(Report):
         self.dropped_all_counted = True
         # Accumulated for an update that has not come.
         self.unapplied_rows = 0
+        self.has_summed_loss = False
         self.sharding: Dict[str, str] = {}
         self.sparse_exchange: Dict[str, str] = {}
         self.warnings: List[str] = []
@@ -24,6 +25,7 @@ class ReplicaReport(Report):
             "mode": "replicate",
             "dropped_rows": self.dropped_rows,
             "unapplied_rows": self.unapplied_rows,
+            "summed_loss": self.has_summed_loss,
             "sharding": self.sharding,
             "sparse_exchange": self.sparse_exchange,
             "warnings": self.warnings,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Iterable, List, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
+from din_parallel.compat import marks
 from din_parallel.graph.effects import Effects, is_optimizer
 from din_parallel.graph.flow import Flow
 from din_parallel.graph.replicated.rows import RowCounter
@@ -34,6 +35,9 @@ class Route:
         # TensorFlow will reject a run that lacks a feed, and says why better than a refusal could.
         self.is_complete = not self._of_type("Placeholder")
         self.trains = effects.trains or any(map(is_optimizer, effects.writers))
+        derived = (g for derivation in marks.of(graph).derivations for g in derivation.gradients)
+        # The script may apply these in Python.
+        self.fetches_gradients = any(g.variable and g.values in subgraph.fetches for g in derived)
         self.calls_python = any("PyFunc" in node.op for node in subgraph)
         self.uses = effects.reads | effects.writes
         self.reads = [node for node in subgraph if _OTHER_READS.search(node.op)]
@@ -47,6 +51,8 @@ class Route:
         # A variable that was loaded from a SavedModel may have a list of them.
         starts = tf.nest.flatten([v.initializer for v in variables]) if effects.writers else ()
         initialisers = {getattr(start, "op", start).name for start in starts if start is not None}
+        # `Variable.load` feeds the initialiser, and is an assignment like any other.
+        initialisers -= {n.name for n in effects.writers if subgraph.feeds.intersection(n.inputs)}
         self.writes_anew = effects.written_by(
             node for node in effects.writers if node.name in restored or node.name in initialisers
         )

@@ -83,7 +83,8 @@ class ReplicaSession(StandIn):
         # A thread that computes beside the training, as a Supervisor's does for its summaries,
         # follows a timer of its own. It might wait for a run that the other ranks never make.
         is_aside = route.uses and not crew.leads()
-        if route.reads and not is_aside and self._inputs.are_shared(route, run.feeds):
+        is_joint = route.fetches_gradients and (route.reads or not crew.shards_input)
+        if not is_aside and (is_joint or self._inputs.are_shared(route, run.feeds)):
             topic = f"a run that reads {'the model and ' if route.uses else ''}its training input"
             with crew.turn():
                 if crew.try_to_meet(topic, None, Need.WANTED):

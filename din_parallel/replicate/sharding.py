@@ -1,5 +1,6 @@
 """Starts an iterator again on this rank's shard, once the ranks agree on what they divide."""
 
+import functools
 import hashlib
 import os
 import secrets
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _TOPIC = "the start of a pass over the training input"
 # Files are enough if the smallest shard has this part of the average shard's bytes.
 _EVEN_ENOUGH = 0.9
+_SHUFFLES_TO_TRY = 20
 # These may differ from host to host without changing the elements.
 _TUNING = {"buffer_output_elements", "num_parallel_calls", "prefetch_input_elements"}
 
@@ -38,7 +40,7 @@ class Sharder:
         self._replica = replica
         self._starts: Dict[Tuple[int, str], str] = {}
         self._constants: Dict[str, str] = {}
-        self._even: Dict[Tuple[bytes, ...], bool] = {}
+        self._size_of = functools.lru_cache(None)(lambda name: tf.io.gfile.stat(name).length)
 
     def shard(self, reader: str, pipeline: Pipeline, given: Dict[str, Any]) -> None:
         """Collective. `given` is what the script fed when it initialised the iterator."""
@@ -47,11 +49,18 @@ class Sharder:
         feeds = dict(given)
         files = pipeline.by_file()
         names = self._values([files[1]], feeds)[0] if files else None
-        by_file = crew.meet(_TOPIC, crew.rank == 0 and self._are_enough(names))[0]
+        shuffled = bool(files and (pipeline.is_shuffled(files[0]) or pipeline.is_random(files[1])))
+        by_file = crew.meet(_TOPIC, crew.rank == 0 and self._are_enough(names, shuffled))[0]
         dataset = files[0] if files and by_file else pipeline.by_record()
         if pipeline.selects_at_random(dataset):
             problem = "reads elements that are chosen at random, so that shards would overlap"
             raise Unsplittable(reader, problem, "Pass a seed to that random op.")
+        if pipeline.has_python_on_both_sides(dataset):
+            crew.warn_once(
+                "the training input calls Python both before and after it is sharded. If both "
+                "draw from one random generator, the ranks fall out of step and their shards "
+                "overlap. Give the first a `RandomState` of its own."
+            )
         self._adapt(reader, pipeline, dataset, feeds)
         self._agree(reader, pipeline, pipeline.settings(dataset), feeds)
         if (id(pipeline), dataset) not in self._starts:
@@ -66,20 +75,21 @@ class Sharder:
         found = dict(zip(unfed, self._replica.evaluate(unfed, [], feeds) if unfed else ()))
         return [as_array(found[name] if name in found else feeds[name]) for name in tensors]
 
-    def _are_enough(self, names: Optional[np.ndarray]) -> bool:
+    def _are_enough(self, names: Optional[np.ndarray], shuffled: bool) -> bool:
         """Else the larger shards' ends would be dropped, or the smaller seen more often."""
         ranks = self._crew.size
         if names is None or names.dtype != object or names.ndim != 1 or len(names) < ranks:
             return False
-        key = tuple(sorted(names))
-        if key not in self._even:
-            try:
-                sizes = [tf.io.gfile.stat(name).length for name in names]
-            except tf.errors.OpError:
-                return False  # The pipeline completes the names, or will say what is wrong.
-            shards = [sum(sizes[rank::ranks]) for rank in range(ranks)]
-            self._even[key] = min(shards) >= _EVEN_ENOUGH * sum(sizes) / ranks > 0
-        return self._even[key]
+        try:
+            sizes = np.array([self._size_of(name) for name in names])
+        except tf.errors.OpError:
+            return False  # The pipeline completes the names, or will say what is wrong.
+        random = np.random.RandomState(0)
+        deals = (
+            [random.permutation(sizes) for _ in range(_SHUFFLES_TO_TRY)] if shuffled else [sizes]
+        )
+        smallest = min(deal[rank::ranks].sum() for deal in deals for rank in range(ranks))
+        return bool(smallest >= _EVEN_ENOUGH * sizes.sum() / ranks > 0)
 
     def _adapt(self, reader: str, pipeline: Pipeline, dataset: str, feeds: Dict[str, Any]) -> None:
         """Overrule the settings that would let ranks see the elements in different orders."""

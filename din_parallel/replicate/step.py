@@ -56,7 +56,7 @@ class Stepper:
     def take(self, route: Route, run: Run, options: Any) -> List[Any]:
         """Raises `Unsplittable`, or on all ranks the error of any."""
         crew, body = self._crew, route.divide()
-        if route.trains:
+        if route.trains or route.fetches_gradients:
             self._inputs.share(route, run.feeds)
         feeds, arrivals = self._read(route, run)
         if not body.nodes:

@@ -12,6 +12,7 @@ from harness import STEPS, case, dense, main, normal, random, squared, start, we
 BATCH = int(os.environ["BATCH"])
 ROWS = 79
 WIDTH, WORDS = 5, 9
+BATCH_OF_A_RANK = 4
 
 
 def rows_of(*columns, baked=False):
@@ -45,8 +46,10 @@ def penalty():
 
 def sgd(loss):
     # Or one device might read a penalty's weights after their update.
+    optimizer = tf.train.GradientDescentOptimizer(0.05)
+    pairs = optimizer.compute_gradients(loss)
     with tf.control_dependencies([loss]):
-        return tf.train.GradientDescentOptimizer(0.05).minimize(loss)
+        return optimizer.apply_gradients(pairs)
 
 
 def clipped(loss, optimizer, limit=0.05):
@@ -119,6 +122,44 @@ def sum_over_counted_rows():
 def sum_over_the_batch_size():
     iterator, error = regression()
     return train(iterator, tf.reduce_sum(tf.square(error)) / BATCH / 3)
+
+
+@case
+def half_a_mean_by_hand():
+    iterator, error = regression()
+    return train(iterator, 1 / (2 * BATCH) * tf.reduce_sum(tf.square(error)))
+
+
+@case
+def one_row_at_a_time():
+    iterator = rows_of(normal(ROWS, BATCH_OF_A_RANK))
+    (x,), w = iterator.get_next(), weights(BATCH_OF_A_RANK, 2)
+    losses = tf.map_fn(lambda row: tf.reduce_sum(tf.matmul(row[None], w) ** 2), x)
+    return train(iterator, tf.reduce_mean(losses))
+
+
+@case
+def rate_by_rows_seen():
+    iterator, error = regression()
+    seen = tf.assign_add(tf.Variable(0, trainable=False), tf.shape(error)[0])
+    rate = 5 / (50 + tf.cast(seen, tf.float32))
+    loss = squared(error)
+    return train(iterator, loss, tf.train.GradientDescentOptimizer(rate).minimize(loss), seen)
+
+
+@case
+def gradients_applied_in_python():
+    iterator, error = regression(baked=True)
+    variables = tf.trainable_variables()
+    loss = tf.reduce_mean(tf.square(error))
+    gradients, update = tf.gradients(loss, variables), sgd(loss)
+    with start() as session:
+        session.run(iterator.initializer)
+        for _ in range(STEPS):
+            for variable, value, gradient in zip(variables, *session.run([variables, gradients])):
+                variable.load(value - 0.1 * gradient, session)
+            session.run(update)
+        return session.run(variables)
 
 
 @case
@@ -283,6 +324,9 @@ def metrics_of_a_baked_batch():
         tf.metrics.accuracy(is_over, error[:, 1] > 0)[1],
         tf.metrics.mean(error, weights=0.5)[1],
         tf.metrics.mean(squared(error))[1],
+        tf.metrics.mean(tf.nn.l2_loss(error))[1],
+        tf.reduce_sum(tf.cast(is_over, tf.float32)) * (100 / BATCH),
+        tf.reduce_sum(tf.cast(is_over, tf.int32)) * 3,
         tf.metrics.precision(is_over, error[:, 1] > 0)[1],
         tf.assign_add(seen, BATCH),
     ]

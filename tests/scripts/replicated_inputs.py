@@ -90,6 +90,12 @@ def lopsided_files():
 
 
 @case
+def files_that_only_their_order_balances():
+    names = tf.data.Dataset.from_tensor_slices(files("paired")).shuffle(4)
+    return passes(names.flat_map(tf.data.TextLineDataset).map(number).batch(4), 3)
+
+
+@case
 def shuffled_files():
     unseeded()
     names = tf.data.Dataset.list_files(os.path.join(DIRECTORY, "even", "*"))

@@ -44,9 +44,8 @@ def queue():
 @case
 def gradient_by_hand():
     x, w = batch(), weights(3, 3)
-    gradient = tf.matmul(x, tf.matmul(x, w) - x, transpose_a=True)[::-1][::-1]
-    rows = tf.IndexedSlices(tf.matmul(x, w + gradient)[:3], tf.range(3))
-    step(tf.train.AdagradOptimizer(0.1).apply_gradients([(rows, w)]))
+    gradient = tf.matmul(x, tf.matmul(x, w) - x, transpose_a=True)
+    step(tf.train.AdagradOptimizer(0.1).apply_gradients([(gradient, w)]))
 
 
 @case
@@ -68,6 +67,20 @@ def update_chosen_by_own_rows():
 def data_differ_between_ranks():
     rows = np.random.RandomState(os.getpid()).rand(32, 3).astype(np.float32)
     step(sgd(squared(dense(batch(tf.data.Dataset.from_tensor_slices(rows).batch(4)), 2))))
+
+
+@case
+def triplets():
+    rows = tf.data.Dataset.from_tensor_slices(normal(36, 3)).batch(6)
+    anchor, near, far = tf.unstack(tf.reshape(dense(batch(rows), 2), [-1, 3, 2]), axis=1)
+    step(sgd(squared(anchor - near) - squared(anchor - far)))
+
+
+@case
+def rows_shuffled_within_records():
+    tf.set_random_seed(None)
+    blocks = tf.data.Dataset.from_tensor_slices(normal(4, 8, 3)).map(tf.random_shuffle)
+    step(sgd(squared(dense(batch(blocks.unbatch().batch(4)), 2))))
 
 
 @case

@@ -74,6 +74,14 @@ def loss_of_rows_and_a_metric():
 
 
 @case
+def sum_and_penalty_over_the_batch_size():
+    iterator, error = regression(baked=True)
+    rate, feeds = fed_rate(0.01)
+    loss = (tf.reduce_sum(tf.square(error)) + 100 * penalty()) / BATCH
+    return train(iterator, tf.train.GradientDescentOptimizer(rate).minimize(loss), feeds)
+
+
+@case
 def keras_schedule():
     iterator, error = regression(baked=True)
     bias = weights(2, use_resource=True)

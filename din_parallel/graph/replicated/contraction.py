@@ -19,8 +19,11 @@ _SUMMING = {
 }
 # These keep the shape, so only their signatures show which axis they work along.
 _MIXING = ("Cumprod", "Cumsum", "LogSoftmax", "ReverseV2", "Softmax", "TopKV2")
+_CUTTING = ("Slice", "Split", "SplitV", "StridedSlice")
+_JOINING = ("ConcatV2", "Pack", "TensorArrayConcatV3", "TensorArrayGatherV3")
 _SELECTING = ("DynamicPartition", "Unique", "Where")
 
+GROUPS = "takes the rows of a batch in groups or by their positions"
 _MIXES = "lets the rows of a batch see each other"
 
 
@@ -34,20 +37,33 @@ class Contractions:
         # Symbols that stand for a number of rows, though they are not known to.
         self._lost: set[str] = set()
 
-    def of(self, node: Node, sources: Sequence[str]) -> tuple[str | None, str | None]:
+    def is_of_one_row(self, node: Node, sources: Sequence[str], theirs: Sequence[bool]) -> bool:
+        """Given that of each of its `sources`."""
+        result = self._shapes[node.outputs[0]].shape or ()
+        if not sources or node.op in _JOINING or self._certainty(result) == SURE:
+            return False
+        if node.op == "TensorArrayReadV3":
+            length = self._shapes.length(self._shapes[node.inputs[0]].cell)
+            return dims.has_batch(length) or all(theirs)
+        source = self._shapes[sources[0]].shape or ()
+        picks = node.op in ("GatherV2", "StridedSlice", "Unpack") and len(result) < len(source)
+        return all(theirs) or (picks and dims.BATCH in source)
+
+    def of(
+        self, node: Node, sources: Sequence[str], one_row: bool
+    ) -> tuple[str | None, str | None]:
         """How the op reduces the rows of `sources`, if at all, and why that may be inexact."""
         result = self._shapes[node.outputs[0]].shape
         source = self._shapes[sources[0]].shape if sources else None
-        if result is None or not sources:
+        if result is None or not sources or one_row:
             return None, None
         kept = self._certainty(result)
+        mixing = self._mixing(node, sources, source or (), result)
+        if mixing or (is_fixed(source) and self._certainty(source or ()) == NO):
+            return None, mixing
         if node.op in _SUMMING:
-            if sum(map(dims.has_batch, result)) > 1 and len(sources) > 1:
-                return None, _MIXES
             followed = self._certainty(source or ()) == SURE and is_fixed(result)
             return ("Sum" if kept == NO or (followed and node.op in PRODUCTS) else None), None
-        if node.op in _MIXING:
-            return None, _MIXES if self._works_along_rows(node, source or ()) else None
         if node.op not in _REDUCING:
             return None, None
         if node.op == "Prod" and not self._subgraph.dtype(node.outputs[0]).is_floating:
@@ -93,6 +109,28 @@ class Contractions:
             return True
         return None if any(dims.source_of(name)[2] for name in symbols) else False
 
+    def _mixing(
+        self, node: Node, sources: Sequence[str], source: Shape, result: Shape
+    ) -> str | None:
+        """Why the op's result for a row depends on the other rows, if it does."""
+        if sum(map(dims.has_batch, result)) > 1:
+            return _MIXES
+        if node.op == "Reshape" and any(map(_is_part_of_batch, result)):
+            return GROUPS
+        if sources[0] != node.inputs[node.op == "Split"] or dims.BATCH not in source:
+            return None
+        if node.op in _CUTTING and not any(map(dims.has_batch, result)):
+            return GROUPS if self._works_along_rows(node, source) else None
+        if node.op in ("GatherV2", "Roll"):
+            axes = self._shapes[node.inputs[2]].value or ()
+            along_rows = any(isinstance(a, int) and source[a] == dims.BATCH for a in axes)
+            return _MIXES if along_rows and not self._is_selection(result) else None
+        if node.op == "UniqueWithCounts" or (
+            node.op in _MIXING and self._works_along_rows(node, source)
+        ):
+            return _MIXES
+        return None
+
     def _certainty(self, shape: Sequence[Dim]) -> int:
         found = (certainty(size, self._rows, self._subgraph.feeds) for size in shape)
         return max(found, default=NO)
@@ -110,3 +148,8 @@ class Contractions:
         origins = (dims.source_of(name)[0] for size in shape for name in dims.symbols_in(size))
         nodes = (self._subgraph.nodes.get(producer_name(tensor)) for tensor in origins)
         return any(node is not None and node.op in _SELECTING for node in nodes)
+
+
+def _is_part_of_batch(size: Dim) -> bool:
+    is_multiple = dims.quotient(size, dims.BATCH) is not None
+    return dims.has_batch(size) and not dims.symbols_in(size) and not is_multiple

@@ -122,12 +122,26 @@ class Pipeline:
 
     def selects_at_random(self, dataset: str) -> bool:
         """Whether chance decides which elements come before this point, in a way no seed fixes."""
+        choosing = (n for n in self._upstream(dataset) if kind_of(n.op) in _EXPANDING | {"Filter"})
         return any(
             ops.is_sampler(inner.op) and "seed" in inner.attr and not draws.is_seeded(inner)
-            for node in self._upstream(dataset)
-            if kind_of(node.op) in _EXPANDING | {"Filter"}
-            for inner in self._called(node)
+            for node in choosing
+            for earlier in self._upstream(node.name)
+            for inner in self._called(earlier)
         )
+
+    def is_shuffled(self, dataset: str) -> bool:
+        return any("Shuffle" in node.op for node in self._upstream(dataset))
+
+    def has_python_on_both_sides(self, dataset: str) -> bool:
+        """Whether a generator makes the elements, and other Python code sees only a shard."""
+        earlier = {node.name for node in self._upstream(dataset)}
+        calling = {
+            name
+            for name, node in self.datasets.items()
+            if any("PyFunc" in inner.op for inner in self._called(node))
+        }
+        return bool(calling & earlier and calling - earlier)
 
     def sharded(self, dataset: str, rank: int, ranks: int) -> tuple[tf.GraphDef, str]:
         """A copy that is sharded after `dataset`, and its op that initialises the iterator."""

@@ -76,6 +76,9 @@ class _Rewriter(Copier):
         self._accumulators = Accumulators(build, recipe.applies)
         carried = self._accumulators if recipe.runs > 1 else None
         self._reducer = Reducer(build, self._exchange, self._own, carried)
+        losses = (t for derivation in study.derivations for t in derivation.losses)
+        totals = [t for t in losses if study.survey.own(t).form == AVERAGE]
+        self._of_losses = study.subgraph.progeny(study.subgraph.producers(totals))
         self._scales = self._find_scales()
         self._scaled: dict[str, Output] = {}
         self._reduced: dict[str, Reduced] = {}
@@ -91,7 +94,7 @@ class _Rewriter(Copier):
 
     def write(self) -> ReplicaPlan:
         self._copy_all()
-        fetches = [Fetch(self._get(tensor, None).name) for tensor in self._study.fetches]
+        fetches = [Fetch(self._of_one_run(t, self._get(t, None)).name) for t in self._study.fetches]
         for reduction in () if self._recipe.applies else self._study.reductions:
             self._reducer.collect(reduction, self._weight(reduction))
         stopwatch = self._exchange.finish()
@@ -113,21 +116,27 @@ class _Rewriter(Copier):
 
     def _find_scales(self) -> dict[str, Output]:
         """For each tensor that is scaled, forward or backward: the factor."""
-        scaled = self._survey.scaled
-        scales = {
-            self._subgraph.nodes[name].outputs[0]: self._factors[kind]
-            for name, kind in scaled.items()
+        runs = self._recipe.runs
+        # The loss is an estimate for the rows of all the runs that make an update.
+        scaled = {
+            name: self._times(self._factors[kind], runs if kind == TO_JOB else 1 / runs)
+            for name, kind in self._survey.scaled.items()
         }
+        scales = {self._subgraph.nodes[name].outputs[0]: factor for name, factor in scaled.items()}
         # The gradient of an input is that of the rank's own rows, as it should be.
         for derivation in self._study.derivations:
             if any(gradient.variable for gradient in derivation.gradients):
-                sums = {name for t in derivation.losses for name in self._survey.own(t).sums}
-                for name in sorted(scaled.keys() & derivation.backward.keys()):
-                    factor = self._factors[scaled[name]]
-                    # The runs of an update are averaged, which a sum must undo.
-                    factor = self._times(factor, self._recipe.runs) if name in sums else factor
-                    scales.update(dict.fromkeys(derivation.backward[name], factor))
+                for name in scaled.keys() & derivation.backward.keys():
+                    scales.update(dict.fromkeys(derivation.backward[name], scaled[name]))
         return scales
+
+    def _of_one_run(self, tensor: str, x: Output) -> Output:
+        """A sum that is no loss, such as a metric's, is of the rows that this run has seen."""
+        spread = self._survey.seen(tensor)
+        if spread.form != AVERAGE or spread.degree != 1 or producer_name(tensor) in self._of_losses:
+            return x
+        runs = self._recipe.runs
+        return x if runs == 1 else self._multiplied(x, self._builder.constant(1 / runs, tf.float64))
 
     def _times(self, factor: Output, number: float) -> Output:
         constant = self._builder.constant(number, tf.float64)
@@ -137,10 +146,9 @@ class _Rewriter(Copier):
         return self._builder.op("Mul", x, self._builder.cast(factor, x.dtype))
 
     def _weight(self, reduction: Reduction) -> Output:
-        degree = self._study.sums_rows[id(reduction.derivation)]
-        if degree is None:
-            return self._times(self._factors[TO_SHARE], 1 / self._recipe.runs)
-        return self._builder.constant(1 if degree else 1 / self._recipe.runs, tf.float64)
+        if self._study.sums_rows[id(reduction.derivation)]:
+            return self._builder.constant(1, tf.float64)
+        return self._times(self._factors[TO_SHARE], 1 / self._recipe.runs)
 
     def _own(self, tensor: str) -> Output:
         if tensor not in self._scales:
@@ -185,6 +193,8 @@ class _Rewriter(Copier):
             inputs[index] = self._combine(node, index, inputs[index])
         if node.name in self._study.counters:
             inputs[1] = self._multiplied(inputs[1], self._factors[_RANKS])
+        if node.op == "ScalarSummary":
+            inputs[1] = self._of_one_run(node.inputs[1], inputs[1])
         definition = self._definition(node)
         if ops.is_sampler(node.op) and node.op not in draws.STATEFUL and "seed" in definition.attr:
             # A copy of a seeded op would repeat the numbers of the op and of its other copies.
@@ -209,5 +219,5 @@ class _Rewriter(Copier):
         if form in (ROWS, SAME):
             return self._exchange.join(x, 0, 1, guard, cargo)
         if form == AVERAGE:
-            x = self._multiplied(x, self._factors[TO_SHARE])
+            x = self._multiplied(self._of_one_run(node.inputs[index], x), self._factors[TO_SHARE])
         return self._exchange.reduce(x, "Sum" if form in (AVERAGE, COUNT) else form, guard, cargo)

@@ -31,6 +31,8 @@ class Spread(NamedTuple):
     sums: frozenset[str] = frozenset()
     # Whether it comes from a gradient that is still this rank's own.
     unreduced: bool = False
+    # Whether it is of a single row that was taken out of the batch, as in `tf.map_fn`.
+    one_row: bool = False
 
 
 ALIKE = Spread()

@@ -14,9 +14,10 @@ from din_parallel.graph.batch import Feeds
 from din_parallel.graph.effects import Effects, computes_gradient, is_optimizer
 from din_parallel.graph.flow import Flow
 from din_parallel.graph.races import put_reads_first
+from din_parallel.graph.replicated.constants import DIVIDING, MULTIPLYING
 from din_parallel.graph.replicated.rows import RowCounter
 from din_parallel.graph.replicated.slices import Slices, study_slices
-from din_parallel.graph.replicated.spread import AVERAGE, COUNT, EXTREMES, ROWS, SAME
+from din_parallel.graph.replicated.spread import AVERAGE, COUNT, EXTREMES, LOCAL, ROWS, SAME
 from din_parallel.graph.replicated.survey import Survey
 from din_parallel.graph.shapes import Shapes
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, producer_name
@@ -84,11 +85,39 @@ class Study:
         self.counters = {node.name for node in self.writers if self._counts_rows(node)}
         # For each call of `tf.gradients`, by identity: whether its loss is a tensor of rows.
         self.sums_rows = {id(d): self._sums_rows(d) for d in self.derivations}
+        self.has_summed_loss = any(self._is_summed(derivation) for derivation in self.derivations)
+        self._suspect_constants()
 
     def doubts(self) -> dict[str, str]:
         """The ops at which the job's gradient departs from that of one device, with why."""
-        survey = self.survey
-        return {name: why for name, why in survey.doubts.items() if name in survey.in_loss}
+        scatters = (name for name, inputs in self.combined.items() if len(inputs) > 1)
+        vital = self.survey.in_loss | {node.name for node in self.subgraph.ancestry(scatters)}
+        return {name: why for name, why in self.survey.doubts.items() if name in vital}
+
+    def doubts_of_results(self) -> dict[str, str]:
+        """The same for the values that are fetched or stored, and that the ranks average."""
+        subgraph, survey = self.subgraph, self.survey
+        pending = [*self.fetches, *(subgraph.nodes[name].inputs[1] for name in self.combined)]
+        found: dict[str, str] = {}
+        seen: set[str] = set()
+        while pending:
+            tensor = pending.pop()
+            node, spread = subgraph.producer(tensor), survey.seen(tensor)
+            is_summary = subgraph.dtype(tensor) == tf.string
+            is_opaque = self.shapes[tensor].shape == () or (node and "PyFunc" in node.op)
+            if node and not is_summary and spread.form == ROWS and is_opaque:
+                found[node.name] = "is made of a rank's rows in a way that is not known"
+            if not node or node.name in seen or (spread.form in (SAME, ROWS) and not is_summary):
+                continue
+            seen.add(node.name)
+            pending += node.inputs
+            if is_summary:
+                continue
+            if node.name in survey.doubts and node.name not in survey.in_loss:
+                found[node.name] = survey.doubts[node.name]
+            elif spread.form == LOCAL and spread.of_data and tensor in self.fetches:
+                found[node.name] = "is not a plain count of rows"
+        return found
 
     def touched_rows(self, reduction: Reduction) -> float:
         assert reduction.gradient.indices
@@ -165,7 +194,8 @@ class Study:
         variables = sorted(self.effects.written_by([node]))
         self._require_common_ground(node, node.name)
         is_scalar = self.shapes[node.inputs[differing[-1]]].shape == ()
-        if (is_optimizer(node) and not is_scalar) or any(spread.unreduced for spread in spreads):
+        is_own = spreads[-1].of_data and not is_scalar
+        if (is_optimizer(node) and is_own) or any(spread.unreduced for spread in spreads):
             raise Unsplittable(
                 node.name,
                 f"would update {variables[0]} with a gradient that the ranks have not reduced",
@@ -191,18 +221,28 @@ class Study:
         scope, (variable,) = node.name.rpartition("/")[0], self.effects.written_by([node])
         totals = (self.subgraph.nodes[name] for name in self.combined)
         if re.search(r"(^|/)count(_\d+)?$", variable) and any(
-            total.name.rpartition("/")[0] == scope and self.survey.own(total.inputs[1]).degree == 1
+            total.name.rpartition("/")[0] == scope and self._is_sum_of_rows(total.inputs[1])
             for total in totals
         ):
             return True
         is_fed = node.inputs[1] in self.subgraph.feeds
-        if is_fed or self._rows == 1 or self.survey.number(node.inputs[1]) != (self._rows or -1):
+        if (
+            is_fed
+            or self._rows == 1
+            or self.survey.constants.number(node.inputs[1]) != (self._rows or -1)
+        ):
             return False
-        self.survey.guesses[node.name] = (
+        self.survey.constants.guesses[node.name] = (
             f"adds {self._rows} to {variable}, which is taken to be the batch size, so it counts "
             "the rows of all ranks"
         )
         return True
+
+    def _is_sum_of_rows(self, tensor: str) -> bool:
+        node = self.subgraph.producer(tensor)
+        if node and node.op in ("Cast", "Identity"):
+            return self._is_sum_of_rows(node.inputs[0])
+        return node is not None and node.op == "Sum" and node.name in self.survey.scaled
 
     def _holds_state(self, node: Node, variable: str) -> bool:
         """As a recurrent network's does from one batch to the next."""
@@ -213,8 +253,34 @@ class Study:
             and all(other.op.name != variable for other in trainable)
         )
 
-    def _sums_rows(self, derivation: Derivation) -> int | None:
-        """For a loss that is a tensor of rows, and so a sum: its degree. Otherwise None."""
+    def _is_summed(self, derivation: Derivation) -> bool:
+        if not any(gradient.variable for gradient in derivation.gradients):
+            return False
+        survey = self.survey
+        if self.sums_rows[id(derivation)]:
+            names = (producer_name(t) for t in derivation.losses if survey.own(t).degree >= 0)
+            return any(name not in survey.scaled for name in names)
+        return any(survey.own(tensor).sums for tensor in derivation.losses)
+
+    def _suspect_constants(self) -> None:
+        """Beside a summed loss, a division by the batch size may stand anywhere."""
+        survey, summed = self.survey, self.has_summed_loss
+        for node in self.subgraph:
+            if node.name in survey.scaled or computes_gradient(node):
+                continue
+            spreads = [survey.seen(tensor, node.name) for tensor in node.inputs]
+            grows = any(spread.degree == 1 and spread.of_data for spread in spreads)
+            if node.op in (*DIVIDING, *MULTIPLYING):
+                is_total = node.name in survey.in_loss and all(s.form != ROWS for s in spreads)
+                matters = summed or grows or is_total
+            else:
+                matters = grows and node.op in ("Add", "AddV2", "Sub")
+            for tensor, spread in zip(node.inputs, spreads):
+                if matters and spread.form == SAME:
+                    survey.constants.suspect(node, tensor, any(s.sums for s in spreads))
+
+    def _sums_rows(self, derivation: Derivation) -> bool:
+        """Whether the loss is a tensor of rows, which `tf.gradients` adds up."""
         survey = self.survey
         if any(survey.own(tensor).unreduced for tensor in derivation.upstream):
             raise Unsplittable(
@@ -233,12 +299,13 @@ class Study:
             elif spread.form == AVERAGE and (of_variables or not spread.sums):
                 self._doubt_input_gradients(derivation)
         if not rows or not of_variables:
-            return None
+            return False
         if len(rows) < len(losses):
             problem = "is one of several losses, of which only some are tensors of rows"
             raise Unsplittable(producer_name(rows[0]), problem, "Add them up to one scalar.")
-        divided = [survey.divides_by_batch(t) or losses[t].degree < 0 for t in rows]
-        return 0 if all(divided) else 1
+        for tensor in rows:
+            survey.divides_by_batch(tensor)
+        return True
 
     def _doubt_input_gradients(self, derivation: Derivation) -> None:
         for gradient in derivation.gradients:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from typing import Callable, Sequence
+from typing import Callable, Collection, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -11,6 +10,7 @@ from din_parallel.compat.marks import Derivation
 from din_parallel.graph import dims, ops
 from din_parallel.graph.effects import computes_gradient
 from din_parallel.graph.flow import Flow
+from din_parallel.graph.replicated.constants import DIVIDING, MULTIPLYING, Constants
 from din_parallel.graph.replicated.contraction import Contractions
 from din_parallel.graph.replicated.rows import is_fixed
 from din_parallel.graph.replicated.spread import (
@@ -20,7 +20,6 @@ from din_parallel.graph.replicated.spread import (
     DATA,
     EXTREMES,
     LOCAL,
-    PER_RANK,
     ROWS,
     SAME,
     TO_JOB,
@@ -28,10 +27,8 @@ from din_parallel.graph.replicated.spread import (
     Spread,
 )
 from din_parallel.graph.shapes import Shapes
-from din_parallel.graph.subgraph import Node, Subgraph, producer_name
+from din_parallel.graph.subgraph import Node, Subgraph
 
-_DIVIDING = ("Div", "DivNoNan", "FloorDiv", "RealDiv")
-_MULTIPLYING = ("Mul", "MulNoNan")
 _CARRYING = ops.FORWARDING | {"Cast", "CheckNumerics", "ExpandDims", "Reshape", "Squeeze"}
 _LINEAR = {
     *_CARRYING,
@@ -65,13 +62,9 @@ class Survey:
         # For each op: what it is multiplied by, and why the job's result may differ there.
         self.scaled: dict[str, str] = {}
         self.doubts: dict[str, str] = {}
-        # Ops that were taken to divide by the batch size, or not to, on a number alone.
-        self.guesses: dict[str, str] = {}
+        self.constants = Constants(subgraph, flow, shapes, rows, evaluate)
         self._subgraph = subgraph
-        self._flow = flow
         self._shapes = shapes
-        self._rows = rows
-        self._evaluate = evaluate
         self._contractions = Contractions(subgraph, shapes, rows)
         self._spreads = {name: DATA if name in fed_rows else ALIKE for name in subgraph.feeds}
         self._backward = {name for derivation in derivations for name in derivation.made}
@@ -135,6 +128,9 @@ class Survey:
             return DATA if self._draws_rows(node) else ALIKE
         if not differing or not node.outputs:
             return ALIKE
+        if node.op.startswith(("Assign", "Scatter")) and node.operation.op_def.input_arg[0].is_ref:
+            # What the ranks store has been combined, unless it is a state for each row.
+            return DATA if node.op == "Assign" and inputs[1].form == ROWS else ALIKE
         if node.op in ("OnesLike", "ZerosLike"):
             return Spread(ROWS) if inputs[0].form == ROWS else ALIKE
         if node.kind == "Switch":
@@ -173,9 +169,12 @@ class Survey:
         for tensor, spread in zip(node.inputs, inputs):
             is_total = spread.of_data and spread.form not in (ROWS, LOCAL)
             if is_total and self._subgraph.dtype(tensor).is_floating:
-                self.doubts[node.name] = _MASKED if node.op in _DIVIDING else _STATISTICS
+                self.doubts[node.name] = _MASKED if node.op in DIVIDING else _STATISTICS
         sources = [t for t, spread in zip(node.inputs, inputs) if spread.form == ROWS]
-        reduction, doubt = self._contractions.of(node, sources)
+        if self._divides_by_fed_count(node, inputs):
+            return Spread(AVERAGE, of_data=True)
+        one_row = self._contractions.is_of_one_row(node, sources, [s.one_row for s in rows])
+        reduction, doubt = self._contractions.of(node, sources, one_row)
         if doubt:
             self.doubts[node.name] = doubt
         # An integer that is used as a size says nothing about the values.
@@ -183,9 +182,9 @@ class Survey:
         degree = _degree(node, inputs, min((spread.degree for spread in rows), default=0))
         if reduction is None:
             unreduced = any(spread.unreduced for spread in inputs)
-            return Spread(ROWS, of_data, degree, unreduced=unreduced)
+            return Spread(ROWS, of_data, degree, unreduced=unreduced, one_row=one_row)
         if reduction in EXTREMES:
-            if self._subgraph.dtype(node.outputs[0]).is_floating:
+            if self._subgraph.dtype(node.outputs[0]).is_floating and node.name in self.in_loss:
                 self.doubts[node.name] = "takes an extreme of the batch"
             return Spread(reduction, of_data)
         if not self._subgraph.dtype(node.outputs[0]).is_floating:
@@ -197,6 +196,17 @@ class Survey:
         if degree < 0 or self.divides_by_batch(sources[0]):
             return Spread(AVERAGE, of_data)
         return Spread(AVERAGE, of_data, 1, frozenset([node.name]))
+
+    def _divides_by_fed_count(self, node: Node, inputs: Sequence[Spread]) -> bool:
+        """A sum over a number that each rank feeds for its own batch is that rank's mean."""
+        if node.op not in DIVIDING or not inputs[0].sums or inputs[1].form != ROWS:
+            return False
+        if self._shapes[node.inputs[1]].shape != ():
+            return False
+        self.scaled[node.name] = TO_SHARE
+        if self.constants.number(node.inputs[1]) == self._shapes.estimate([dims.BATCH]):
+            self.doubts.pop(node.name, None)
+        return True
 
     def _without_rows(self, node: Node, inputs: Sequence[Spread]) -> Spread:
         differing = [spread for spread in inputs if spread.form != SAME]
@@ -218,7 +228,8 @@ class Survey:
             counts = self._contractions.counts_rows(node, of_data)
             degree = degree if counts is None else int(counts) if dtype != tf.bool else 0
             adds = node.op in ops.ADDING and len(differing) == len(inputs)
-            is_count = forms == {COUNT} and (adds or node.kind in _CARRYING)
+            scales = node.op in MULTIPLYING and len(differing) == 1
+            is_count = forms == {COUNT} and (adds or scales or node.kind in _CARRYING)
             is_count |= bool(counts) and self._shapes[node.outputs[0]].shape == ()
             return Spread(COUNT if is_count else LOCAL, of_data, degree * (dtype != tf.bool))
         if forms == {LOCAL}:
@@ -226,6 +237,8 @@ class Survey:
         doubt = _nonlinearity(node, inputs)
         if doubt:
             self.doubts[node.name] = doubt
+        elif forms & set(EXTREMES) and node.name not in self.in_loss:
+            self.doubts[node.name] = "computes with an extreme of the batch"
         sums = frozenset().union(*(spread.sums for spread in inputs))
         if sums and (degree < 1 or self._normalises(node, sums)):
             return Spread(AVERAGE, of_data)
@@ -253,62 +266,29 @@ class Survey:
             self._subgraph.nodes[name].op == "Const" for name in others
         )
 
-    def _normalises(self, node: Node, sums: Sequence[str] | frozenset[str]) -> bool:
+    def _normalises(self, node: Node, sums: Collection[str]) -> bool:
         """Whether the op divides by a number that is the batch size, and if so scale it."""
         alike = [t for t in node.inputs if self.seen(t, node.name).form == SAME]
-        divides = node.op in _DIVIDING and alike == node.inputs[1:]
-        if not self._rows or len(alike) != 1 or not (divides or node.op in _MULTIPLYING):
-            return False
-        (operand,) = alike
-        number = self.number(operand)
-        if not number or number == 1:
-            return False
-        divisor = number if divides else 1 / number
-        sizes = (self._rows, *(self._terms[name] for name in sums))
-        if any(math.isclose(divisor, size, rel_tol=1e-6) for size in sizes):
-            sources = self._subgraph.ancestry(self._subgraph.producers([operand]))
-            inputs = {operand, *(tensor for source in sources for tensor in source.inputs)}
-            self.scaled[node.name] = TO_SHARE if inputs & self._subgraph.feeds else PER_RANK
-            # TensorFlow's own losses count their elements, so these are no guess.
-            if not any(source.op == "Sum" or "num_elements" in source.name for source in sources):
-                self.guesses[node.name] = (
-                    f"divides a sum over the batch by {divisor:g}, which is taken to follow from "
-                    "the batch size, so the result counts as a mean"
-                )
-            return True
-        if divides and sums and not divisor % self._rows:
-            self.guesses[node.name] = (
-                f"divides a sum over the batch by {divisor:g}, which is taken not to follow from "
-                "the batch size, so the result counts as a sum"
-            )
-        return False
-
-    def number(self, tensor: str) -> float | None:
-        """The value of a scalar that all ranks have alike, if it can be had."""
-        node = self._subgraph.producer(tensor)
-        if self._shapes[tensor].shape != ():
-            return None
-        if node and node.op == "Const":
-            return float(tf.make_ndarray(node.attr("value")))
-        if node and node.kind in ("Enter", "Identity", "Switch"):
-            return self.number(node.inputs[0])
-        name = producer_name(tensor)
-        return None if self._flow.frame(name) or self._flow.guard(name) else self._evaluate(tensor)
+        terms = [self._terms[name] for name in sums]
+        factor = self.constants.normalising(node, alike[0], terms) if len(alike) == 1 else None
+        if factor:
+            self.scaled[node.name] = factor
+        return bool(factor)
 
 
 def _degree(node: Node, inputs: Sequence[Spread], otherwise: int) -> int:
-    if node.op in _MULTIPLYING:
+    if node.op in MULTIPLYING:
         otherwise = inputs[0].degree + inputs[1].degree
-    elif node.op in _DIVIDING:
+    elif node.op in DIVIDING:
         otherwise = inputs[0].degree - inputs[1].degree
     return max(-1, min(1, otherwise))
 
 
 def _nonlinearity(node: Node, inputs: Sequence[Spread]) -> str | None:
     totals = [spread.of_data and spread.form != LOCAL for spread in inputs]
-    if node.op in _DIVIDING:
+    if node.op in DIVIDING:
         return _MASKED if totals[1] else None
     if node.op in ("Select", "SelectV2"):
         return _NONLINEAR if inputs[0].of_data else None
-    is_linear = node.kind in _LINEAR or (node.op in _MULTIPLYING and not all(totals))
+    is_linear = node.kind in _LINEAR or (node.op in MULTIPLYING and not all(totals))
     return _NONLINEAR if any(totals) and not is_linear else None
