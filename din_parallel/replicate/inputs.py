@@ -10,7 +10,7 @@ from din_parallel.compat.private_graph import PrivateGraph
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.replicated.pipelines import Pipeline
 from din_parallel.graph.replicated.rows import find_rows
-from din_parallel.graph.replicated.study import USE_SPLIT_MODE
+from din_parallel.graph.replicated.spread import USE_SPLIT_MODE
 from din_parallel.graph.subgraph import Node, Unsplittable
 from din_parallel.replicate.route import ITERATOR_READS, Route
 from din_parallel.replicate.sharding import Sharder

@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 from din_parallel.errors import say
-from din_parallel.graph.replicated.study import USE_SPLIT_MODE, Study
+from din_parallel.graph.replicated.spread import USE_SPLIT_MODE
+from din_parallel.graph.replicated.study import Study
 from din_parallel.split.blame import source_line
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def give(crew: "Crew", study: Study) -> None:
         )
     for name, guess in study.survey.constants.guesses.items():
         crew.warn_once(f"the {described(name, guess)}.", topic=guess)
-    if study.has_summed_loss and not crew.report.has_summed_loss:
+    if study.losses.any_is_summed and not crew.report.has_summed_loss:
         crew.report.has_summed_loss = True
         if crew.rank == 0:
             say(
@@ -41,7 +42,7 @@ def give(crew: "Crew", study: Study) -> None:
                 "averaged. If the script divides by its batch size in some other place, such as "
                 f"the learning rate, its steps are {crew.size} times too long."
             )
-    for name in sorted(study.own_variables):
+    for name in sorted(study.stores.own_variables):
         crew.warn_once(
             f"the variable {name} holds state for each row of a batch. Every rank keeps its own, "
             "and checkpoints have rank 0's.",

@@ -12,8 +12,9 @@ from din_parallel.graph.batch import Feeds
 from din_parallel.graph.replicated.contraction import GROUPS
 from din_parallel.graph.replicated.exchange import Wire
 from din_parallel.graph.replicated.rewrite import Recipe, ReplicaPlan, rewrite
-from din_parallel.graph.replicated.spread import SAME
-from din_parallel.graph.replicated.study import USE_SPLIT_MODE, Study, derivations_in
+from din_parallel.graph.replicated.spread import SAME, USE_SPLIT_MODE
+from din_parallel.graph.replicated.stores import variable_shape
+from din_parallel.graph.replicated.study import Study, derivations_in
 from din_parallel.graph.subgraph import Subgraph, Unsplittable, producer_name
 from din_parallel.replicate import fetches, notices
 from din_parallel.replicate.optimizers import options_of
@@ -128,7 +129,7 @@ class Planner:
         proposal = {}
         for reduction in study.reductions:
             if reduction.slices:
-                shape = study.variable_shape(reduction.gradient.variable)
+                shape = variable_shape(study.subgraph, reduction.gradient.variable)
                 gathered = study.touched_rows(reduction) * self._crew.size
                 is_small = bool(shape) and 2 * (shape or [0])[0] <= gathered
                 proposal[reduction.label] = is_small and reduction.slices.may_merge
@@ -174,7 +175,7 @@ class Planner:
             tuple(reduction.gradient.values for reduction in study.reductions),
             fetches.describe(study),
             next((update.step for update in updates if update.step), None),
-            study.own_variables,
+            study.stores.own_variables,
             study.operations(),
             manifest,
             zlib.crc32(repr(manifest).encode()),

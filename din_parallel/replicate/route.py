@@ -9,7 +9,7 @@ from din_parallel.compat import marks
 from din_parallel.graph.effects import Effects, is_optimizer
 from din_parallel.graph.flow import Flow
 from din_parallel.graph.replicated.rows import RowCounter
-from din_parallel.graph.replicated.study import USE_SPLIT_MODE
+from din_parallel.graph.replicated.spread import USE_SPLIT_MODE
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from din_parallel.compat.private_graph import PoolChoice, PrivateGraph
 from din_parallel.compat.seam import Run, StandIn
 from din_parallel.errors import ToolkitError
 from din_parallel.graph.replicated.seeds import share_seeds
-from din_parallel.graph.replicated.study import USE_SPLIT_MODE
+from din_parallel.graph.replicated.spread import USE_SPLIT_MODE
 from din_parallel.graph.subgraph import Unsplittable
 from din_parallel.replicate import one_writer
 from din_parallel.replicate.agreement import Agreement

@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.private_graph import PrivateGraph
 from din_parallel.graph.replicated.pipelines import Pipeline, Setting
-from din_parallel.graph.replicated.study import USE_SPLIT_MODE
+from din_parallel.graph.replicated.spread import USE_SPLIT_MODE
 from din_parallel.graph.subgraph import Unsplittable
 from din_parallel.split.replica import Replica
 from din_parallel.split.variables import as_array

@@ -23,6 +23,7 @@ from din_parallel.graph.replicated.spread import (
     TO_JOB,
     TO_SHARE,
 )
+from din_parallel.graph.replicated.stores import variable_shape
 from din_parallel.graph.replicated.study import Reduction, Study
 from din_parallel.graph.subgraph import Node, producer_name
 
@@ -89,7 +90,7 @@ class _Rewriter(Copier):
             self._reductions.update({t: reduction for t in gradient[1:] if t})
             self._norms.update(dict.fromkeys(slices.norms if slices else (), reduction))
         # Between updates only the statistics of the batch move, as they do in each run.
-        kept = {*study.combined, *study.counters, *self._state_writers()}
+        kept = {*study.stores.combined, *study.stores.counters, *self._state_writers()}
         self._skipped = {n.name for n in study.writers if not recipe.applies and n.name not in kept}
 
     def write(self) -> ReplicaPlan:
@@ -111,7 +112,7 @@ class _Rewriter(Copier):
         )
 
     def _state_writers(self) -> list[str]:
-        own = self._study.own_variables
+        own = self._study.stores.own_variables
         return [node.name for node in self._study.writers if self._effects.written_by([node]) & own]
 
     def _find_scales(self) -> dict[str, Output]:
@@ -146,7 +147,7 @@ class _Rewriter(Copier):
         return self._builder.op("Mul", x, self._builder.cast(factor, x.dtype))
 
     def _weight(self, reduction: Reduction) -> Output:
-        if self._study.sums_rows[id(reduction.derivation)]:
+        if self._study.losses.are_rows(reduction.derivation):
             return self._builder.constant(1, tf.float64)
         return self._times(self._factors[TO_SHARE], 1 / self._recipe.runs)
 
@@ -175,7 +176,7 @@ class _Rewriter(Copier):
                 reduction,
                 self._weight(reduction),
                 self._flow.guard(gradient.values),
-                self._study.variable_shape(gradient.variable) if is_dense else None,
+                variable_shape(self._study.subgraph, gradient.variable) if is_dense else None,
             )
         return self._reduced[reduction.label]
 
@@ -189,9 +190,9 @@ class _Rewriter(Copier):
         if node.name in self._skipped:
             self._skip(node, inputs)
             return
-        for index in self._study.combined.get(node.name, ()):
+        for index in self._study.stores.combined.get(node.name, ()):
             inputs[index] = self._combine(node, index, inputs[index])
-        if node.name in self._study.counters:
+        if node.name in self._study.stores.counters:
             inputs[1] = self._multiplied(inputs[1], self._factors[_RANKS])
         if node.op == "ScalarSummary":
             inputs[1] = self._of_one_run(node.inputs[1], inputs[1])

@@ -20,6 +20,8 @@ TO_JOB = "all rows / own rows"
 TO_SHARE = "own rows / all rows"
 PER_RANK = "1 / ranks"
 
+USE_SPLIT_MODE = "Split mode, the default of `din-parallel run`, has no such limit."
+
 
 class Spread(NamedTuple):
     form: str = SAME
