@@ -8,7 +8,7 @@ import pytest
 from din_parallel.runtime.tuning import share_of_cores
 
 SCRIPT = """
-import json, os
+import json, os, time
 import tensorflow as tf
 
 def threads():
@@ -22,6 +22,7 @@ for name, wish in [("default", {}), ("own", {"intra_op_parallelism_threads": 3,
     before = threads()
     session = tf.Session(config=tf.ConfigProto(**wish))
     session.run(tf.constant(1))
+    time.sleep(0.5)  # Now and then there is also a thread that ends by itself, and is no pool's.
     started = [sorted(cores) for task, cores in threads().items() if task not in before]
     config = session._config
     sizes = [config.intra_op_parallelism_threads, config.inter_op_parallelism_threads]
