@@ -6,15 +6,13 @@ from typing import TYPE_CHECKING, Iterable, List, Sequence, Set, Tuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from din_parallel.runtime.audits import AuditSchedule
 from din_parallel.split.replica import Replica
 from din_parallel.split.variables import as_array
 
 if TYPE_CHECKING:
     from din_parallel.replicate.crew import Crew
 
-_FIRST_AUDIT_AFTER_STEPS = 10
-_LEAST_SECONDS_BETWEEN_AUDITS = 10.0
-_MOST_TIME_ON_AUDITS = 0.005
 # The run test's tolerance, against the variable's largest element.
 _ABSOLUTE, _RELATIVE = 1e-5, 1e-4
 _numbers = itertools.count()
@@ -24,7 +22,7 @@ Doubts = Tuple[List[str], List[str]]
 
 
 class Agreement:
-    """Variables go by the names of their nodes. Only `written` is not collective."""
+    """Variables go by their nodes' names. `settle`, `after_step` and `audit` are collective."""
 
     def __init__(self, crew: "Crew", graph: tf.Graph, replica: Replica) -> None:
         self._crew = crew
@@ -37,8 +35,7 @@ class Agreement:
         # Those that hold a rank's own rows.
         self.exempt: Set[str] = set()
         self.can_audit = False
-        self._steps = 0
-        self._next_audit = 0.0
+        self._audits = AuditSchedule()
 
     def written(self, names: Iterable[str], anew: Iterable[str] = ()) -> None:
         """By a run that the other ranks had no part in."""
@@ -59,13 +56,11 @@ class Agreement:
 
     def after_step(self) -> None:
         """Now and then, compare everything. Scatters on a GPU add in no fixed order."""
-        self._steps += 1
         self.can_audit = True
-        if self._steps >= _FIRST_AUDIT_AFTER_STEPS and self._crew.meetings.clock > self._next_audit:
-            began = self._crew.meetings.clock
+        began = self._crew.meetings.clock
+        if self._audits.is_due_after_step(began):
             self.audit()
-            pause = (self._crew.meetings.clock - began) / _MOST_TIME_ON_AUDITS
-            self._next_audit = began + max(pause, _LEAST_SECONDS_BETWEEN_AUDITS)
+            self._audits.audited(began, self._crew.meetings.clock)
 
     def audit(self) -> None:
         self.can_audit = False

@@ -17,13 +17,12 @@ from din_parallel.replicate.inputs import Inputs
 from din_parallel.replicate.planning import Planner, Prepared
 from din_parallel.replicate.route import Route
 from din_parallel.replicate.sharding import digest
+from din_parallel.runtime.collectives import RELEASED
 from din_parallel.split.replica import Replica
 
 if TYPE_CHECKING:
     from din_parallel.replicate.crew import Crew
 
-# What a rank reports when another's failure has ended their collective.
-_RELEASED = "Horovod has been shut down"
 _STEPS_BETWEEN_COMPARING_BATCHES = 100
 # A batch of fewer numbers may equal another by chance, and must do so several times in a row.
 _TELLING_SIZE, _TELLING_STEPS = 64, 5
@@ -208,7 +207,7 @@ class Stepper:
         failures = [offer for offer in offers if isinstance(offer, Exception)]
         if failures:
             self._recover(route, prepared)
-            raise min(failures, key=lambda failure: _RELEASED in str(failure))
+            raise min(failures, key=lambda failure: RELEASED in str(failure))
         return fetches.combine(prepared.fetches, values, offers, shares)
 
     def _recover(self, route: Route, prepared: Prepared) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 from din_parallel.errors import ToolkitError
 
+# What a rank reports when another's failure has ended their collective.
+RELEASED = "Horovod has been shut down"
 # Each round of collectives waits for the next cycle, which by default comes after 1 ms.
 _DEFAULTS = {
     "HOROVOD_CYCLE_TIME": "0.1",

@@ -5,14 +5,11 @@ from typing import Dict, Iterable, List, Set, Tuple
 
 import numpy as np
 
+from din_parallel.runtime.audits import AuditSchedule
 from din_parallel.split.messages import Checksum, StoreVariables
 from din_parallel.split.report import Report
 from din_parallel.split.team import Team
 from din_parallel.split.variables import PARCEL_BYTES, Parcel, Variables, parcels_of
-
-_FIRST_AUDIT_AFTER_STEPS = 10
-_LEAST_SECONDS_BETWEEN_AUDITS = 10.0
-_MOST_TIME_ON_AUDITS = 0.005
 
 # For each variable's node: the name of its memory.
 Storages = Dict[str, str]
@@ -31,8 +28,7 @@ class Mirror:
         self._untrackable: Set[str] = set()
         # The shapes that variables had when they were last sent.
         self.shapes: Dict[str, Tuple[int, ...]] = {}
-        self._steps = 0
-        self._next_audit = 0.0
+        self._audits = AuditSchedule()
 
     def written(self, storages: Iterable[str]) -> None:
         for storage in storages:
@@ -61,9 +57,8 @@ class Mirror:
 
     def audit(self, needed: Storages) -> None:
         """Now and then, mend what has drifted. Scatters on a GPU add in no fixed order."""
-        self._steps += 1
         started = time.monotonic()
-        if self._steps < _FIRST_AUDIT_AFTER_STEPS or started < self._next_audit:
+        if not self._audits.is_due_after_step(started):
             return
         current = dict(self._current)
         names = sorted(current.values())
@@ -76,8 +71,7 @@ class Mirror:
         self._report.drift_repairs += len(drifted)
         self.written(storage for storage, name in current.items() if name in drifted)
         self.send(needed)
-        pause = (time.monotonic() - started) / _MOST_TIME_ON_AUDITS
-        self._next_audit = started + max(pause, _LEAST_SECONDS_BETWEEN_AUDITS)
+        self._audits.audited(started, time.monotonic())
 
     def _send(self, names: List[str]) -> None:
         load: List[Parcel] = []

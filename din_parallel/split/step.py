@@ -11,13 +11,11 @@ from din_parallel.compat import seam
 from din_parallel.errors import ToolkitError
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Plan, Share, deal
+from din_parallel.runtime.collectives import RELEASED
 from din_parallel.split.messages import Failure, LoadPlan, RunStep
 from din_parallel.split.replica import Replica
 from din_parallel.split.report import Report
 from din_parallel.split.team import Team
-
-# What a rank reports when another's failure has ended their collective.
-_RELEASED = "Horovod has been shut down"
 
 
 class Stepper:
@@ -86,7 +84,7 @@ class Stepper:
 def _as_on_one_device(
     failures: Sequence[Failure], shares: Sequence[Share], plan: Plan
 ) -> Exception:
-    cause = min(failures, key=lambda failure: _RELEASED in failure.message)
+    cause = min(failures, key=lambda failure: RELEASED in failure.message)
     if cause.code is None:
         return ToolkitError(f"rank {cause.rank} failed: {cause.message}")
     # With the op's own name in the message, TensorFlow adds the line that made it.

@@ -59,7 +59,7 @@ class Study:
         evaluate: Callable[[str], float | None],
     ) -> None:
         self.derivations = derivations_in(step)
-        self.fetches, self.targets = step.fetches, step.targets
+        self.fetches = step.fetches
         # A step need not compute its loss, but the loss shows whether it is a mean or a sum.
         losses = [tensor for derivation in self.derivations for tensor in derivation.losses]
         self.subgraph = subgraph = step.part([*step.fetches, *losses], step.targets)
