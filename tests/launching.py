@@ -88,10 +88,10 @@ class Launch:
         return process
 
     def wait_for(self, text):
-        """Wait until `text` is on standard output."""
+        """Wait for a whole line with `text`. Unbuffered, `print` ends it in a second write."""
         while True:
             ended = self.process.poll() is not None
-            if text in self._output()[0]:
+            if text in self._output()[0].rpartition("\n")[0]:
                 return
             assert not ended, self._describe(f"ended without printing {text!r}")
             assert time.monotonic() < self._deadline, self._describe(f"never printed {text!r}")
