@@ -1,0 +1,1 @@
+"""Measures a script against itself on more devices, and against its rivals."""
