@@ -1,0 +1,132 @@
+"""The tables of a report, before any output gives them a look."""
+
+from typing import List, NamedTuple, Sequence
+
+from din_parallel.bench.reports import prose, runs
+from din_parallel.bench.reports.wording import (
+    MISSING,
+    Spelling,
+    between,
+    count,
+    duration,
+    number,
+    percent,
+    ratio,
+    size,
+)
+
+
+class Cell(NamedTuple):
+    """A name or a figure, and in `aside` its marks or its range."""
+
+    text: str
+    aside: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.text} ({self.aside})" if self.aside else self.text
+
+
+class Table(NamedTuple):
+    """Rows under a header. The first `words` columns hold words, and the rest figures."""
+
+    header: Sequence[str]
+    rows: List[List[Cell]]
+    words: int = 1
+
+
+def name(run: dict) -> Cell:
+    return Cell(run["name"], ", ".join(runs.marks(run)))
+
+
+def figure(run: dict, key: str, spell: Spelling) -> Cell:
+    return Cell(spell(run.get(key)), between(*runs.spread(run, key), spell))
+
+
+def main(results: dict, every_range: bool = True) -> Table:
+    """A row for each run. Without `every_range` only the throughput has its range."""
+    columns = [
+        ("Ranks", "ranks", count),
+        ("Global batch", "global_batch", count),
+        ("Rows/s", "rows_per_s", number),
+        ("vs plain", "speedup", ratio),
+        ("vs tuned", "scaling", ratio),
+        ("Efficiency", "efficiency", percent),
+        ("Warm-up", "warmup_seconds", duration),
+    ]
+    if runs.having(results, "bytes_per_step"):
+        columns.append(("Sent a step", "bytes_per_step", size))
+
+    def cell(run: dict, key: str, spell: Spelling) -> Cell:
+        whole = figure(run, key, spell)
+        return whole if every_range or key == "rows_per_s" else Cell(whole.text)
+
+    rows = [
+        [name(run), *(cell(run, key, spell) for _, key, spell in columns)]
+        for run in results["runs"]
+    ]
+    return Table(["Run", *(title for title, _, _ in columns)], rows)
+
+
+def gains(results: dict) -> Table:
+    rows = [
+        [
+            Cell(gain.get("name") or ""),
+            Cell(gain.get("meaning") or ""),
+            Cell(ratio(gain.get("median")), between(gain.get("low"), gain.get("high"), ratio)),
+        ]
+        for gain in results.get("gains") or []
+    ]
+    return Table(["Source", "What is compared", "Gain"], rows, words=2)
+
+
+def projections(results: dict) -> Table:
+    rows = [
+        [
+            Cell(each.get("name") or "", "projection"),
+            Cell(each.get("model") or ""),
+            Cell(", ".join(f"{ratio(gain)} at {n} ranks" for n, gain in runs.projected(each))),
+        ]
+        for each in results.get("projections") or []
+    ]
+    return Table(["Not measured", "Model", "Projected vs tuned"], rows, words=3)
+
+
+def steps(results: dict) -> Table:
+    rows = []
+    for run in runs.having(results, "seconds_per_step"):
+        parts = runs.step_parts(run)
+        whole = Cell(duration(run["seconds_per_step"]), "" if parts else prose.NOT_BROKEN_DOWN)
+        rows.append([name(run), whole, *(Cell(duration(parts.get(p))) for p in runs.STEP_PARTS)])
+    return Table(["Run", "A step", *(part.capitalize() for part in runs.STEP_PARTS)], rows)
+
+
+def losses(results: dict) -> Table:
+    rows = []
+    for run in results["runs"]:
+        points = runs.losses(run)
+        if points:
+            shown = (points[0], min(points, key=lambda point: point[1]), points[-1])
+            rows.append([name(run), *(Cell(number(y), f"at {duration(x)}") for x, y in shown)])
+    return Table(["Run", "First loss", "Lowest", "Last"], rows)
+
+
+def memory(results: dict) -> Table:
+    rows = []
+    for run in results["runs"]:
+        peaks = runs.peaks(run)
+        if peaks:
+            figures = (count(len(peaks)), size(max(peaks)), size(sum(peaks)))
+            rows.append([name(run), *map(Cell, figures)])
+    return Table(["Run", "Processes", "Largest", "Sum"], rows)
+
+
+def facts(results: dict, key: str) -> Table:
+    """The labelled text under `machine`, `versions` or `settings`."""
+    rows = [
+        [Cell(label), Cell(MISSING if value is None else str(value))]
+        for label, value in (results.get(key) or {}).items()
+    ]
+    return Table(["Item", "Value"], rows, words=2)
+
+
+FACTS = (("Hardware", "machine"), ("Versions", "versions"), ("Settings", "settings"))
