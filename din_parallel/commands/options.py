@@ -16,16 +16,25 @@ def add_placement(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="start N ranks (default: every slot of the hosts, or else join the outer launcher)",
     )
+    add_hosts(parser)
+
+
+def add_hosts(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument("-H", "--hosts", help="hosts and their slots, as a:2,b:2")
     where.add_argument("--hostfile", metavar="FILE", help="one `host slots=2` or `host:2` a line")
 
 
-def placement(arguments: argparse.Namespace) -> Optional[List[hosts.Host]]:
+def named_hosts(arguments: argparse.Namespace) -> Optional[List[hosts.Host]]:
     if arguments.hosts is not None:
-        return hosts.place(hosts.parse_list(arguments.hosts), arguments.ranks)
-    if arguments.hostfile is not None:
-        return hosts.place(hosts.read_file(arguments.hostfile), arguments.ranks)
+        return hosts.parse_list(arguments.hosts)
+    return None if arguments.hostfile is None else hosts.read_file(arguments.hostfile)
+
+
+def placement(arguments: argparse.Namespace) -> Optional[List[hosts.Host]]:
+    named = named_hosts(arguments)
+    if named:
+        return hosts.place(named, arguments.ranks)
     return [hosts.Host("localhost", arguments.ranks)] if arguments.ranks else None
 
 

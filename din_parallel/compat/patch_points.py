@@ -1,4 +1,4 @@
-"""Where each TensorFlow keeps the functions that replicate mode patches.
+"""Where each TensorFlow keeps the functions that replicate mode and `bench` patch.
 
 A target is `module:attribute`. Those that a stack lacks are never imported, and so never patched.
 """
@@ -58,6 +58,8 @@ WRITERS = [
     f"{_ESTIMATOR}.estimator:Estimator._export_all_saved_models",
     f"{_ESTIMATOR}.training:_TrainingExecutor._Evaluator._export_eval_result",
 ]
+# What the writers of TensorFlow 2's own API come down to, beside their ops.
+STATE_WRITERS = _in(_MANAGEMENT, "update_checkpoint_state_internal")
 READERS = [
     *_in(_MANAGEMENT, "get_checkpoint_state", "latest_checkpoint", "checkpoint_exists_internal"),
     *_in(_MANAGEMENT, "get_checkpoint_mtimes"),
@@ -93,18 +95,21 @@ KERAS_STEP_COUNTER = _in(
 )
 
 
-def patch(targets: Any, replace: Callable[[Any], Any]) -> None:
-    """Replace each target as soon as its module has been imported, before others copy it."""
+def patch(targets: Any, replace: Callable[[Any], Any], purpose: str = "") -> None:
+    """Replace each target as soon as its module has been imported, before others copy it.
+
+    A target is replaced once for each `purpose`.
+    """
     for target in [targets] if isinstance(targets, str) else targets:
         module, _, path = target.partition(":")
-        wrapt.register_post_import_hook(functools.partial(_apply, path, replace), module)
+        wrapt.register_post_import_hook(functools.partial(_apply, path, replace, purpose), module)
 
 
-def _apply(path: str, replace: Callable[[Any], Any], module: Any) -> None:
+def _apply(path: str, replace: Callable[[Any], Any], purpose: str, module: Any) -> None:
     *owners, name = path.split(".")
     owner = functools.reduce(lambda outer, inner: getattr(outer, inner, None), owners, module)
     # TensorFlow 1.15 may show one module under two names, and TensorFlow 2 has empty old ones.
     done = vars(module).setdefault(_PATCHED, set())
-    if path not in done and hasattr(owner, name):
-        done.add(path)
+    if (path, purpose) not in done and hasattr(owner, name):
+        done.add((path, purpose))
         setattr(owner, name, replace(getattr(owner, name)))

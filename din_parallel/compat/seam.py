@@ -4,6 +4,8 @@
 is patched while TensorFlow is still being imported, so this file must not import it.
 """
 
+import contextlib
+import copy
 import functools
 import os
 from typing import Any, Callable, ContextManager, Dict, List, NamedTuple, Optional, Sequence, Tuple
@@ -22,6 +24,8 @@ _STAND_IN = "_din_parallel"
 
 # The files of the ops that the script has added to TensorFlow, as `tf.contrib` does on 1.15.
 op_libraries: List[str] = []
+# Each is given a new session's stand-in and graph, and returns a stand-in that wraps it.
+layers: List[Callable[[Any, Any], Any]] = []
 
 
 class Run(NamedTuple):
@@ -37,6 +41,17 @@ class Run(NamedTuple):
     metadata: Any = None
     # Pairs of a placeholder and the tensor that fills it, as when Keras trains on a dataset.
     connections: Tuple[Tuple[str, str], ...] = ()
+    # Gives the `unsplit` of the same call with further fetches.
+    widen: Any = None
+
+    @property
+    def key(self) -> Tuple[Any, ...]:
+        """Equal for the calls that execute the same part of the graph."""
+        return self.fetches, self.targets, frozenset(self.feeds), self.connections
+
+    def fetching_too(self, tensors: Tuple[str, ...]) -> "Run":
+        unsplit = self.widen(tensors)
+        return self._replace(fetches=(*self.fetches, *tensors), unsplit=unsplit, widen=None)
 
 
 class StandIn:
@@ -65,6 +80,31 @@ class StandIn:
 
     def close(self) -> None:
         raise NotImplementedError
+
+
+class Untouched(StandIn):
+    """Runs everything as the script wrote it, so that only the layers make a difference."""
+
+    def __init__(self, target: Any, graph: Any, config: Any) -> None:
+        self.private_graph, self.config = graph, config
+
+    def opening(self) -> ContextManager[None]:
+        return contextlib.nullcontext()
+
+    def opened(self, session: Any) -> None:
+        pass
+
+    def catch_up(self) -> None:
+        pass
+
+    def run(self, run: Run) -> List[Any]:
+        return run.unsplit(run.options)
+
+    def run_partially(self, fetches: Sequence[str], unsplit: Callable[[], Any]) -> Any:
+        return unsplit()
+
+    def close(self) -> None:
+        pass
 
 
 def exempt(graph: Any) -> None:
@@ -143,6 +183,8 @@ def install(module: Any, open_stand_in: Callable[[Any, Any, Any], StandIn]) -> b
             return
         wished = module.context.context().config if config is None else config
         stand_in = open_stand_in(target, graph, wished)
+        for layer in layers:
+            stand_in = layer(stand_in, graph)
         with stand_in.opening():
             unpatched_init(session, target, stand_in.private_graph, stand_in.config)
         session._graph = graph
@@ -171,8 +213,11 @@ def install(module: Any, open_stand_in: Callable[[Any, Any, Any], StandIn]) -> b
         targets: List[Any],
         metadata: Any,
     ) -> List[Any]:
-        def unsplit(options: Any) -> List[Any]:
-            return as_written.func(as_written.args[0], options, feeds, fetches, targets, metadata)
+        (session, *_) = as_written.args
+
+        def widen(extra: Sequence[str]) -> Callable[[Any], List[Any]]:
+            wanted = fetches + [session.graph.get_tensor_by_name(t)._as_tf_output() for t in extra]
+            return lambda chosen: as_written.func(session, chosen, feeds, wanted, targets, metadata)
 
         # The C API looks tensors up by name, so those of the script's graph serve as they are.
         return stand_in.run(
@@ -180,9 +225,10 @@ def install(module: Any, open_stand_in: Callable[[Any, Any, Any], StandIn]) -> b
                 tuple(tensor_name(output) for output in fetches),
                 tuple(c_api.TF_OperationName(operation) for operation in targets),
                 {tensor_name(output): value for output, value in feeds.items()},
-                unsplit,
+                widen(()),
                 options,
                 metadata,
+                widen=widen,
             )
         )
 
@@ -193,8 +239,8 @@ def install(module: Any, open_stand_in: Callable[[Any, Any, Any], StandIn]) -> b
         return stand_in.run_partially([tensor_name(output) for output in fetches], as_written)
 
     @replaces("_make_callable_from_options")
-    def make_callable(stand_in: StandIn, as_written: Callable[[], Any], options: Any) -> Any:
-        return _Callable(stand_in, as_written(), options)
+    def make_callable(stand_in: StandIn, as_written: "functools.partial[Any]", options: Any) -> Any:
+        return _Callable(stand_in, functools.partial(as_written.func, as_written.args[0]), options)
 
     return True
 
@@ -202,12 +248,14 @@ def install(module: Any, open_stand_in: Callable[[Any, Any, Any], StandIn]) -> b
 class _Callable:
     """Stands in for the handle that Keras runs its steps through."""
 
-    def __init__(self, stand_in: StandIn, unsplit: Any, options: Any) -> None:
+    def __init__(self, stand_in: StandIn, make: Callable[[Any], Any], options: Any) -> None:
         def tensor_name(name: str) -> str:
             return name if ":" in name else f"{name}:0"
 
         self._stand_in = stand_in
-        self._unsplit = unsplit
+        self._make, self._options = make, options
+        # TensorFlow's own handles, by the fetches that they have beyond the script's.
+        self._handles: Dict[Tuple[str, ...], Any] = {(): make(options)}
         self._feeds = [tensor_name(name) for name in options.feed]
         self._fetches = tuple(tensor_name(name) for name in options.fetch)
         self._targets = tuple(name.partition(":")[0] for name in options.target)
@@ -217,10 +265,14 @@ class _Callable:
         )
 
     def __call__(self, *values: Any, run_metadata: Optional[Any] = None) -> List[Any]:
-        def unsplit(options: Any) -> List[Any]:
+        def widen(extra: Tuple[str, ...]) -> Callable[[Any], List[Any]]:
+            if extra not in self._handles:
+                wider = copy.deepcopy(self._options)
+                wider.fetch.extend(extra)
+                self._handles[extra] = self._make(wider)
             # The handle has its options built in.
-            return list(self._unsplit(*values, run_metadata=run_metadata))
+            return lambda _: list(self._handles[extra](*values, run_metadata=run_metadata))
 
         feeds = dict(zip(self._feeds, values))
-        run = Run(self._fetches, self._targets, feeds, unsplit, connections=self._connections)
-        return self._stand_in.run(run)
+        run = Run(self._fetches, self._targets, feeds, widen(()), widen=widen)
+        return self._stand_in.run(run._replace(connections=self._connections))

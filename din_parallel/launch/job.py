@@ -7,6 +7,16 @@ from typing import List, NamedTuple, Optional
 from din_parallel.replicate.options import Options
 
 
+class Measure(NamedTuple):
+    """What `bench` asks of a run."""
+
+    steps: int
+    # Into how many devices a host's cores are divided. Each rank keeps to one.
+    devices: int
+    # What `{out}` stands for.
+    directory: str
+
+
 class Job(NamedTuple):
     script: str
     arguments: List[str]
@@ -16,9 +26,11 @@ class Job(NamedTuple):
     steps_to_verify: int = 0
     rtol: float = 1e-3
     explains: bool = False
+    # Or "replicate", or "plain".
     mode: str = "split"
     # For replicate mode.
     options: Options = Options()
+    measure: Optional[Measure] = None
 
     def encode(self) -> str:
         """One word for a command line, since mpirun reads meaning into arguments such as `:`."""
@@ -27,4 +39,5 @@ class Job(NamedTuple):
     @classmethod
     def decode(cls, word: str) -> "Job":
         job = cls(*json.loads(base64.b64decode(word)))
-        return job._replace(options=Options(*job.options))
+        measure = Measure(*job.measure) if job.measure else None
+        return job._replace(options=Options(*job.options), measure=measure)

@@ -5,7 +5,10 @@ import ctypes
 import gc
 import io
 import os
+import threading
 from typing import List, Mapping, NoReturn, Tuple
+
+import psutil
 
 from din_parallel.errors import ToolkitError
 from din_parallel.launch import environment
@@ -48,6 +51,16 @@ def skip_destructors() -> None:
     """Horovod's would crash in a forked child. Unlike `exit_at_once`, this needs no status."""
     libc = ctypes.CDLL(None)
     libc.on_exit(libc["_exit"], None)
+
+
+def exit_with_children(status: int) -> NoReturn:
+    """Stop a script. No exception will do: they catch those, or save a model on the way out."""
+    # A pool's thread would replace each child that is killed.
+    os.register_at_fork(before=threading.Event().wait)
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            child.kill()
+    exit_at_once(status)
 
 
 def exit_at_once(status: int) -> NoReturn:

@@ -24,7 +24,7 @@ def run(job: Job, hosts: Optional[Sequence[Host]]) -> int:
     if hosts is None:
         launched = world.announced(os.environ) is not None
         return rank.run(job, environment.without_mpi(os.environ) if launched else dict(os.environ))
-    _require_no_launcher("-np, -H and --hostfile start ranks", "these options")
+    require_no_launcher("-np, -H and --hostfile start ranks", "these options")
     if not hosts[0].is_this_machine():
         return remote.run(job, hosts)
     if sum(host.slots for host in hosts) == 1:
@@ -44,16 +44,16 @@ def main(encoded_job: str, encoded_hosts: str) -> int:
 
 
 def run_alone(job: Job) -> int:
-    _require_no_launcher("this command runs one process", "the command")
+    require_no_launcher("this command runs one process", "the command")
     return rank.run(job, dict(os.environ))
 
 
 def run_plain(job: Job) -> int:
-    _require_no_launcher("--plain runs one process", "--plain")
+    require_no_launcher("--plain runs one process", "--plain")
     return rank.run_plain(job)
 
 
-def _require_no_launcher(purpose: str, option: str) -> None:
+def require_no_launcher(purpose: str, option: str) -> None:
     announcement = world.announced(os.environ)
     # A Slurm step of one task is just a shell on a node, but mpirun cannot be nested.
     if announcement and (announcement.size > 1 or announcement.variable.startswith("OMPI")):

@@ -1,6 +1,5 @@
 """The life of one rank: join the others, then run the script or serve rank 0, which does."""
 
-import contextlib
 import faulthandler
 import logging
 import os
@@ -10,13 +9,13 @@ import traceback
 import warnings
 from typing import Callable, Mapping, NoReturn, Optional
 
-import psutil
 import wrapt
 
+from din_parallel.bench.meter import Meter
 from din_parallel.compat import tf1_names
 from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, ToolkitError, UsageError, say
 from din_parallel.launch.job import Job
-from din_parallel.launch.joining import exit_at_once, join_world
+from din_parallel.launch.joining import exit_at_once, exit_with_children, join_world
 from din_parallel.launch.report_file import ReportFile
 from din_parallel.launch.script import Script, on_exec
 from din_parallel.runtime import devices
@@ -30,6 +29,8 @@ def run(
     after_leaving: Callable[[], None] = lambda: None,
 ) -> int:
     """Play this process's part, and return its exit status. Only rank 0 needs the job."""
+    if job and job.mode == "plain":
+        return run_plain(job)
     world = join_world(original_environment)
     job = world.exchange(job)[0]
     assert job is not None
@@ -45,6 +46,7 @@ def run(
         if world.rank == 0:
             raise
         return 0  # A worker's failure would have mpirun kill rank 0 before it has said why.
+    meter = Meter(job.measure, world) if job.measure else None
     tuning = Tuning(world, device)
     tf1_names.install()
     wrapt.register_post_import_hook(tuning.prepare_tensorflow, "tensorflow")
@@ -52,24 +54,37 @@ def run(
         from din_parallel.launch import replicas
 
         _hide_refusals_in_threads()
-        return replicas.run(job, world, tuning, leave)
+        return replicas.run(job, world, tuning, leave, meter)
     if world.rank > 0:
         _serve(world, tuning)
         leave()
         return 0
-    return _lead(job, world, tuning, leave)
+    return _lead(job, world, tuning, leave, meter)
 
 
 def run_plain(job: Job) -> int:
     """The baseline: the script with the TF1 names and nothing else."""
     script = Script(job.script, job.arguments)
     tf1_names.install()
+    meter = Meter(job.measure, World()) if job.measure else None
+
+    def stop_script() -> NoReturn:
+        assert meter
+        meter.close()
+        exit_with_children(0)
+
+    if meter:
+        meter.install(None, stop_script)
     script.execute()
     script.wind_down()
+    if meter:
+        meter.close()
     return script.exit_status()
 
 
-def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> int:
+def _lead(
+    job: Job, world: World, tuning: Tuning, leave: Callable[[], None], meter: Optional[Meter]
+) -> int:
     from din_parallel.split.chief import Chief
     from din_parallel.split.verification import Verification
 
@@ -95,6 +110,8 @@ def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> 
                 say(report.summary())
             if report_file:
                 report_file.write(report.to_json())
+            if meter:
+                meter.close()
         finally:
             leave()
 
@@ -107,7 +124,6 @@ def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> 
             finish()
 
     def stop_script() -> NoReturn:
-        """No exception will do: scripts catch them, or save a half-trained model on the way out."""
         status = EXIT_FAILED
         try:
             finish()
@@ -115,14 +131,11 @@ def _lead(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> 
         except ToolkitError as error:
             say(f"error: {error}")
         finally:
-            # A pool's thread would replace each child that is killed.
-            os.register_at_fork(before=threading.Event().wait)
-            for child in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    child.kill()
-            exit_at_once(status)
+            exit_with_children(status)
 
     chief.stop_script = stop_script
+    if meter:
+        meter.install(chief.report, stop_script)
     on_exec(before_exec)
     script.execute()
     # Said at once, since threads that wait for the next step may keep the script alive.

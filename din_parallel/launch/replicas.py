@@ -2,11 +2,12 @@
 
 import faulthandler
 import os
-from typing import Callable
+from typing import Callable, NoReturn, Optional
 
+from din_parallel.bench.meter import Meter
 from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, ToolkitError, UsageError, say
 from din_parallel.launch.job import Job
-from din_parallel.launch.joining import exit_at_once
+from din_parallel.launch.joining import exit_at_once, exit_with_children
 from din_parallel.launch.report_file import ReportFile
 from din_parallel.launch.script import Script
 from din_parallel.replicate import lifetime, one_writer
@@ -16,7 +17,9 @@ from din_parallel.runtime.tuning import Tuning
 from din_parallel.runtime.world import World
 
 
-def run(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> int:
+def run(
+    job: Job, world: World, tuning: Tuning, leave: Callable[[], None], meter: Optional[Meter] = None
+) -> int:
     crew = Crew(world, tuning, job.options, automatic=True)
     failure = report_file = None
     try:
@@ -33,6 +36,17 @@ def run(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> in
     lifetime.begin(crew)
     if world.size > 1:
         one_writer.install(crew)
+
+    def stop_script() -> NoReturn:
+        assert meter
+        endings = lifetime.end(crew, lifetime.Ending(0))
+        meter.close()
+        if endings:
+            leave()
+        exit_with_children(0 if endings else EXIT_FAILED)
+
+    if meter:
+        meter.install(crew.report, stop_script)
     real_errors = _fall_silent() if world.rank else None
     process, was_signalled = os.getpid(), interrupts.watch()
     script.execute()
@@ -55,6 +69,8 @@ def run(job: Job, world: World, tuning: Tuning, leave: Callable[[], None]) -> in
         say(crew.report.summary())
         if report_file:
             report_file.write(crew.report.to_json())
+        if meter:
+            meter.close()
     finally:
         if not endings:
             exit_at_once(status or EXIT_FAILED)

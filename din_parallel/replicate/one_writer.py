@@ -34,7 +34,7 @@ def install(crew: Crew) -> None:
         for target in patch_points.LOGGERS:
             patch_points.patch(target, lambda _: _do_nothing)
         patch_points.patch(patch_points.EVENT_WRITER, lambda _: NoEvents)
-        patch_points.patch(patch_points.KERAS_PROFILER, _without_profile)
+        patch_points.patch(patch_points.KERAS_PROFILER, without_profile)
 
 
 def writing(crew: Crew, write: Function) -> Function:
@@ -97,7 +97,7 @@ def _do_nothing(*_: Any, **__: Any) -> None:
     pass
 
 
-def _without_profile(initialise: Function) -> Function:
+def without_profile(initialise: Function) -> Function:
     @functools.wraps(initialise)
     def initialise_quietly(callback: Any, *given: Any, **named: Any) -> None:
         initialise(callback, *given, **named)

@@ -56,7 +56,7 @@ def share_of_cores(cores: Sequence[int], position: int, ranks: int) -> Set[int]:
     return set(cores[position * each : (position + 1) * each] if each else cores)
 
 
-def _siblings_together(cores: Set[int]) -> List[int]:
+def siblings_together(cores: Set[int]) -> List[int]:
     """Order cores so that a share holds whole physical cores of one socket."""
 
     def place(core: int) -> List[int]:
@@ -84,7 +84,7 @@ class Tuning:
         claims = world.exchange(claim)
         rivals = [rank for rank, other in enumerate(claims) if other == claim]
         position = rivals.index(world.rank)
-        self.cores = share_of_cores(_siblings_together(granted), position, len(rivals))
+        self.cores = share_of_cores(siblings_together(granted), position, len(rivals))
         self.threads = max(1, len(granted) // len(rivals))
 
     @contextlib.contextmanager

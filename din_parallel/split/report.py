@@ -65,6 +65,12 @@ class Report:
         steps = self.train_steps
         return divided / total * steps["split"] / sum(steps.values()) if total else 0.0
 
+    @property
+    def seconds(self) -> Dict[str, float]:
+        """By activity, so far."""
+        with self._lock:
+            return dict(self._seconds)
+
     def add_seconds(self, activity: str, seconds: float) -> None:
         with self._lock:
             self._seconds[activity] += seconds

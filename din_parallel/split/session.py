@@ -74,7 +74,7 @@ class SplitSession(StandIn):
                 self._copied_version = version
 
     def run(self, run: Run) -> List[Any]:
-        key = (run.fetches, run.targets, frozenset(run.feeds), run.connections)
+        key = run.key
         if key not in self._routes:
             self._routes[key] = Route(self._graph, *key)
         route = self._routes[key]

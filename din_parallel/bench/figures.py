@@ -1,0 +1,164 @@
+"""Turns timed runs into medians, and into ratios that are taken within each round."""
+
+import math
+import os
+import statistics
+from typing import Any, Dict, Iterable, List, Optional, Sequence
+
+from din_parallel.bench.contenders import PLAIN, PLAIN_ON_ONE, REPLICATE, SPLIT, TUNED, Contender
+from din_parallel.bench.protocol import PARTS
+from din_parallel.bench.timing import Timing
+from din_parallel.runtime import gpus
+
+_MOST_LOSSES = 500
+_FIGURES = ("global_batch", "seconds_per_step", "seconds", "warmup_seconds", "bytes_per_step")
+
+Rates = Dict[int, float]
+
+
+class Record:
+    """What one contender has done so far."""
+
+    def __init__(self, contender: Contender) -> None:
+        self.contender = contender
+        # By round.
+        self.timings: Dict[int, Timing] = {}
+        self.error: Optional[str] = None
+        self.log: Optional[str] = None
+
+    @property
+    def is_measured(self) -> bool:
+        return bool(self.timings) and not self.error
+
+    @property
+    def ranks(self) -> int:
+        said = (step.ranks for timing in self.timings.values() for step in timing.steps)
+        return self.contender.ranks or int(max(filter(None, said), default=1))
+
+
+def runs(records: Sequence[Record]) -> List[Dict[str, Any]]:
+    """The entries of `results.json`. A contender that has had no turn yet has none."""
+    plain, tuned = (_rates(_first(records, kind), records) for kind in (PLAIN, TUNED))
+    entries = []
+    for record in (record for record in records if record.timings or record.error):
+        rates = _rates(record, records)
+        scalings = ratios(rates, tuned)
+        # The plain script spreads over all the cores, so it has no number of devices.
+        shares = [] if record.contender.kind == PLAIN else [x / record.ranks for x in scalings]
+        samples = {
+            "rows_per_s": list(rates.values()),
+            "speedup": ratios(rates, plain),
+            "scaling": scalings,
+            "efficiency": shares,
+        }
+        entries.append(
+            {
+                **_identity(record),
+                **{name: _median(values) for name, values in samples.items()},
+                "spread": {name: [min(v), max(v)] for name, v in samples.items() if v},
+                **dict.fromkeys(_FIGURES),
+                **{"peak_memory_bytes": [], "loss": [], "repeats": []},
+                **(_details(record, rates, _row_scale(record, records)) if rates else {}),
+            }
+        )
+    return entries
+
+
+def gains(records: Sequence[Record]) -> List[Dict[str, Any]]:
+    tuned = _rates(_first(records, TUNED), records)
+    has_many = any(record.contender.kind == PLAIN_ON_ONE for record in records)
+    untuned = _rates(_first(records, PLAIN_ON_ONE if has_many else PLAIN), records)
+    found = [("Tuning", "one tuned device against the plain script on that device", tuned, untuned)]
+    for record in records:
+        if record.contender.kind in (SPLIT, REPLICATE) and record.ranks > 1:
+            meaning = f"{record.contender.name} against one tuned device"
+            found.append(("Parallelism", meaning, _rates(record, records), tuned))
+    samples = ((name, meaning, ratios(ours, base)) for name, meaning, ours, base in found)
+    return [
+        {"name": name, "meaning": meaning, "median": _median(v), "low": min(v), "high": max(v)}
+        for name, meaning, v in samples
+        if v
+    ]
+
+
+def ratios(rates: Rates, baseline: Rates) -> List[float]:
+    return [rate / baseline[number] for number, rate in rates.items() if number in baseline]
+
+
+def _first(records: Sequence[Record], kind: str) -> Optional[Record]:
+    return next((record for record in records if record.contender.kind == kind), None)
+
+
+def _rates(record: Optional[Record], records: Sequence[Record]) -> Rates:
+    if record is None or not record.is_measured:
+        return {}
+    scale = _row_scale(record, records)
+    return {number: timing.rows_per_s * scale for number, timing in record.timings.items()}
+
+
+def _row_scale(record: Record, records: Sequence[Record]) -> float:
+    """Corrects one process's guess at the batch axis, by what split mode really divided."""
+    splits = (r for r in records if r.contender.kind == SPLIT and r.ranks > 1 and r.is_measured)
+    split = next(splits, None)
+    if split is None or record.contender.kind not in (PLAIN, PLAIN_ON_ONE, TUNED):
+        return 1.0
+    own, real = (next(iter(r.timings.values())) for r in (record, split))
+    is_steady = real.batch == max(step.rows for step in real.steps)
+    return real.batch / own.batch if is_steady else 1.0
+
+
+def _identity(record: Record) -> Dict[str, Any]:
+    contender = record.contender
+    facts = [timing.facts for timing in record.timings.values()]
+    if contender.stops_itself:
+        oversubscribed = any(known.get("oversubscribed") for known in facts)
+    else:
+        devices = len(gpus.granted(os.environ) or os.sched_getaffinity(0))
+        # With no process here for each of its ranks, a port is taken to span hosts.
+        here = max((len(known.get("peak_memory_bytes", ())) for known in facts), default=0)
+        oversubscribed = min(here, record.ranks) > devices
+    return {
+        "name": contender.name,
+        "kind": contender.kind,
+        "command": contender.shown,
+        "ranks": record.ranks,
+        "oversubscribed": oversubscribed,
+        "status": "failed" if record.error else "ok",
+        "error": record.error,
+        "log": record.log,
+    }
+
+
+def _details(record: Record, rates: Rates, row_scale: float) -> Dict[str, Any]:
+    timings = list(record.timings.values())
+    # A step's parts and the losses come from one run, so that they belong together.
+    typical = sorted(timings, key=lambda timing: timing.rows_per_s)[(len(timings) - 1) // 2]
+    steps = [*typical.warm_up, *typical.steps]
+    losses = [[s.time, s.loss] for s in steps if s.loss is not None and math.isfinite(s.loss)]
+    parts = {part: [getattr(step, part) for step in typical.steps] for part in PARTS}
+    is_broken_down = not any(None in seconds for seconds in parts.values())
+    return {
+        "global_batch": round(typical.batch * row_scale),
+        "seconds_per_step": _median(t.seconds / len(t.steps) for t in timings),
+        "seconds": {p: statistics.mean(v) for p, v in parts.items()} if is_broken_down else None,
+        "warmup_seconds": _median(timing.warmup_seconds for timing in timings),
+        "bytes_per_step": _median(timing.bytes_per_step for timing in timings),
+        "divided_share": typical.facts.get("divided_share"),
+        "peak_memory_bytes": max((t.facts.get("peak_memory_bytes", []) for t in timings), key=sum),
+        "loss": losses[:: math.ceil(len(losses) / _MOST_LOSSES) or 1],
+        "repeats": [
+            {
+                "round": number,
+                "rows_per_s": rates[number],
+                "steps": len(timing.steps),
+                "seconds": timing.seconds,
+                "warmup_seconds": timing.warmup_seconds,
+            }
+            for number, timing in record.timings.items()
+        ],
+    }
+
+
+def _median(values: Iterable[Optional[float]]) -> Optional[float]:
+    known = [value for value in values if value is not None]
+    return statistics.median(known) if known else None

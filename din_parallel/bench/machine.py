@@ -1,0 +1,53 @@
+"""The hardware and the versions that a report names, as labels and their texts."""
+
+import contextlib
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Dict
+
+import psutil
+
+from din_parallel import __version__
+from din_parallel.errors import ToolkitError
+from din_parallel.install import toolchain
+from din_parallel.runtime import gpus
+
+
+def hardware(devices: int) -> Dict[str, str]:
+    """Of this host, when it is divided into `devices`."""
+    cores = len(os.sched_getaffinity(0))
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    granted = gpus.granted(os.environ)
+    each = max(1, cores // devices)
+    return {
+        "Host": platform.node(),
+        "CPU": models[0] if models else platform.machine(),
+        "Cores": str(cores),
+        "Memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
+        "GPUs": f"{len(granted)} ({_gpu_models()})" if granted else "none",
+        "A device": "1 GPU" if granted else f"{each} CPU core{'s' * (each > 1)}",
+    }
+
+
+def versions() -> Dict[str, str]:
+    """TensorFlow is named only if this process has imported it."""
+    found = {"din-parallel": __version__, "Python": platform.python_version()}
+    if "tensorflow" in sys.modules:
+        found["TensorFlow"] = sys.modules["tensorflow"].__version__
+    with contextlib.suppress(ImportError):
+        import horovod
+
+        found["Horovod"] = horovod.__version__
+    with contextlib.suppress(ToolkitError):
+        found["MPI"] = toolchain.mpi_version()
+    return found
+
+
+def _gpu_models() -> str:
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    listing = subprocess.run(query, capture_output=True, text=True, timeout=60).stdout
+    return ", ".join(sorted(set(listing.splitlines())))

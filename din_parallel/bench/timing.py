@@ -1,0 +1,174 @@
+"""One timed run of one contender."""
+
+import math
+import statistics
+from pathlib import Path
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Set
+
+from din_parallel.bench import protocol
+from din_parallel.bench.contenders import Contender
+from din_parallel.bench.process import Process
+from din_parallel.bench.protocol import Step
+
+LOG = "log.txt"
+_SHOWN_LINES = 12
+_LOG_TAIL_BYTES = 1 << 14
+# No training step is this quick.
+_BURST_SECONDS = 5e-5
+# A launcher is no part of the training, and needs less than any process that has TensorFlow.
+_LAUNCHER_BYTES = 100 << 20
+
+
+class Settings(NamedTuple):
+    steps: int
+    warmup_steps: int
+    repeats: int
+    # The seconds that a run may go without a step.
+    timeout: float = 600.0
+
+
+class Failed(Exception):
+    """Why a run gave no figure."""
+
+
+class Timing(NamedTuple):
+    """A step's `time` counts from the start of the process."""
+
+    warm_up: List[Step]
+    steps: List[Step]
+    # What the closing line said, as far as it is known.
+    facts: Dict[str, Any]
+    bytes_per_step: Optional[float] = None
+
+    @property
+    def seconds(self) -> float:
+        """Of the steps after the warm-up, with all that happened between them."""
+        return (self.steps[-1].time or 0) - self.warmup_seconds
+
+    @property
+    def warmup_seconds(self) -> float:
+        return (self.warm_up[-1].time or 0) + sum(step.planning for step in self.steps)
+
+    @property
+    def rows_per_s(self) -> float:
+        return sum(step.rows for step in self.steps) / self.seconds
+
+    @property
+    def batch(self) -> float:
+        return statistics.median_high(step.rows for step in self.steps)
+
+
+def time_run(
+    contender: Contender, settings: Settings, directory: Path, show: Callable[[int], None]
+) -> Timing:
+    """`show` is told how many steps have been taken. Raises `Failed`."""
+    (directory / "out").mkdir(parents=True)
+    words = contender.command(directory / "out", settings.steps)
+    try:
+        process = Process(words, contender.environment, directory / LOG)
+    except OSError as error:
+        raise Failed(f"cannot start {words[0]}: {error.strerror}.") from None
+    try:
+        with process:
+            return _Follower(contender, settings, process).follow(show)
+    except Failed as failure:
+        raise Failed(f"{failure}{_last_words(directory / LOG)}") from None
+
+
+class _Follower:
+    def __init__(self, contender: Contender, settings: Settings, process: Process) -> None:
+        self._contender = contender
+        self._settings = settings
+        self._process = process
+        self._steps: List[Step] = []
+        self._facts: Dict[str, Any] = {}
+        self._speakers: Set[Optional[str]] = set()
+        self._clock_offset: Optional[float] = None
+        # Pairs of a number of steps and the bytes sent by then.
+        self._traffic: List[Any] = []
+
+    def follow(self, show: Callable[[int], None]) -> Timing:
+        settings, process = self._settings, self._process
+        heard_at = 0.0
+        for age, line in process.lines():
+            self._facts.update(protocol.read_end(line) or {})
+            if self._note_step(age, line):
+                heard_at = age
+                self._sample()
+            show(len(self._steps))
+            if len(self._steps) >= settings.steps and not self._contender.stops_itself:
+                return self._timing()
+            if age - heard_at > settings.timeout:
+                raise Failed(f"no step came for {settings.timeout:g} s (see --timeout).")
+        if process.status and len(self._steps) < settings.steps:
+            problem = f"ended with status {process.status} after {len(self._steps)} steps."
+            if self._facts.get("suppressed_writes"):
+                problem += " It may have missed a checkpoint, since writing those is suppressed."
+            raise Failed(problem)
+        return self._timing()
+
+    def _note_step(self, age: float, line: str) -> bool:
+        try:
+            step = protocol.read_step(line)
+        except ValueError as error:
+            raise Failed(f"cannot read {line.strip()!r}: {error}.") from None
+        if step is None or len(self._steps) >= self._settings.steps:
+            return False
+        self._speakers.add(protocol.speaker(line))
+        if len(self._speakers - {None}) > 1:
+            raise Failed("several ranks report steps. Let one report the global batch.")
+        if step.time is not None:
+            if self._clock_offset is None:
+                self._clock_offset = age - step.time
+            age = step.time + self._clock_offset
+        self._steps.append(step._replace(time=age))
+        return True
+
+    def _sample(self) -> None:
+        taken, settings = len(self._steps), self._settings
+        if self._contender.traffic and taken >= settings.warmup_steps:
+            self._traffic.append((taken, self._contender.traffic()))
+        if not self._contender.stops_itself and taken in (settings.warmup_steps, settings.steps):
+            peaks = self._process.peak_memory()
+            self._facts["peak_memory_bytes"] = [p for p in peaks if p > _LAUNCHER_BYTES] or peaks[
+                :1
+            ]
+
+    def _timing(self) -> Timing:
+        warm = self._settings.warmup_steps
+        if not self._steps and self._contender.stops_itself:
+            raise Failed(
+                "ended without a training step in a Session of its process. If it resumed a "
+                "finished training, give it {out} as its model directory."
+            )
+        if not self._steps:
+            raise Failed(f"ended without printing a line such as '{protocol.STEP}rows=512'.")
+        if len(self._steps) <= warm:
+            raise Failed(
+                f"ended after {len(self._steps)} steps, all of them warm-up. Lower --warmup, "
+                "or let it train for longer."
+            )
+        timing = Timing(self._steps[:warm], self._steps[warm:], self._facts, self._bytes_per_step())
+        times = [step.time or 0.0 for step in self._steps[warm - 1 :]]
+        gaps = [later - earlier for earlier, later in zip(times, times[1:])]
+        is_burst = self._clock_offset is None and statistics.median_low(gaps) < _BURST_SECONDS
+        if is_burst or not 0 < timing.seconds < math.inf:
+            raise Failed(
+                "its steps cannot be timed: they arrived in bursts, or their clock stood still. "
+                "Flush each line, or add time=SECONDS to it."
+            )
+        return timing
+
+    def _bytes_per_step(self) -> Optional[float]:
+        if len(self._traffic) < 2:
+            return None
+        (first, before), (last, after) = self._traffic[0], self._traffic[-1]
+        return float(after - before) / (last - first)
+
+
+def _last_words(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
+        lines = file.read().decode(errors="replace").splitlines()
+    said = [line for line in lines if line.strip("- ") and not protocol.is_ours(line)]
+    return "".join(f"\n  {line}" for line in said[-_SHOWN_LINES:])

@@ -1,0 +1,120 @@
+"""Measure what a script gains from tuning and from more devices, and write a report.
+
+  din-parallel bench -np 1,2 --out DIR train.py --model_dir {out}
+  din-parallel bench -np 2 --port 'keras=python port.py' --out DIR train.py
+  din-parallel bench compare DIR_A DIR_B
+
+It runs the plain script, one tuned device and each rank count in turn, and stops each run
+after some steps. {out} in the arguments becomes a fresh directory for each run.
+TensorFlow's checkpoints are not written, but all else that the script does will happen.
+
+A port prints one line after each step:  din-parallel step rows=512 loss=0.69 ranks=2
+The exit status is 0 if anything was measured; failed contenders are shown as failed.
+"""
+
+import argparse
+import os
+import time
+from pathlib import Path
+from typing import List, Sequence
+
+from din_parallel.bench import contenders, reports, rounds
+from din_parallel.bench.timing import Settings
+from din_parallel.commands import options
+from din_parallel.errors import EXIT_FAILED, UsageError, say, show
+from din_parallel.launch import hosts, launcher
+from din_parallel.launch.script import Script
+
+_MODES = {"split": ["split"], "replicate": ["replicate"], "both": ["split", "replicate"]}
+_MOST_WARM_UP = 10
+_EXIT_INTERRUPTED = 130
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-np",
+        "--num-proc",
+        dest="rank_counts",
+        type=lambda text: sorted({options.count_of("ranks")(n.strip()) for n in text.split(",")}),
+        metavar="N,N",
+        help="the rank counts to measure (default: 2, or every slot of the hosts)",
+    )
+    options.add_hosts(parser)
+    parser.add_argument("--mode", choices=list(_MODES), default="split", help="default: split")
+    parser.add_argument("--out", metavar="DIR", help="for the reports (default: bench-TIME)")
+    parser.add_argument(
+        "--port",
+        action="append",
+        default=[],
+        metavar="NAME=COMMAND",
+        help="also measure this program, such as a TF2 port; may be repeated",
+    )
+    for name, things, least, default, meaning in (
+        ("steps", "steps", 2, 50, "training steps in a run, with the warm-up"),
+        ("warmup", "steps", 1, None, "first steps, timed apart (default: a fifth, 10 at most)"),
+        ("repeats", "repeats", 1, 3, "runs of each contender"),
+        ("timeout", "seconds", 1, 600, "seconds without a step after which a run has failed"),
+    ):
+        parser.add_argument(
+            f"--{name}",
+            type=options.count_of(things, least),
+            default=default,
+            metavar="N",
+            help=meaning + (" (default: %(default)s)" if default else ""),
+        )
+    options.add_script(parser)
+    parser.usage = f"{parser.usage}\n       %(prog)s compare A B"
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if arguments.command[:1] == ["compare"]:
+        return _compare(arguments.command[1:])
+    script, words = options.script(arguments, "bench -np 1,2 --out DIR")
+    launcher.require_no_launcher("bench starts its own ranks", "the command")
+    settings = _settings(arguments)
+    placements = _placements(arguments)
+    if placements[0][0].is_this_machine():
+        Script(script, words)
+    line_up = contenders.line_up([script, *words], placements, _MODES[arguments.mode])
+    line_up += map(contenders.parse_port, arguments.port)
+    names = [contender.name for contender in line_up]
+    for name in (name for name in names if names.count(name) > 1):
+        raise UsageError(f"two contenders are called {name!r}. Give the port another name.")
+    directory = Path(arguments.out or time.strftime("bench-%Y%m%d-%H%M%S"))
+    rounds.claim(directory)
+    runs = (len(line_up) - len(arguments.port)) * settings.repeats
+    say(
+        f"bench runs the script {runs} times, for {settings.steps} steps each. TensorFlow's "
+        "checkpoints, exports and event files are not written, but the script's other side "
+        "effects will happen: whatever it writes or deletes itself"
+        f"{', and all that a port does' if arguments.port else ''}. "
+        "{out} in an argument gives each run a fresh directory."
+    )
+    results = rounds.compete(contenders.joined([script, *words]), line_up, settings, directory)
+    show(f"{reports.summary(results)}\n\nThe report: {os.path.join(directory, 'report.html')}")
+    if not results["complete"]:
+        return _EXIT_INTERRUPTED
+    return 0 if any(run["rows_per_s"] for run in results["runs"]) else EXIT_FAILED
+
+
+def _settings(arguments: argparse.Namespace) -> Settings:
+    steps = arguments.steps
+    warm_up = arguments.warmup or min(max(steps // 5, 1), _MOST_WARM_UP)
+    if warm_up >= steps:
+        raise UsageError(f"--warmup {warm_up} leaves none of the {steps} --steps to time.")
+    return Settings(steps, warm_up, arguments.repeats, arguments.timeout)
+
+
+def _placements(arguments: argparse.Namespace) -> List[List[hosts.Host]]:
+    named = options.named_hosts(arguments)
+    if named:
+        return [hosts.place(named, count) for count in arguments.rank_counts or [None]]
+    return [[hosts.Host("localhost", count)] for count in arguments.rank_counts or [2]]
+
+
+def _compare(paths: Sequence[str]) -> int:
+    if len(paths) != 2:
+        raise UsageError("name two results: din-parallel bench compare A B")
+    first, second = paths
+    show(reports.compare(reports.read(Path(first)), reports.read(Path(second)), (first, second)))
+    return 0
