@@ -24,6 +24,7 @@ class Copier:
         self._subgraph = subgraph
         self._flow = flow
         self._effects = effects
+        self._draws = {node.name for node in effects.draws}
         # Turns of a loop that overlapped would take their random numbers in no fixed order.
         drawing = (loop for node in effects.draws for loop in flow.frame(node.name))
         self._overlap = {**flow.parallel_iterations, **dict.fromkeys(drawing, 1)}
@@ -107,13 +108,13 @@ class Copier:
             loop = node.attr("frame_name")
             set_attr(definition, "frame_name", self._builder.frame_name(loop))
             set_attr(definition, "parallel_iterations", self._overlap[loop])
-        if functions.calls_any(node.operation):
+        if functions.calls_any(node.operation, node.op_def):
             self._functions.update(functions.called_by(definition, self._subgraph.graph))
         return definition
 
     def _add(self, node: Node, definition: tf.NodeDef, inputs: Sequence[Output]) -> None:
         inputs, controls = list(inputs), self._controls(node)
-        if node in self._effects.draws:
+        if node.name in self._draws:
             inputs[0] = self._builder.op("Identity", inputs[0], after=controls)
             draws.draw_from(self._builder, node.operation.node_def, inputs, definition.name)
             return

@@ -76,22 +76,30 @@ def repeatable(partition: Partition) -> Callable[[Node], bool]:
     barred = subgraph.progeny(
         node.name
         for node in subgraph
-        if node.operation.op_def.is_stateful or node.kind in ("Enter", "Switch")
+        if node.op_def.is_stateful or node.kind in ("Enter", "Switch")
     )
+    cheap: set[str] = set()
 
     def is_cheap(node: Node) -> bool:
-        if node.name in barred:
-            return False
+        if node.name in barred or node.name in cheap:
+            return node.name in cheap
         sources = subgraph.ancestry([node.name])
         read = {tensor for source in sources for tensor in source.inputs} & subgraph.feeds
         sent = sum(shapes.estimate(shapes[tensor].shape or ()) for tensor in read)
-        return sent + sum(_operations(s, shapes) for s in sources) <= _OPERATIONS_IN_A_COLLECTIVE
+        if sent + sum(_operations(s, shapes) for s in sources) <= _OPERATIONS_IN_A_COLLECTIVE:
+            # None of them costs more than all together, and each is asked about next.
+            cheap.update(source.name for source in sources)
+        return node.name in cheap
 
     return is_cheap
 
 
 def _hides_products(node: Node) -> bool:
-    if not node.inputs or "Iterator" in node.op or not functions.calls_any(node.operation):
+    if (
+        not node.inputs
+        or "Iterator" in node.op
+        or not functions.calls_any(node.operation, node.op_def)
+    ):
         return False
     called = functions.called_by(node.operation.node_def, node.operation.graph).values()
     return any(inner.op in HEAVY for function in called for inner in function.node_def)

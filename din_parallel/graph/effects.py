@@ -104,8 +104,8 @@ class Effects:
 
     def variable_behind(self, tensor: str) -> str | None:
         node = self._subgraph.producer(tensor)
-        if node and node.kind in _PASSING:
-            return self.variable_behind(node.inputs[0])
+        while node and node.kind in _PASSING:
+            node = self._subgraph.producer(node.inputs[0])
         return node.name if node and node.op in ops.VARIABLES else None
 
     def require_portable(self, among: Collection[str] | None = None) -> None:
@@ -123,10 +123,10 @@ class Effects:
         raise Unsplittable(name, problem, advice)
 
     def _obstacle(self, node: Node) -> tuple[str, str] | None:
-        definition = node.operation.op_def
+        definition = node.op_def
         if _has_stream(node):
             return None
-        if functions.calls_any(node.operation):
+        if functions.calls_any(node.operation, node.op_def):
             if not re.search("Iterator|Dataset", node.op):
                 if functions.is_pure(node.operation):
                     return None
@@ -154,7 +154,7 @@ class Effects:
         """The variables that an op may write. When in doubt, all that it can reach."""
         if node.kind in _PASSING or node.op in ops.VARIABLE_READERS:
             return set()
-        takes_reference = any(argument.is_ref for argument in node.operation.op_def.input_arg)
+        takes_reference = any(argument.is_ref for argument in node.op_def.input_arg)
         found: set[str] = set()
         seen: set[str] = set()
         pending = [

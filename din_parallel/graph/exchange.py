@@ -7,6 +7,7 @@ outstanding would wait for each other for ever.
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
 from typing import Any, NamedTuple, Sequence
 
@@ -116,19 +117,23 @@ class Exchange:
     def _rounds(self) -> dict[str, int]:
         """For each result: the longest chain of collectives that ends in it."""
         followers = defaultdict(list)
-        for node in self._builder.graph_def.node:
+        places = {}
+        for place, node in enumerate(self._builder.graph_def.node):
+            places[node.name] = place
             for source in node.input:
-                followers[source.lstrip("^").partition(":")[0]].append(node.name)
-        rounds: dict[str, int] = defaultdict(int)
-        # A request is made after all those that it waits for.
+                followers[source.lstrip("^").partition(":")[0]].append((node.name, 0))
         for request in self._requests:
-            depth = rounds[request.source.node] + 1
-            pending = [request.result]
-            while pending:
-                name = pending.pop()
-                if rounds[name] < depth:
-                    rounds[name] = depth
-                    pending += followers[name]
+            places[request.result] = places.get(request.source.node, 0)
+            followers[request.source.node].append((request.result, 1))
+        rounds = {request.result: 1 for request in self._requests}
+        # Nearly every node is written after its inputs, so in that order few are visited twice.
+        pending = sorted((places[name], 1, name) for name in rounds)
+        while pending:
+            _, depth, name = heapq.heappop(pending)
+            for follower, added in followers[name] if depth == rounds[name] else ():
+                if rounds.get(follower, 0) < depth + added:
+                    rounds[follower] = depth + added
+                    heapq.heappush(pending, (places[follower], depth + added, follower))
         return rounds
 
     def _allreduce(self, requests: Sequence[Request]) -> None:

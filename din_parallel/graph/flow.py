@@ -38,9 +38,13 @@ class Flow:
             node.name: subgraph.producers(self.forward_inputs(node)) + node.controls
             for node in subgraph
         }
-        self.blocks = self._group([subgraph.nodes[name] for name in _sorted(needs)], needs)
-        for block in self.blocks:
-            self._find_guards(block)
+        ordered = [subgraph.nodes[name] for name in _sorted(needs)]
+        if any(node.kind in ("Enter", "Merge", "Switch") for node in ordered):
+            self.blocks = self._group(ordered, needs)
+            for block in self.blocks:
+                self._find_guards(block)
+        else:
+            self.blocks = [Block(None, [node]) for node in ordered]
 
     def forward_inputs(self, node: Node) -> list[str]:
         return [tensor for tensor in node.inputs if tensor != self.back_edges.get(node.name)]
@@ -92,7 +96,10 @@ class Flow:
 
     def _behind_identities(self, tensor: str) -> str:
         node = self._subgraph.producer(tensor)
-        return self._behind_identities(node.inputs[0]) if node and node.op == "Identity" else tensor
+        while node and node.op == "Identity":
+            tensor = node.inputs[0]
+            node = self._subgraph.producer(tensor)
+        return tensor
 
 
 def _sorted(needs: Mapping[str, Sequence[str]]) -> list[str]:

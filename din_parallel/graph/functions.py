@@ -57,9 +57,10 @@ def inlined(name: str, graph: tf.Graph, scope: str) -> tuple[list[tf.NodeDef], l
     return list(body), [tensor(function.ret[out.name]) for out in function.signature.output_arg]
 
 
-def calls_any(operation: tf.Operation) -> bool:
+def calls_any(operation: tf.Operation, op_def: Any = None) -> bool:
+    """Give `op_def` if it is at hand: TensorFlow 2 parses it anew each time."""
     return operation.type in operation.graph._functions or any(
-        "func" in attr.type for attr in operation.op_def.attr
+        "func" in attr.type for attr in (op_def or operation.op_def).attr
     )
 
 

@@ -47,6 +47,11 @@ class Partition:
         self.batch = batch
         self._pinned: set[str] = set()
         self._varying = varying_tensors(subgraph)
+        self._used_once = {
+            tensor
+            for tensor, users in subgraph.consumers.items()
+            if sum(user.op not in ops.MEASURING for user in users) == 1
+        }.difference(subgraph.fetches)
         while True:
             self._assign()
             blamed = set(self._blame())
@@ -124,12 +129,6 @@ class Partition:
                 self.layouts[tensor] = layout
 
     def _site(self, node: Node, loop: str | None) -> Site:
-        def is_sole_user(tensor: str) -> bool:
-            users = [
-                user for user in self.subgraph.consumers[tensor] if user.op not in ops.MEASURING
-            ]
-            return len(users) == 1 and tensor not in self.subgraph.fetches
-
         return Site(
             node,
             self.shapes.signatures[node.name],
@@ -139,7 +138,7 @@ class Partition:
             self.batch.size,
             self.shapes.feed_sizes,
             loop is not None,
-            [is_sole_user(tensor) for tensor in node.inputs],
+            [tensor in self._used_once for tensor in node.inputs],
             [tensor in self._varying for tensor in node.inputs],
         )
 

@@ -43,7 +43,7 @@ def make_plan(
     The stages of the run that stay `on_rank_0` count as undivided.
     """
     effects.require_portable()
-    flow = Flow(subgraph)
+    flow = subgraph.derived(Flow)
     graph_sizes = _sizes_of_fed_graphs(subgraph, feeds)
 
     def divides_a_graph(batch: Batch) -> bool:
@@ -101,12 +101,12 @@ def make_plan(
 
 def make_whole_plan(name: str, subgraph: Subgraph, feeds: Feeds | None = None) -> Plan:
     """A plan that one rank runs by itself, whatever the feeds."""
-    return Copier(name, subgraph, Flow(subgraph), Effects(subgraph)).plan()
+    return Copier(name, subgraph, subgraph.derived(Flow), Effects(subgraph)).plan()
 
 
 def _operations(subgraph: Subgraph, feeds: Feeds) -> float:
     """`feeds` are those of the split stage, which show how large the input is."""
-    flow = Flow(subgraph)
+    flow = subgraph.derived(Flow)
     shapes = Shapes(subgraph, flow, unsplit_reading(subgraph, feeds), feeds)
     return sum(count for _, count in cost.operations(flow, shapes))
 

@@ -21,7 +21,7 @@ def put_reads_first(subgraph: Subgraph, effects: Effects) -> None:
     """Add control edges from the reads that wait for no update."""
     if not effects.writers:
         return
-    flow = Flow(subgraph)
+    flow = subgraph.derived(Flow)
     updated = subgraph.progeny(node.name for node in effects.writers)
     late = varying_nodes(subgraph)
     exits = {

@@ -10,7 +10,7 @@ from din_parallel.graph.convert import Converter, Sources
 from din_parallel.graph.copier import Copier
 from din_parallel.graph.effects import Effects, is_optimizer
 from din_parallel.graph.exchange import Exchange
-from din_parallel.graph.layouts import SUMMED, WHOLE, Rows
+from din_parallel.graph.layouts import SUMMED, WHOLE, Partial, Rows
 from din_parallel.graph.norm import Norm
 from din_parallel.graph.partition import Partition, can_travel
 from din_parallel.graph.plan import Fetch, Plan, Probe, Program
@@ -35,6 +35,7 @@ class _Rewriter(Copier):
         self._converter = Converter(partition, self._builder, self._local, self._exchange, sources)
         self._get = self._converter.get
         self._is_cheap_to_repeat = cost.repeatable(partition)
+        self._repeated: set[str] = set()
         self._row_inputs: dict[str, str] = {}
         self._probes: dict[tuple[str, ...], Probe] = {}
 
@@ -177,7 +178,7 @@ class _Rewriter(Copier):
         if node.op in ops.ADDING_SCATTERS:
             given = [1, 2]
         elif is_optimizer(node):
-            names = [argument.name for argument in node.operation.op_def.input_arg]
+            names = [argument.name for argument in node.op_def.input_arg]
             given = [names.index(name) for name in ("indices", "grad", "delta") if name in names]
         else:
             return
@@ -207,9 +208,23 @@ class _Rewriter(Copier):
             return self._whole(tensor)
         if not self._is_cheap_to_repeat(node):
             return None
+        self._repeat_sources(node)
         definition = self._definition(node)
         self._adapt_attrs(node, definition)
         definition.name = self._builder.fresh_name(node.op)
         self._add(node, definition, [self._get(source, WHOLE) for source in node.inputs])
         index = node.outputs.index(tensor)
         return self._as_made(tensor)._replace(name=f"{definition.name}:{index}")
+
+    def _repeat_sources(self, node: Node) -> None:
+        """The farthest first, or a long chain of ops would overflow Python's stack."""
+        pending = [(tensor, False) for tensor in reversed(node.inputs)]
+        while pending:
+            tensor, is_ready = pending.pop()
+            source = self._subgraph.producer(tensor)
+            is_divided = isinstance(self._partition.layouts[tensor], (Rows, Partial))
+            if is_ready:
+                self._get(tensor, WHOLE)
+            elif source and is_divided and tensor not in self._repeated:
+                self._repeated.add(tensor)
+                pending += [(tensor, True), *((t, False) for t in reversed(source.inputs))]

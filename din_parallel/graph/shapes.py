@@ -43,6 +43,7 @@ class Shapes:
         self.feed_sizes = sizes_of(feeds)
         self._examples = {**self.feed_sizes, dims.BATCH: batch.rows(feeds) or 1}
         self._guesses: dict[dims.Product, int] = {}
+        self._known = ChainMap(self._examples, self._guesses)
         for name in subgraph.feeds:
             self._read_feed(name, feeds, batch)
         for block in flow.blocks:
@@ -71,7 +72,7 @@ class Shapes:
         return value[0] if value else None
 
     def estimate(self, sizes: Sequence[Dim]) -> float:
-        return dims.estimate(dims.product(sizes), ChainMap(self._examples, self._guesses))
+        return dims.estimate(dims.product(sizes), self._known)
 
     def is_exact(self, sizes: Sequence[Dim]) -> bool:
         """Whether the feeds at hand settle the estimate."""

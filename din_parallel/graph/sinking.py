@@ -22,9 +22,11 @@ def sink_cuts(partition: Partition) -> None:
 
 def _wanted_rows(partition: Partition, node: Node) -> Rows | None:
     subgraph = partition.subgraph
-    if len(node.outputs) != 1 or node.outputs[0] in (*subgraph.fetches, *subgraph.feeds):
+    if len(node.outputs) != 1:
         return None
     (tensor,) = node.outputs
+    if tensor in subgraph.feeds or tensor in subgraph.fetches:
+        return None
     inputs = [partition.layouts[name] for name in node.inputs]
     if partition.layouts[tensor] != WHOLE or any(isinstance(layout, Rows) for layout in inputs):
         return None

@@ -43,7 +43,7 @@ class _Finder:
         self._subgraph = subgraph
         self._effects = effects
         self._nodes = subgraph.nodes
-        self._flow = Flow(subgraph)
+        self._flow = subgraph.derived(Flow)
         self._writers = {node.name for node in effects.writers}
         self._heavy = {node.name for node in subgraph if node.op in HEAVY}
         self._in_model = subgraph.progeny(self._heavy | self._writers)
@@ -101,6 +101,8 @@ class _Finder:
     def _late(self, hosts: set[str]) -> tuple[set[str], set[str]]:
         """The ops to run afterwards, and others that must be run again beside them."""
         subgraph = self._subgraph
+        if not hosts & self._in_model:
+            return set(), set()
         training = [node.name for node in subgraph if computes_gradient(node)]
         samplers = [name for name in hosts if _must_not_be_copied(self._nodes[name])]
         needed = {node.name for node in subgraph.ancestry([*self._heavy, *training, *samplers])}
@@ -127,8 +129,11 @@ class _Finder:
         can_go_first = (
             not late & subgraph.progeny(node.name for node in updates) & set(effects.obstacles)
         )
-        for variable in effects.written_by(updates).intersection(readers):
-            writers = [node.name for node in updates if variable in effects.written_by([node])]
+        writers_of = defaultdict(list)
+        for node in updates:
+            for variable in effects.written_by([node]).intersection(readers):
+                writers_of[variable].append(node.name)
+        for variable, writers in writers_of.items():
             if any(node.name in readers[variable] for node in subgraph.ancestry(writers)):
                 return True
             if can_go_first and readers[variable] - subgraph.progeny(writers):
@@ -137,7 +142,7 @@ class _Finder:
 
     def _inseparable(self, node: Node) -> list[str]:
         """The ops whose results cannot come to this one from another run."""
-        takes_reference = any(argument.is_ref for argument in node.operation.op_def.input_arg)
+        takes_reference = any(argument.is_ref for argument in node.op_def.input_arg)
 
         def can_be_fed(tensor: str) -> bool:
             by_value = is_reference(self._subgraph.dtype(tensor)) and not takes_reference

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections import defaultdict
-from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, Sequence, TypeVar
 
 import tensorflow.compat.v1 as tf
+
+T = TypeVar("T")
 
 
 class Unsplittable(Exception):
@@ -22,19 +25,17 @@ class Unsplittable(Exception):
 class Node:
     """A read-only view of an operation. Tensors go by their names."""
 
-    def __init__(self, operation: tf.Operation) -> None:
+    def __init__(self, operation: tf.Operation, op_def: Any = None) -> None:
         self.operation = operation
+        self.op_def = op_def or operation.op_def
         self.name: str = operation.name
         self.op: str = operation.type
+        # The op's type, taking `RefSwitch` for `Switch` and so on.
+        self.kind = self.op[3:] if self.op.startswith("Ref") else self.op
         self.inputs: list[str] = [tensor.name for tensor in operation.inputs]
         self.controls: list[str] = [control.name for control in operation.control_inputs]
         self.outputs: list[str] = [tensor.name for tensor in operation.outputs]
         self._attrs: dict[str, Any] = {}
-
-    @property
-    def kind(self) -> str:
-        """The op's type, taking `RefSwitch` for `Switch` and so on."""
-        return self.op[3:] if self.op.startswith("Ref") else self.op
 
     def attr(self, name: str, default: Any = None) -> Any:
         if name not in self._attrs:
@@ -54,6 +55,25 @@ def is_reference(dtype: tf.DType) -> bool:
     return bool(dtype.as_datatype_enum != dtype.base_dtype.as_datatype_enum)
 
 
+class _Reader:
+    """Asks TensorFlow about each op only once, for a subgraph and all its parts."""
+
+    def __init__(self, graph: tf.Graph) -> None:
+        self._graph = graph
+        self._nodes: dict[str, Node] = {}
+        self._op_defs: dict[str, Any] = {}
+        self.tensor = tensor = functools.lru_cache(maxsize=None)(graph.get_tensor_by_name)
+        self.dtype = functools.lru_cache(maxsize=None)(lambda name: tensor(name).dtype)
+
+    def node(self, name: str) -> Node:
+        """A copy, since each subgraph gives it edges of its own."""
+        if name not in self._nodes:
+            operation = self._graph.get_operation_by_name(name)
+            node = self._nodes[name] = Node(operation, self._op_defs.get(operation.type))
+            self._op_defs[node.op] = node.op_def
+        return copy.copy(self._nodes[name])
+
+
 class Subgraph:
     """Everything that the fetches and targets need, short of what is fed or `done` already.
 
@@ -68,9 +88,11 @@ class Subgraph:
         feeds: Collection[str],
         done: Collection[str] = (),
         connections: Mapping[str, str] | None = None,
+        reader: _Reader | None = None,
     ) -> None:
         self.graph = graph
-        self._tensor = functools.lru_cache(maxsize=None)(graph.get_tensor_by_name)
+        self._reader = reader or _Reader(graph)
+        self._derived: dict[Any, Any] = {}
         self.connections = connections = connections or {}
         self.fetches = [connections.get(tensor, tensor) for tensor in fetches]
         self.feeds = frozenset(feeds)
@@ -86,7 +108,7 @@ class Subgraph:
             name = pending.pop()
             if name in self.nodes:
                 continue
-            node = self.nodes[name] = Node(graph.get_operation_by_name(name))
+            node = self.nodes[name] = self._reader.node(name)
             node.controls = [
                 c for c in node.controls if c not in done and not self._is_fed_placeholder(c)
             ]
@@ -111,7 +133,13 @@ class Subgraph:
     ) -> Subgraph:
         done = self.done if done is None else done
         feeds = self.feeds.union(more_feeds)
-        return Subgraph(self.graph, fetches, targets, feeds, done, self.connections)
+        return Subgraph(self.graph, fetches, targets, feeds, done, self.connections, self._reader)
+
+    def derived(self, compute: Callable[[Subgraph], T]) -> T:
+        """`compute(self)`, kept until the subgraph changes."""
+        if compute not in self._derived:
+            self._derived[compute] = compute(self)
+        return self._derived[compute]
 
     def producer(self, tensor: str) -> Node | None:
         return None if tensor in self.feeds else self.nodes[producer_name(tensor)]
@@ -153,15 +181,17 @@ class Subgraph:
             node.controls.append(name)
             self._waiting[name].append(node.name)
             self.is_as_written = False
+            self._derived.clear()
 
     def forget_unused_feeds(self) -> None:
         self.feeds = frozenset(t for t in self.feeds if self.consumers[t] or t in self.fetches)
+        self._derived.clear()
 
     def dtype(self, tensor: str) -> tf.DType:
-        return self._tensor(tensor).dtype
+        return self._reader.dtype(tensor)
 
     def static_shape(self, tensor: str) -> list[int | None] | None:
-        shape = self._tensor(tensor).shape
+        shape = self._reader.tensor(tensor).shape
         return None if shape.ndims is None else shape.as_list()
 
     def _is_fed_placeholder(self, name: str) -> bool:

@@ -6,6 +6,7 @@ every number that is taken for the batch size, or only looks like it, is told to
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Callable, Collection
 
@@ -39,16 +40,18 @@ class Constants:
         self._flow = flow
         self._shapes = shapes
         self._rows = rows
-        self._evaluate = evaluate
+        # Each call walks the graph, and one number may scale every gradient.
+        self._evaluate = functools.lru_cache(maxsize=None)(evaluate)
 
     def number(self, tensor: str) -> float | None:
         node = self._subgraph.producer(tensor)
-        if self._shapes[tensor].shape != () or self._subgraph.dtype(tensor) == tf.string:
+        while node and node.kind in ("Enter", "Identity", "Switch") and self._is_number(tensor):
+            tensor = node.inputs[0]
+            node = self._subgraph.producer(tensor)
+        if not self._is_number(tensor):
             return None
         if node and node.op == "Const":
             return float(tf.make_ndarray(node.attr("value")))
-        if node and node.kind in ("Enter", "Identity", "Switch"):
-            return self.number(node.inputs[0])
         name = producer_name(tensor)
         return None if self._flow.frame(name) or self._flow.guard(name) else self._evaluate(tensor)
 
@@ -88,6 +91,9 @@ class Constants:
                 "follow from the batch size. If it does, use `tf.reduce_mean`, or read the size "
                 "from the batch's shape",
             )
+
+    def _is_number(self, tensor: str) -> bool:
+        return self._shapes[tensor].shape == () and self._subgraph.dtype(tensor) != tf.string
 
     def _divisor(self, node: Node, operand: str) -> float | None:
         divides = node.op in DIVIDING and operand == node.inputs[1]

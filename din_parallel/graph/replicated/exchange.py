@@ -40,11 +40,16 @@ class ReplicaExchange(Exchange):
     def __init__(self, builder: Builder, local: Local, wire: Wire | None) -> None:
         super().__init__(builder, local)
         self._wire = wire
+        self._code = 0
 
     @property
     def manifest(self) -> list[str]:
         """All that travels. Ranks whose manifests are equal can take a step together."""
         return [_label(request) for request in self._in_order()]
+
+    def finish(self) -> Output | None:
+        self._code = zlib.crc32(repr(self.manifest).encode())
+        return super().finish()
 
     def _in_order(self) -> list[Request]:
         return sorted(self._requests, key=_label)
@@ -62,8 +67,7 @@ class ReplicaExchange(Exchange):
             return x
         scope = build.fresh_name("collective")
         # Horovod matches collectives by the last part of the name.
-        code = zlib.crc32(repr(self.manifest).encode())
-        name = f"{scope}/step_{code:08x}_{len(self.collectives)}"
+        name = f"{scope}/step_{self._code:08x}_{len(self.collectives)}"
         halved = self._is_compressed(request) and x.dtype.is_floating
         if request.summed:
             return self._splice(self._wire.summing(x.dtype, halved), x, scope, name)

@@ -29,7 +29,7 @@ _FILLING_A_TABLE = re.compile("Table(Insert|Remove)")
 
 def writes(node: Node) -> bool:
     """A graph function that is given a variable usually only reads it."""
-    if not functions.calls_any(node.operation):
+    if not functions.calls_any(node.operation, node.op_def):
         return True
     called = functions.called_by(node.operation.node_def, node.operation.graph).values()
     return any(_WRITING.search(inner.op) for function in called for inner in function.node_def)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Callable, Iterator, NamedTuple
 
 import tensorflow.compat.v1 as tf
@@ -65,7 +66,7 @@ class Study:
         self.subgraph = subgraph = step.part([*step.fetches, *losses], step.targets)
         self.effects = Effects(subgraph)
         put_reads_first(subgraph, self.effects)
-        self.flow = Flow(subgraph)
+        self.flow = subgraph.derived(Flow)
         self.shapes = Shapes(subgraph, self.flow, counter.batch(subgraph, feeds), feeds)
         self.survey = Survey(
             subgraph, self.flow, self.shapes, self.derivations, fed_rows, rows, evaluate
@@ -123,7 +124,7 @@ class Study:
         return sum(count for count, own in counts if own), sum(count for count, _ in counts)
 
     def _find_reductions(self, step: Subgraph) -> Iterator[Reduction]:
-        labels: list[str] = []
+        labels: Counter[str] = Counter()
         seen: set[str] = set()
         numbers = step.producers(t for t in step.fetches if step.dtype(t) != tf.string)
         vital = {node.name for node in step.ancestry([*numbers, *(n.name for n in self.writers)])}
@@ -143,7 +144,7 @@ class Study:
                     raise Unsplittable(producer_name(values), problem, USE_SPLIT_MODE)
                 if gradient.indices:
                     slices = study_slices(self.subgraph, self.survey, derivation, gradient, vital)
-                label = f"{variable} ({labels.count(variable)})"
-                labels.append(variable)
+                label = f"{variable} ({labels[variable]})"
+                labels[variable] += 1
                 seen.add(values)
                 yield Reduction(derivation, gradient, label, slices)

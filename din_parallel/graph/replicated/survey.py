@@ -128,7 +128,7 @@ class Survey:
             return DATA if self._draws_rows(node) else ALIKE
         if not differing or not node.outputs:
             return ALIKE
-        if node.op.startswith(("Assign", "Scatter")) and node.operation.op_def.input_arg[0].is_ref:
+        if node.op.startswith(("Assign", "Scatter")) and node.op_def.input_arg[0].is_ref:
             # What the ranks store has been combined, unless it is a state for each row.
             return DATA if node.op == "Assign" and inputs[1].form == ROWS else ALIKE
         if node.op in ("OnesLike", "ZerosLike"):
