@@ -3,6 +3,7 @@
 import pickle
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,11 @@ RIVALS = Path(__file__).resolve().parents[1] / "benchmarks" / "rivals"
 # Batches of 11 rows and of 1: two devices get unequal shares, and then one gets none.
 ROWS = {1: 11, 2: 11, 3: 1, 4: 11}
 FLAGS = ["--batch_size=11", "--eval_batch_size=22", "--learning_rate=0.1", "--log_every=1"]
+STRATEGIES = {
+    "multiworker": (["custom", "keras"], 2),
+    "mirrored": (["custom", "keras"], 2),
+    "one": (["keras", "custom"], 1),
+}
 TF2 = pytest.mark.skipif(launching.ON_TF1, reason="a TensorFlow 2 program")
 
 # Leaves the checkpoint `start`, and what legacy/din makes of it after 0, 1, ... steps. The second
@@ -26,7 +32,7 @@ REFERENCE = """
     import tensorflow as tf
     from metrics import auc
     from model import DeepInterestNetwork
-    from records import BatchReader, read_statistics
+    from records import BatchReader, _write_split, read_statistics
 
     data, out = map(Path, sys.argv[1:])
     tf.set_random_seed(1)
@@ -49,6 +55,8 @@ REFERENCE = """
                 variables[name].load(random.normal(0, spread, value.shape), session)
         tf.train.Saver().save(session, str(out / "start"), write_meta_graph=False)
         (full, short), (test,) = (list(reader.batches(session)) for reader in readers)
+        test.lengths[0] = 0
+        _write_split(data / "test", test)
 
         def state(**more):
             scores = model.predict(session, test)
@@ -81,11 +89,6 @@ def reference(tmp_path_factory):
 def tf2(loop, strategy, *flags):
     choices = [f"--loop={loop}", f"--strategy={strategy}"]
     return [sys.executable, RIVALS / "tf2_train.py", *choices, *flags]
-
-
-def horovod(*flags):
-    launcher = [launching.BIN / "horovodrun", "-np", 2]
-    return [*launcher, sys.executable, RIVALS / "horovod_train.py", *flags]
 
 
 def places(reference, model_dir):
@@ -131,11 +134,34 @@ def check_run(command, reference, model_dir, restore, steps, evaluated, ranks):
     assert scalars == pytest.approx(expected, abs=1e-5)
 
 
-def check_step_then_resume(first, second, reference, directory, ranks):
+def check_predictions(reference, directory):
+    command = tf2("keras", "one", "--max_steps=0")
+    check_run(command, reference, directory / "model", reference.start, [], [0], ranks=1)
+
+
+def check_step_then_resume(reference, directory, first, second, ranks):
     one, two = directory / "one", directory / "two"
     check_run([*first, "--max_steps=1"], reference, one, reference.start, [1], [1], ranks)
-    resumed = [*second, "--epochs=3", "--max_steps=3", "--eval_every=1"]
+    resumed = [*second, "--tuned", "--epochs=3", "--max_steps=3", "--eval_every=1"]
     check_run(resumed, reference, two, one / "final", [2, 3, 4], [2, 3, 4], ranks)
+
+
+@pytest.fixture(scope="module")
+def checks(reference, tmp_path_factory):
+    """Launches mostly start up, on one core, so two checks run at a time."""
+    port = [sys.executable, RIVALS / "horovod_train.py"]
+    horovod = [launching.BIN / "horovodrun", "-np", 2, *port], [*launching.mpirun(2), *port]
+    jobs = {"horovod": (check_step_then_resume, *horovod, 2)}
+    if not launching.ON_TF1:
+        for strategy, (loops, ranks) in STRATEGIES.items():
+            commands = (tf2(loop, strategy, f"--devices={ranks}") for loop in loops)
+            jobs[strategy] = (check_step_then_resume, *commands, ranks)
+        jobs["predictions"] = (check_predictions,)
+    with ThreadPoolExecutor(2) as pool:
+        yield {
+            name: pool.submit(check, reference, tmp_path_factory.mktemp(name), *arguments)
+            for name, (check, *arguments) in jobs.items()
+        }
 
 
 def test_the_reference_has_steps_with_and_without_clipping(reference):
@@ -144,31 +170,18 @@ def test_the_reference_has_steps_with_and_without_clipping(reference):
 
 
 @TF2
-def test_a_tf1_checkpoint_gives_the_same_predictions(reference, tmp_path):
-    command = tf2("keras", "one", "--max_steps=0")
-    check_run(command, reference, tmp_path / "model", reference.start, [], [0], ranks=1)
+def test_a_tf1_checkpoint_gives_the_same_predictions(checks):
+    checks["predictions"].result()
 
 
 @TF2
-@pytest.mark.parametrize(
-    "strategy, first, second",
-    [
-        ("one", "keras", "custom"),
-        ("mirrored", "custom", "keras"),
-        ("multiworker", "custom", "keras"),
-    ],
-)
-def test_one_loop_steps_like_tf1_and_the_other_resumes(
-    reference, tmp_path, strategy, first, second
-):
-    ranks = 1 if strategy == "one" else 2
-    devices = f"--devices={ranks}"
-    commands = tf2(first, strategy, devices), tf2(second, strategy, devices, "--tuned")
-    check_step_then_resume(*commands, reference, tmp_path, ranks)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_one_loop_steps_like_tf1_and_the_other_resumes(checks, strategy):
+    checks[strategy].result()
 
 
-def test_the_horovod_port_trains_like_one_process(reference, tmp_path):
-    check_step_then_resume(horovod(), horovod("--tuned"), reference, tmp_path, ranks=2)
+def test_the_horovod_port_trains_like_one_process(checks):
+    checks["horovod"].result()
 
 
 @TF2
