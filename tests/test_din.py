@@ -101,8 +101,8 @@ def test_outputs_hold_nothing_of_the_toolkit(split, plain):
 
 def test_saved_model_predicts_without_horovod_and_training_resumes(train, plain, tmp_path):
     resumed = [
-        train(launch, f"--restore={plain.model_dir}/final", "--max_steps=3")
-        for launch in (launching.run, launching.plain)
+        train(launch, f"--restore={plain.model_dir}/final", "--max_steps=3", *more)
+        for launch, more in [(launching.run, ["--eval_every=2"]), (launching.plain, [])]
     ]
     script = launching.write(
         tmp_path / "serve.py",
@@ -125,4 +125,6 @@ def test_saved_model_predicts_without_horovod_and_training_resumes(train, plain,
 
     assert_same(ours, theirs)
     assert resumed[0].variables()["global_step"] == 53
+    assert re.search(r"step 52 .*\ntest AUC .*\nstep 53 ", resumed[0].outcome.stdout)
+    assert [len(trained.printed(r"test AUC (\S+)")) for trained in resumed] == [2, 1]
     assert_same(resumed[0].variables(), resumed[1].variables())

@@ -78,10 +78,11 @@ def test_outputs_have_one_writer_and_nothing_of_the_toolkit(replicated, plain):
 
 def test_training_resumes(train, plain):
     flags = ["--input=wired", f"--restore={plain.model_dir}/final", "--max_steps=3"]
-    ours, theirs = (train(ranks, *flags) for ranks in (2, 1))
+    ours, theirs = train(2, *flags, "--eval_every=2"), train(1, *flags)
 
     ours.outcome.succeeded()
     assert ours.variables()["global_step"] == 53
+    assert re.search(r"step 52 .*\ntest AUC .*\nstep 53 ", ours.outcome.stdout)
     assert_same(ours.variables(), theirs.variables())
 
 

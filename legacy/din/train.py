@@ -30,6 +30,7 @@ flags.DEFINE_integer("max_steps", None, "Stop after this many steps of this run.
 flags.DEFINE_float("learning_rate", 1.0, "SGD learning rate.", lower_bound=0.0)
 flags.DEFINE_integer("seed", 1234, "Seed of the initial weights.")
 flags.DEFINE_integer("log_every", 20, "Steps between two printed losses.", lower_bound=1)
+flags.DEFINE_integer("eval_every", None, "Also evaluate after every so many steps.", lower_bound=1)
 flags.DEFINE_enum("input", "fed", ["fed", "wired"], "Feed training batches, or wire tf.data in.")
 flags.DEFINE_string("restore", None, "Checkpoint prefix to start from, such as model/final.")
 
@@ -38,22 +39,25 @@ def train_epoch(
     session: tf.Session,
     model: DeepInterestNetwork,
     batches: Iterable[Rows],
+    test_reader: BatchReader,
     events: tf.summary.FileWriter,
 ) -> int:
     """Train on the batches, and return how many there were."""
     steps = ((model.train(session, b, FLAGS.learning_rate), len(b.labels)) for b in batches)
-    return follow_epoch(session, model, steps, events)
+    return follow_epoch(session, model, steps, test_reader, events)
 
 
 def follow_epoch(
     session: tf.Session,
     model: DeepInterestNetwork,
     losses_and_rows: Iterable[tuple[float, int]],
+    test_reader: BatchReader,
     events: tf.summary.FileWriter,
 ) -> int:
     """Log the steps as they are taken, and return how many there were."""
     first_step = session.run(model.global_step)
     steps = rows = 0
+    evaluating = 0.0
     started = time.perf_counter()
     for loss, batch_rows in losses_and_rows:
         steps += 1
@@ -62,10 +66,26 @@ def follow_epoch(
         if step % FLAGS.log_every == 0:
             print(f"step {step} loss {loss:#.9g}", flush=True)
             record_scalar(events, "loss", loss, step)
-    seconds = time.perf_counter() - started
+        if FLAGS.eval_every and step % FLAGS.eval_every == 0:
+            paused = time.perf_counter()
+            report_auc(session, model, test_reader, events)
+            evaluating += time.perf_counter() - paused
+    seconds = time.perf_counter() - started - evaluating
     epoch = session.run(model.finish_epoch)
     print(f"epoch {epoch}: {steps} steps, {rows} rows in {seconds:.3f} s", flush=True)
     return steps
+
+
+def report_auc(
+    session: tf.Session,
+    model: DeepInterestNetwork,
+    test_reader: BatchReader,
+    events: tf.summary.FileWriter,
+) -> float:
+    test_auc = evaluate(session, model, test_reader.batches(session))
+    print(f"test AUC {test_auc:.6f}", flush=True)
+    record_scalar(events, "test_auc", test_auc, session.run(model.global_step))
+    return test_auc
 
 
 def evaluate(session: tf.Session, model: DeepInterestNetwork, batches: Iterable[Rows]) -> float:
@@ -116,14 +136,13 @@ def train(data_dir: Path, model_dir: Path) -> None:
                 steps = train_reader.results(
                     session, lambda: model.train_wired(session, FLAGS.learning_rate)
                 )
-                taken = follow_epoch(session, model, itertools.islice(steps, steps_left), events)
+                steps = itertools.islice(steps, steps_left)
+                taken = follow_epoch(session, model, steps, test_reader, events)
             else:
                 batches = itertools.islice(train_reader.batches(session), steps_left)
-                taken = train_epoch(session, model, batches, events)
+                taken = train_epoch(session, model, batches, test_reader, events)
             steps_left -= taken
-            test_auc = evaluate(session, model, test_reader.batches(session))
-            print(f"test AUC {test_auc:.6f}", flush=True)
-            record_scalar(events, "test_auc", test_auc, session.run(model.global_step))
+            test_auc = report_auc(session, model, test_reader, events)
             if test_auc > best_auc:
                 best_auc = test_auc
                 saver.save(session, str(model_dir / "best"))
