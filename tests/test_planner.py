@@ -66,6 +66,26 @@ def test_a_table_travels_dense_only_when_that_is_smaller(vocabulary, expected):
     assert collectives(plan_for(tf.reduce_mean(layer(rows, 8)), {ids: (64,)})) == expected
 
 
+@pytest.mark.parametrize("vocabulary", [50, 50000])
+def test_a_clipped_recurrent_model_with_a_table_needs_one_round(vocabulary):
+    ids, lengths = tf.placeholder(tf.int32, [None, 5]), tf.placeholder(tf.int32, [None])
+    rows = tf.gather(tf.Variable(tf.ones([vocabulary, 8])), ids)
+    kernel, gain = tf.Variable(tf.ones([8, 8])), tf.Variable(tf.ones([8]))
+    # As dynamic_rnn checks the lengths, and as frozen batch norm uses its gain twice.
+    with tf.control_dependencies([tf.assert_equal(tf.size(lengths), tf.shape(rows)[0])]):
+        longest = tf.reduce_max(tf.identity(lengths))
+    hidden = tf.tensordot(rows[:, :longest], kernel, 1) * gain + tf.square(gain)
+    variables = tf.trainable_variables()
+    clipped, _ = tf.clip_by_global_norm(tf.gradients(tf.reduce_mean(hidden), variables), 1.0)
+    update = tf.train.GradientDescentOptimizer(0.1).apply_gradients(zip(clipped, variables))
+    feeds = {ids.name: np.zeros([64, 5], "int32"), lengths.name: np.ones(64, "int32")}
+    subgraph = Subgraph(update.graph, [], [update.name], feeds)
+
+    plan = make_plan("plan", subgraph, Effects(subgraph), feeds)
+
+    assert {collective.round for collective in plan.collectives} == {1}
+
+
 def test_a_plan_serves_other_batch_sizes_but_not_feeds_that_disagree():
     x, y = tf.placeholder(tf.float32, [None, 8]), tf.placeholder(tf.float32, [None, 8])
     batch = plan_for(tf.reduce_mean(layer(x, 8) * y), {x: (64, 8), y: (64, 8)}).batch

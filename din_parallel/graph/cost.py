@@ -73,17 +73,17 @@ def _turns(flow: Flow, shapes: Shapes) -> dict[str, float]:
 def repeatable(partition: Partition) -> Callable[[Node], bool]:
     """Tells whether every rank had better compute an op whole, from feeds, than exchange it."""
     subgraph, shapes = partition.subgraph, partition.shapes
+    # A control input, such as an assertion, has no part in a value, and a copy keeps it.
     barred = subgraph.progeny(
-        node.name
-        for node in subgraph
-        if node.op_def.is_stateful or node.kind in ("Enter", "Switch")
+        (n.name for n in subgraph if n.op_def.is_stateful or n.kind in ("Enter", "Switch")),
+        by_controls=False,
     )
     cheap: set[str] = set()
 
     def is_cheap(node: Node) -> bool:
         if node.name in barred or node.name in cheap:
             return node.name in cheap
-        sources = subgraph.ancestry([node.name])
+        sources = subgraph.ancestry([node.name], by_controls=False)
         read = {tensor for source in sources for tensor in source.inputs} & subgraph.feeds
         sent = sum(shapes.estimate(shapes[tensor].shape or ()) for tensor in read)
         if sent + sum(_operations(s, shapes) for s in sources) <= _OPERATIONS_IN_A_COLLECTIVE:

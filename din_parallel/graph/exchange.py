@@ -1,13 +1,12 @@
 """The collectives of a plan: as few as possible, and in one order on every rank.
 
 Each round of collectives costs a Horovod cycle, so all sums that do not wait for one another
-travel as one tensor. Collectives are chained, since two ranks that failed with different ones
-outstanding would wait for each other for ever.
+travel as one tensor, beside the round's gathers. Rounds are chained, since two ranks that failed
+with different collectives outstanding would wait for each other for ever.
 """
 
 from __future__ import annotations
 
-import heapq
 from collections import defaultdict
 from typing import Any, NamedTuple, Sequence
 
@@ -17,6 +16,7 @@ from din_parallel.graph.builder import Builder, Output
 from din_parallel.graph.flow import Guard
 from din_parallel.graph.local import Local
 from din_parallel.graph.plan import Cargo, Collective
+from din_parallel.graph.schedule import rounds_left
 
 _PLAIN_SUM: dict[str, Any] = {"reduce_op": 1, "prescale_factor": 1.0, "postscale_factor": 1.0}
 _NATIVE = (tf.float32, tf.float64, tf.int32, tf.int64)
@@ -31,6 +31,14 @@ class Request(NamedTuple):
     cargo: Cargo | None
 
 
+class _Load(NamedTuple):
+    """What one collective sends, and the parts that it is made of."""
+
+    requests: Sequence[Request]
+    x: Output
+    parts: Sequence[Output]
+
+
 def _on_the_wire(dtype: tf.DType) -> tf.DType:
     return dtype if dtype in _NATIVE else tf.float32 if dtype.is_floating else tf.int64
 
@@ -43,6 +51,7 @@ class Exchange:
         self._local = local
         self._requests: list[Request] = []
         self._durations: list[Output] = []
+        self._round = 1
         # The node that runs once all collectives so far have run or been skipped.
         self.last: str | None = None
         self.collectives: list[Collective] = []
@@ -73,25 +82,17 @@ class Exchange:
 
     def finish(self) -> Output | None:
         """Write the collectives. Returns the seconds that they take in a step."""
-        groups = defaultdict(list)
-        rounds = self._rounds()
+        sources = {request.result: request.source.node for request in self._requests}
+        left = rounds_left(self._builder.graph_def, sources)
+        rounds: dict[int, dict[str, list[Request]]] = defaultdict(lambda: defaultdict(list))
         for index, request in enumerate(self._in_order()):
             kind = self._kind(request) if request.summed else index
-            groups[rounds[request.result], repr(kind)].append(request)
-        for key in sorted(groups, key=lambda key: key[0]):
-            first = groups[key][0]
-            if first.summed:
-                self._allreduce(groups[key])
-            else:
-                self._allgather(first)
-            self.collectives.append(
-                Collective(
-                    "allreduce" if first.summed else "allgather",
-                    _on_the_wire(first.source.dtype).size,
-                    tuple(request.cargo for request in groups[key] if request.cargo),
-                    bool(first.guard),
-                )
-            )
+            rounds[left[request.result]][repr(kind)].append(request)
+        for number in sorted(rounds, reverse=True):
+            groups = rounds[number].values()
+            self._write_round([group for group in groups if not group[0].guard])
+            for group in (group for group in groups if group[0].guard):
+                self._write_in_branch(group)
         if not self._durations:
             return None
         return self._builder.op("AddN", *self._durations, N=len(self._durations))
@@ -114,61 +115,59 @@ class Exchange:
         self._requests.append(Request(summed, source, name, guard, cargo))
         return Output(f"{name}:0", source.dtype)
 
-    def _rounds(self) -> dict[str, int]:
-        """For each result: the longest chain of collectives that ends in it."""
-        followers = defaultdict(list)
-        places = {}
-        for place, node in enumerate(self._builder.graph_def.node):
-            places[node.name] = place
-            for source in node.input:
-                followers[source.lstrip("^").partition(":")[0]].append((node.name, 0))
-        for request in self._requests:
-            places[request.result] = places.get(request.source.node, 0)
-            followers[request.source.node].append((request.result, 1))
-        rounds = {request.result: 1 for request in self._requests}
-        # Nearly every node is written after its inputs, so in that order few are visited twice.
-        pending = sorted((places[name], 1, name) for name in rounds)
-        while pending:
-            _, depth, name = heapq.heappop(pending)
-            for follower, added in followers[name] if depth == rounds[name] else ():
-                if rounds.get(follower, 0) < depth + added:
-                    rounds[follower] = depth + added
-                    heapq.heappush(pending, (places[follower], depth + added, follower))
-        return rounds
-
-    def _allreduce(self, requests: Sequence[Request]) -> None:
+    def _write_round(self, groups: Sequence[Sequence[Request]]) -> None:
+        """All start when all are ready, so that a rank that fails has started all or none."""
+        if not groups:
+            return
         build = self._builder
-        wire = _on_the_wire(requests[0].source.dtype)
-        flat = [build.op("Reshape", build.cast(r.source, wire), [-1]) for r in requests]
-        fused = self._contribution(build.concat(flat))
-        total = self._collective("HorovodAllreduce", fused, requests[0])
-        sizes = build.pack(*(build.op("Size", part, returns=tf.int32) for part in flat))
-        parts = build.op("SplitV", total, sizes, 0, num_split=len(flat), Tlen=tf.int32)
-        for index, request in enumerate(requests):
-            part = build.cast(parts.sibling(index), request.source.dtype)
-            build.op("Reshape", part, build.shape(request.source), name=request.result)
-
-    def _allgather(self, request: Request) -> None:
-        build = self._builder
-        part = build.cast(request.source, _on_the_wire(request.source.dtype))
-        joined = self._collective("HorovodAllgather", part, request)
-        build.op("Identity", build.cast(joined, request.source.dtype), name=request.result)
-
-    def _collective(self, op: str, x: Output, request: Request) -> Output:
-        build = self._builder
-        earlier = [self.last] if self.last else []
-        if request.guard:
-            result = self._send(op, x, request, earlier)
-            # Runs even when the branch is not taken.
-            self.last = build.node("ControlTrigger", [f"^{result.node}"]).name
-            return result
-        began = self._timestamp([x.node, *earlier])
-        result = self._send(op, x, request, [began.node])
-        ended = self._timestamp([result.node])
+        loads = [self._pack(group) for group in groups]
+        began = self._timestamp([*(load.x.node for load in loads), *filter(None, [self.last])])
+        results = [self._start(load, [began.node]) for load in loads]
+        ended = self._timestamp([result.node for result in results])
         self._durations.append(build.op("Sub", ended, began))
         self.last = ended.node
-        # Or the clock would be read whenever a thread next had nothing better to do.
-        return build.op("Identity", result, after=[ended.node])
+        self._round += 1
+        for load, result in zip(loads, results):
+            # Or the clock would be read whenever a thread next had nothing better to do.
+            self._unpack(load, build.op("Identity", result, after=[ended.node]))
+
+    def _write_in_branch(self, group: Sequence[Request]) -> None:
+        load = self._pack(group)
+        result = self._start(load, [*filter(None, [self.last])])
+        # Runs even when the branch is not taken.
+        self.last = self._builder.node("ControlTrigger", [f"^{result.node}"]).name
+        self._round += 1
+        self._unpack(load, result)
+
+    def _pack(self, requests: Sequence[Request]) -> _Load:
+        build = self._builder
+        wire = _on_the_wire(requests[0].source.dtype)
+        parts = [build.cast(request.source, wire) for request in requests]
+        if not requests[0].summed:
+            return _Load(requests, parts[0], parts)
+        flat = [build.op("Reshape", part, [-1]) for part in parts]
+        return _Load(requests, self._contribution(build.concat(flat)), flat)
+
+    def _start(self, load: _Load, after: Sequence[str]) -> Output:
+        first = load.requests[0]
+        kind = "allreduce" if first.summed else "allgather"
+        result = self._send(f"Horovod{kind.title()}", load.x, first, after)
+        cargo = tuple(request.cargo for request in load.requests if request.cargo)
+        self.collectives.append(
+            Collective(kind, load.x.dtype.size, cargo, bool(first.guard), self._round)
+        )
+        return result
+
+    def _unpack(self, load: _Load, arrived: Output) -> None:
+        build, first = self._builder, load.requests[0]
+        if not first.summed:
+            build.op("Identity", build.cast(arrived, first.source.dtype), name=first.result)
+            return
+        sizes = build.pack(*(build.op("Size", part, returns=tf.int32) for part in load.parts))
+        parts = build.op("SplitV", arrived, sizes, 0, num_split=len(load.parts), Tlen=tf.int32)
+        for index, request in enumerate(load.requests):
+            part = build.cast(parts.sibling(index), request.source.dtype)
+            build.op("Reshape", part, build.shape(request.source), name=request.result)
 
     def _timestamp(self, after: Sequence[str]) -> Output:
         node = self._builder.node("Timestamp", [f"^{name}" for name in after])

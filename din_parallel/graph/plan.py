@@ -64,6 +64,8 @@ class Collective(NamedTuple):
     cargo: tuple[Cargo, ...]
     # Whether it is in a branch that not every step takes.
     conditional: bool
+    # Those of one round travel at the same time.
+    round: int = 0
 
 
 class Work(NamedTuple):

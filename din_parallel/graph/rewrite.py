@@ -91,7 +91,7 @@ class _Rewriter(Copier):
                 self._normalise(node, inputs)
                 return
         elif node.op in ops.ADDING_SCATTERS and isinstance(decision.inputs[1], Rows):
-            inputs[1:] = self._exchange_update(node, *inputs[1:])
+            inputs[1:] = self._exchange_update(node, inputs[1])
         elif node.op == ops.SPARSE_PRODUCT and made != WHOLE:
             inputs[:3] = sparse.own_entries(self._builder, self._local, *inputs[:3])
         elif (
@@ -157,7 +157,7 @@ class _Rewriter(Copier):
         for tensor, output in zip(node.outputs[1:3], outputs[1:]):
             self._probe([tensor], [output])
 
-    def _exchange_update(self, node: Node, indices: Output, rows: Output) -> tuple[Output, Output]:
+    def _exchange_update(self, node: Node, indices: Output) -> tuple[Output, Output]:
         variable, index_info, _ = self._shapes.inputs(node)
         shape = (self._shapes.content(variable.cell) if variable.cell else variable).shape or ()
         sizes = [size for size in shape if isinstance(size, int)]
@@ -169,9 +169,20 @@ class _Rewriter(Copier):
             cargo = [self._converter.cargo(node.inputs[2], shape)]
         guard = frozenset().union(*map(self._flow.guard, node.inputs[1:]))
         rank = len(index_info.shape or ())
-        return sparse.exchange_rows(
-            self._builder, self._exchange, indices, rows, rank, dense_shape, guard, cargo
+        layout = self._partition.decisions[node.name].inputs[2]
+        unscaled, scalings = sparse.behind_scalings(self._partition, node.inputs[2], layout)
+        build, rows = self._builder, self._get(unscaled, layout)
+        indices, rows = sparse.exchange_rows(
+            build, self._exchange, indices, rows, rank, dense_shape, guard, cargo
         )
+        scaled = rows
+        for op, factors in scalings:
+            scaled = build.op(op, scaled, *(self._get(factor, WHOLE) for factor in factors))
+        if dense_shape and scalings:
+            # A factor that is not finite must not reach the rows that no example has touched.
+            untouched = build.op("Equal", rows, build.constant(0, rows.dtype), returns=tf.bool)
+            scaled = build.op("Select", untouched, rows, scaled, T=rows.dtype)
+        return indices, scaled
 
     def _probe_gradient(self, node: Node, inputs: list[Output]) -> None:
         """Have trials compare what an optimizer is given."""

@@ -107,7 +107,8 @@ def _stay_partial(site: Site) -> Decision | None:
     if node.op in ops.LINEAR and partial == [0]:
         return padded(node, [SUMMED], [SUMMED])
     same_shapes = len({info.shape for info in site.inputs}) == 1
-    if node.op in ops.ADDING and (site.in_loop or same_shapes):
+    # One term gains nothing by waiting, and the others may come from an earlier sum.
+    if node.op in ops.ADDING and (site.in_loop or (same_shapes and len(partial) > 1)):
         return Decision([SUMMED] * len(node.inputs), [SUMMED])
     if not site.in_loop:
         return None

@@ -9,7 +9,9 @@ import tensorflow.compat.v1 as tf
 from din_parallel.graph.builder import Builder, Output
 from din_parallel.graph.exchange import Exchange
 from din_parallel.graph.flow import Guard
+from din_parallel.graph.layouts import WHOLE, Layout
 from din_parallel.graph.local import Local
+from din_parallel.graph.partition import Partition
 from din_parallel.graph.plan import Cargo
 
 
@@ -33,6 +35,33 @@ def own_entries(
         build.gather(values, own, 0),
         build.pack(build.op("Sub", stop, start), build.gather(shape, one, 0)),
     ]
+
+
+def behind_scalings(
+    partition: Partition, rows: str, layout: Layout
+) -> tuple[str, list[tuple[str, list[str]]]]:
+    """What `rows` were before they were scaled, and each op since then with its factor, if any.
+
+    A clipping factor waits for a sum over the ranks. Unscaled, the rows can travel with that sum.
+    """
+    scalings: list[tuple[str, list[str]]] = []
+    # In half precision, a sum could overflow where its scaled terms do not.
+    while partition.subgraph.dtype(rows) in (tf.float32, tf.float64):
+        node = partition.subgraph.producer(rows)
+        if node is None or node.controls or node.op not in ("Identity", "Mul", "Neg"):
+            break
+        factors = [tensor for tensor in node.inputs if partition.shapes[tensor].shape == ()]
+        others = [tensor for tensor in node.inputs if tensor not in factors]
+        if len(others) != 1 or partition.layouts[others[0]] != layout:
+            break
+        wants = zip(node.inputs, partition.decisions[node.name].inputs)
+        if any(want != (WHOLE if tensor in factors else layout) for tensor, want in wants):
+            break
+        if partition.flow.guard(others[0]) != partition.flow.guard(rows):
+            break
+        scalings.insert(0, (node.op, factors))
+        (rows,) = others
+    return rows, scalings
 
 
 def exchange_rows(

@@ -150,22 +150,23 @@ class Subgraph:
     def predecessors(self, node: Node) -> list[str]:
         return self.producers(node.inputs) + node.controls
 
-    def ancestry(self, names: Iterable[str]) -> list[Node]:
+    def ancestry(self, names: Iterable[str], by_controls: bool = True) -> list[Node]:
         """The named nodes and all that they need."""
         found: dict[str, Node] = {}
         pending = list(names)
         while pending:
             name = pending.pop()
             if name not in found:
-                found[name] = self.nodes[name]
-                pending += self.predecessors(found[name])
+                node = found[name] = self.nodes[name]
+                pending += self.predecessors(node) if by_controls else self.producers(node.inputs)
         return list(found.values())
 
-    def followers(self, name: str) -> list[str]:
+    def followers(self, name: str, by_controls: bool = True) -> list[str]:
         outputs = [tensor for tensor in self.nodes[name].outputs if tensor not in self.feeds]
-        return [user.name for t in outputs for user in self.consumers[t]] + self._waiting[name]
+        users = [user.name for tensor in outputs for user in self.consumers[tensor]]
+        return users + self._waiting[name] if by_controls else users
 
-    def progeny(self, names: Iterable[str]) -> set[str]:
+    def progeny(self, names: Iterable[str], by_controls: bool = True) -> set[str]:
         """The named nodes and all that need them."""
         found: set[str] = set()
         pending = list(names)
@@ -173,7 +174,7 @@ class Subgraph:
             name = pending.pop()
             if name not in found:
                 found.add(name)
-                pending += self.followers(name)
+                pending += self.followers(name, by_controls)
         return found
 
     def add_controls(self, node: Node, earlier: set[str]) -> None:

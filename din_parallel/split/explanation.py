@@ -73,7 +73,8 @@ class _Description:
             )
 
         when = " that takes its branch" if collective.conditional else ""
-        yield f"{number}. {collective.kind} of {size(list(collective.cargo))} a step{when}"
+        what = f"{collective.kind} of {size(list(collective.cargo))} a step{when}"
+        yield f"{number}. {what}, in round {collective.round}"
         by_place: Dict[str, List[Cargo]] = defaultdict(list)
         for cargo in collective.cargo:
             by_place[self._place(producer_name(cargo.tensor))].append(cargo)

@@ -177,6 +177,18 @@ def adversarial_networks_with_a_baked_batch():
 
 
 @case
+def clipped_tables_of_every_size_and_kind():
+    ids = integers(None, 3)
+    kinds = [(size, resource) for size in (8, 500) for resource in (False, True)]
+    tables = [weights(size, 4, use_resource=resource) for size, resource in kinds]
+    loss = squared(dense(tf.add_n([tf.gather(table, ids) for table in tables]), 2) - 1)
+    variables = tf.trainable_variables()
+    clipped, norm = tf.clip_by_global_norm(tf.gradients(loss, variables), 0.05)
+    update = tf.train.GradientDescentOptimizer(0.3).apply_gradients(zip(clipped, variables))
+    return train(loss, lambda n: {ids: random.randint(7, size=(n, 3))}, norm, update)
+
+
+@case
 def partitioned_table():
     ids = integers(None, 2)
     table = tf.get_variable("table", [9, 8], partitioner=tf.fixed_size_partitioner(2))

@@ -1,0 +1,35 @@
+"""Puts a plan's collectives into as few rounds as their dependencies allow."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from typing import Mapping
+
+import tensorflow.compat.v1 as tf
+
+
+def rounds_left(graph_def: tf.GraphDef, sources: Mapping[str, str]) -> dict[str, int]:
+    """For each collective: the longest chain of others that wait for it.
+
+    `sources` has, for the node of each result, the node that is sent. Counting from the end
+    leaves what nothing waits for to the last round, so the ranks do not meet early for it.
+    """
+    needs = defaultdict(list)
+    places: dict[str, float] = {}
+    for place, node in enumerate(graph_def.node):
+        places[node.name] = -place
+        needs[node.name] = [(source.lstrip("^").partition(":")[0], 0) for source in node.input]
+    for result, source in sources.items():
+        places[result] = places.get(source, 0) - 0.5
+        needs[result].append((source, 1))
+    left = dict.fromkeys(sources, 0)
+    # Nearly every node is written after its inputs, so in reverse few are visited twice.
+    pending = sorted((places[name], 0, name) for name in left)
+    while pending:
+        _, count, name = heapq.heappop(pending)
+        for earlier, added in needs[name] if count == left[name] else ():
+            if left.get(earlier, -1) < count + added:
+                left[earlier] = count + added
+                heapq.heappush(pending, (places.get(earlier, 0), count + added, earlier))
+    return {result: left[result] for result in sources}
