@@ -2,10 +2,12 @@ STACK ?= tf2.15
 DATA ?= data/complete-journey
 TESTS ?= tests
 MODE ?= split
+OUT ?= bench-results/$(STACK)
+PARTS ?=
 BIN = .venv/$(STACK)/bin
 READY = .venv/$(STACK)/.ready
 
-.PHONY: env test lint data demo speed
+.PHONY: env test lint data demo speed bench bench-data
 .PRECIOUS: .venv/%/.ready
 
 env: $(READY)
@@ -26,6 +28,20 @@ data: $(DATA)/baseline.json
 $(DATA)/baseline.json: | $(READY)
 	@echo "==> Preparing the Complete Journey purchases in $(DATA)"
 	@TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/din-parallel run --plain legacy/din/prepare.py --out_dir $(DATA)
+
+bench-data: data/complete-journey/baseline.json data/complete-journey-products/baseline.json \
+	data/mnist_5k.csv.gz
+
+data/complete-journey-products/baseline.json: | $(READY)
+	@echo "==> Preparing the purchases by product in $(@D)"
+	@TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/din-parallel run --plain legacy/din/prepare.py --out_dir $(@D) \
+		--keywords product
+
+data/mnist_5k.csv.gz: | $(READY)
+	@$(BIN)/python legacy/convnet/fetch_digits.py --out $@
+
+bench: $(READY) bench-data
+	@$(BIN)/python benchmarks/suite.py --data data --out $(OUT) --only $(PARTS)
 
 demo: $(READY) data
 	@$(BIN)/python benchmarks/demo.py --data_dir $(DATA)

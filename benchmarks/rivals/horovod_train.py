@@ -15,6 +15,8 @@ from din_parallel.runtime.tuning import Tuning
 
 def main() -> None:
     flags = rival_setup.common_flags(__doc__).parse_args()
+    if flags.tuned:
+        os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.1")
     tf1_names.install()
     rival_setup.find_legacy_modules()
     with rival_setup.tuned(flags.tuned, _local("RANK", 0), _local("SIZE", 1)) as tuning:

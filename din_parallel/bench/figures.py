@@ -43,8 +43,9 @@ def runs(records: Sequence[Record]) -> List[Dict[str, Any]]:
     for record in (record for record in records if record.timings or record.error):
         rates = _rates(record, records)
         scalings = ratios(rates, tuned)
-        # The plain script spreads over all the cores, so it has no number of devices.
-        shares = [] if record.contender.kind == PLAIN else [x / record.ranks for x in scalings]
+        # Any other lone process spreads over all the cores, and so has no number of devices.
+        is_confined = record in (_first(records, kind) for kind in (PLAIN_ON_ONE, TUNED))
+        shares = [x / record.ranks for x in scalings] if is_confined or record.ranks > 1 else []
         samples = {
             "rows_per_s": list(rates.values()),
             "speedup": ratios(rates, plain),

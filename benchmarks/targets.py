@@ -1,0 +1,86 @@
+"""Sets the suite's results against the project's speed targets, as Markdown."""
+
+from __future__ import annotations
+
+import statistics
+from typing import Any, Iterator, Mapping, Sequence
+
+import line_ups
+from accuracy import GOAL
+from planning import TARGET_RATIO
+
+from din_parallel.bench.contenders import PLAIN, REPLICATE, SPLIT
+from din_parallel.bench.figures import ratios
+
+Results = Mapping[str, Any]
+
+_MODES = (SPLIT, REPLICATE)
+
+
+def summary(results: Results) -> str:
+    """`results` has those of the suite's parts that have been run, by name."""
+    lines = ["| Measure | Target | Split | Replicate |", "| --- | --- | --- | --- |"]
+    lines += [f"| {' | '.join(row)} |" for row in _rows(results)]
+    if "accuracy" in results:
+        lines += ["", f"| To a test AUC of {GOAL} | Seconds | Steps |", "| --- | --- | --- |"]
+        for run in results["accuracy"]["runs"]:
+            if run["seconds"]:
+                seconds = "{:.1f} ({:.1f} to {:.1f})".format(run["seconds"], *run["spread"])
+                lines.append(f"| {run['name']} | {seconds} | {run['steps']} |")
+            else:
+                lines.append(f"| {run['name']} | not reached | |")
+    return "\n".join(lines) + "\n"
+
+
+def _rows(results: Results) -> Iterator[Sequence[str]]:
+    def multiworker(tuned: bool) -> list[str]:
+        return [line_ups.port_name("multiworker", loop, tuned) for loop in line_ups.LOOPS]
+
+    port = "DIN against the faster MultiWorkerMirroredStrategy port"
+    for part, measure, rivals, target in (
+        ("din", "DIN against no communication", [line_ups.LIMIT], 0.95),
+        ("din", "DIN against stock Horovod", [line_ups.STOCK], 1.7),
+        ("din", f"{port}, default", multiworker(False), 1.3),
+        ("din", f"{port}, tuned", multiworker(True), 1.0),
+        ("small-batch", "DIN at 64 rows against one tuned device", [line_ups.ONE_TUNED], 1.4),
+    ):
+        if part in results:
+            rival = _fastest(results[part], "name", rivals)
+            ours = (_fastest(results[part], "kind", [mode]) for mode in _MODES)
+            yield [measure, f"{target}x", *(_speed(run, rival, target) for run in ours)]
+    if "din" in results:
+        alone, plain = (
+            _fastest(results["din"], "name", [n]) for n in (line_ups.WHOLE_MACHINE, PLAIN)
+        )
+        yield ["`-np 1` against the plain script", "1.0x", _speed(alone, plain, 1.0), ""]
+    if "link" in results:
+        stock = _fastest(results["link"], "name", [line_ups.STOCK])
+        runs = (_fastest(results["link"], "kind", [mode]) for mode in _MODES)
+        shares = (run and stock and run["bytes_per_step"] / stock["bytes_per_step"] for run in runs)
+        cells = (_at_most(share, 0.5) for share in shares)
+        yield ["Bytes a step on the product table, against stock Horovod", "0.5x at most", *cells]
+    for figure, words in (("planning_seconds", "time"), ("added_memory_bytes", "memory")):
+        if "planning" in results:
+            models = results["planning"]["models"].values()
+            worst = (max(model[mode]["ratio"][figure] for model in models) for mode in _MODES)
+            cells = (_at_most(ratio, TARGET_RATIO) for ratio in worst)
+            yield [f"Planning {words} at 10 times the ops", f"{TARGET_RATIO}x at most", *cells]
+
+
+def _fastest(part: Results, key: str, wanted: Sequence[str]) -> Results | None:
+    runs = (run for run in part["runs"] if run[key] in wanted and run["rows_per_s"])
+    return max(runs, key=lambda run: run["rows_per_s"], default=None)
+
+
+def _speed(ours: Results | None, rival: Results | None, target: float) -> str:
+    if not (ours and rival):
+        return "not measured"
+    found = ratios(
+        *({r["round"]: r["rows_per_s"] for r in run["repeats"]} for run in (ours, rival))
+    )
+    median = statistics.median(found)
+    return f"{median:.2f}x ({min(found):.2f} to {max(found):.2f}){', missed' * (median < target)}"
+
+
+def _at_most(ratio: Any, target: float) -> str:
+    return f"{ratio:.2f}x{', missed' * (ratio > target)}" if ratio else "not measured"
