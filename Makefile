@@ -1,13 +1,12 @@
 STACK ?= tf2.15
 DATA ?= data/complete-journey
 TESTS ?= tests
-MODE ?= split
 OUT ?= bench-results/$(STACK)
 PARTS ?=
 BIN = .venv/$(STACK)/bin
 READY = .venv/$(STACK)/.ready
 
-.PHONY: env test lint data demo speed bench bench-data
+.PHONY: env test lint data demo bench bench-data
 .PRECIOUS: .venv/%/.ready
 
 env: $(READY)
@@ -45,6 +44,3 @@ bench: $(READY) bench-data
 
 demo: $(READY) data
 	@$(BIN)/python benchmarks/demo.py --data_dir $(DATA)
-
-speed: $(READY) data
-	@$(BIN)/python benchmarks/speed.py --data_dir $(DATA) --mode $(MODE)

@@ -34,7 +34,7 @@ def main() -> None:
         models = [Path(directory, name) for name in ("one", "two")]
         for contender, model_dir in zip((ONE_RANK, TWO_RANKS), models):
             print(f"==> Training for {STEPS} steps: {contender.name}", flush=True)
-            results.append(train(contender, data_dir, model_dir, STEPS, echo=True))
+            results.append(train(contender, data_dir, model_dir, STEPS))
         difference, variable = largest_difference(*models)
     one, two = results
     baseline = json.loads((data_dir / "baseline.json").read_text())["popularity_auc"]

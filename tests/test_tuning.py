@@ -45,6 +45,19 @@ def test_sessions_are_pinned_and_sized_and_the_script_is_not(tmp_path, launch):
     assert seen["script"] == cores
 
 
+def test_a_rank_runs_as_many_ops_at_once_as_its_session_asks_for(tmp_path):
+    script = """
+        import threading
+        import tensorflow as tf
+        barrier = threading.Barrier(3, timeout=30)
+        waits = [tf.py_func(lambda: barrier.wait(), [], tf.int64) for _ in range(3)]
+        session = tf.Session(config=tf.ConfigProto(inter_op_parallelism_threads=3))
+        print(sorted(map(int, session.run(waits))))
+    """
+
+    assert launching.run(launching.write(tmp_path / "a.py", script), ranks=1).json() == [0, 1, 2]
+
+
 def test_cores_are_shared_equally_or_not_at_all():
     assert [share_of_cores([0, 1, 2, 3, 4], rank, 2) for rank in (0, 1)] == [{0, 1}, {2, 3}]
     assert share_of_cores([0, 1], 2, 3) == {0, 1}

@@ -110,7 +110,9 @@ class Tuning:
         if self.uses_gpu or _OWN_POOLS in os.environ:
             return
         tf = tensorflow.compat.v1
-        config = tf.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=-1)
+        config = tf.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=1)
+        # Or this session would settle the size and the cores of the pool that later ones share.
+        config.use_per_session_threads = True
         graph = tf.Graph()
         seam.exempt(graph)
         # TensorFlow reads it once, so the script and its children need never see it.
