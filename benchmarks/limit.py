@@ -11,7 +11,7 @@ import argparse
 import os
 import subprocess
 from pathlib import Path
-from typing import Iterator
+from typing import Iterable, Iterator, Sequence
 
 from din_parallel.bench import contenders, protocol
 from din_parallel.launch.hosts import Host
@@ -33,6 +33,18 @@ def steps_of(rank: int, arguments: argparse.Namespace) -> Iterator[protocol.Step
     return filter(None, map(protocol.read_step, process.stdout or ()))
 
 
+def together(ranks: Sequence[Iterable[protocol.Step]], level_until: int) -> Iterator[protocol.Step]:
+    """The steps at the slowest rank's pace. Through step `level_until`, all wait after each."""
+    # When the ranks were last level: on the reported clock, and on each one's own.
+    level, starts = 0.0, [0.0] * len(ranks)
+    for number, steps in enumerate(zip(*ranks), start=1):
+        ends = [step.time or 0.0 for step in steps]
+        now = level + max(end - start for end, start in zip(ends, starts))
+        if number <= level_until:
+            level, starts = now, ends
+        yield protocol.Step(sum(step.rows for step in steps), ranks=len(ranks), time=now)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -45,15 +57,9 @@ def main() -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER)
     arguments = parser.parse_args()
     ranks = [steps_of(rank, arguments) for rank in range(arguments.ranks)]
-    # When the ranks last counted as level: on the reported clock, and on each one's own.
-    level, starts = 0.0, [0.0] * arguments.ranks
-    for number, steps in enumerate(zip(*ranks), start=1):
-        ends = [step.time or 0.0 for step in steps]
-        now = level + max(end - start for end, start in zip(ends, starts))
-        if arguments.lockstep or number <= arguments.warm_up:
-            level, starts = now, ends
-        rows = sum(step.rows for step in steps)
-        print(protocol.Step(rows, ranks=arguments.ranks, time=now).line(), flush=True)
+    level_until = arguments.steps if arguments.lockstep else arguments.warm_up
+    for step in together(ranks, level_until):
+        print(step.line(), flush=True)
 
 
 if __name__ == "__main__":
