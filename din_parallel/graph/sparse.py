@@ -50,6 +50,9 @@ def behind_scalings(
         node = partition.subgraph.producer(rows)
         if node is None or node.controls or node.op not in ("Identity", "Mul", "Neg"):
             break
+        # Whatever else waits for the op might update a variable that it must read first.
+        if len(partition.subgraph.followers(node.name)) > 1:
+            break
         factors = [tensor for tensor in node.inputs if partition.shapes[tensor].shape == ()]
         others = [tensor for tensor in node.inputs if tensor not in factors]
         if len(others) != 1 or partition.layouts[others[0]] != layout:

@@ -189,6 +189,20 @@ def clipped_tables_of_every_size_and_kind():
 
 
 @case
+def rows_scaled_by_a_variable_that_changes_next():
+    ids, rate = integers(None), tf.Variable(0.5, trainable=False)
+    tables = [weights(size, 4) for size in (7, 500)]
+    rows = [tf.gather(table, ids) for table in tables]
+    loss = squared(dense(tf.add_n(rows), 2) - 1)
+    steps = [gradient * rate for gradient in tf.gradients(loss, rows)]
+    with tf.control_dependencies(steps):
+        slower = tf.assign(rate, 0.9 * rate)
+    with tf.control_dependencies([slower]):
+        update = tf.group(*(tf.scatter_sub(t, ids, step) for t, step in zip(tables, steps)))
+    return train(loss, lambda n: {ids: random.randint(7, size=n)}, update=update)
+
+
+@case
 def partitioned_table():
     ids = integers(None, 2)
     table = tf.get_variable("table", [9, 8], partitioner=tf.fixed_size_partitioner(2))
