@@ -1,7 +1,7 @@
 STACK ?= tf2.15
 DATA ?= data/complete-journey
 TESTS ?= tests
-OUT ?= bench-results/$(STACK)
+OUT ?= bench-results/$(STACK)-$(shell date +%Y%m%d-%H%M%S)
 PARTS ?=
 BIN = .venv/$(STACK)/bin
 READY = .venv/$(STACK)/.ready

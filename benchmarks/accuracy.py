@@ -31,7 +31,7 @@ def measure(data: Path, ranks: int, repeats: int, directory: Path) -> list[dict[
     training = Training(DIN, [*flags, f"--eval_every={_STEPS_BETWEEN_EVALUATIONS}"], 512, ranks)
     plain, _, tuned = training.baselines()
     ports = training.ports(["multiworker"], ["custom"])
-    line_up = [plain, tuned, training.ours()[0], training.horovod()[0], *ports]
+    line_up = [plain, tuned, *training.ours(), training.horovod()[0], *ports]
     runs: dict[str, list[tuple[float, int] | None]] = {contender.name: [] for contender in line_up}
     for number in range(1, repeats + 1):
         for position, contender in enumerate(line_up if number % 2 else line_up[::-1]):
@@ -45,14 +45,14 @@ def measure(data: Path, ranks: int, repeats: int, directory: Path) -> list[dict[
 def time_to_goal(contender: Contender, directory: Path) -> tuple[float, int] | None:
     """The seconds and the steps until the first evaluation at or over the goal."""
     directory.mkdir(parents=True)
-    evaluations = 0
+    steps = 0
     words = contender.command(directory / "out", _MOST_STEPS)
     with Process(words, contender.environment, directory / "log.txt") as process:
         for age, line in process.lines():
-            for auc in () if protocol.is_ours(line) else _AUC.findall(line):
-                evaluations += 1
-                if float(auc) >= GOAL:
-                    return age, evaluations * _STEPS_BETWEEN_EVALUATIONS
+            steps += protocol.STEP in line
+            if any(float(auc) >= GOAL for auc in _AUC.findall(line)):
+                # The lines of the last few steps may still be on their way.
+                return age, round(steps / _STEPS_BETWEEN_EVALUATIONS) * _STEPS_BETWEEN_EVALUATIONS
             if age > _TIME_LIMIT_SECONDS:
                 break
     return None

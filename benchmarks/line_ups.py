@@ -20,6 +20,7 @@ CONVNET = HERE.parent / "legacy" / "convnet" / "train_digits.py"
 
 ONE_TUNED, WHOLE_MACHINE = "one tuned device", "-np 1 on the whole machine"
 LIMIT, LOCKSTEP = "no communication", "no communication, in lockstep"
+WIRED = ", wired input"
 STOCK, TUNED_HOROVOD = "stock Horovod", "Horovod, tuned"
 STRATEGIES = {"one": "one process", "mirrored": "Mirrored", "multiworker": "MultiWorkerMirrored"}
 LOOPS = {"keras": "Keras", "custom": "custom loop"}
@@ -59,6 +60,12 @@ class Training(NamedTuple):
             for mode, words in commands.items()
         )
         return [_across(link, contender) for contender in made]
+
+    def wired_baselines(self, warm_up: int) -> list[Contender]:
+        """Replicate mode needs wired input, so it is measured against these."""
+        wired = self._replace(flags=[*self.flags, "--input=wired"])
+        both = (wired.baselines()[-1], wired.limit(warm_up))
+        return [contender._replace(name=contender.name + WIRED) for contender in both]
 
     def limit(self, warm_up: int, lockstep: bool = False) -> Contender:
         words = [sys.executable, str(HERE / "limit.py"), *["--lockstep"] * lockstep]

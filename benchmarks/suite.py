@@ -49,7 +49,7 @@ class Suite:
     def _din(self, directory: Path) -> None:
         din, warm_up = self._lookalike("complete-journey", 512), 6
         line_up = [*din.baselines(), din.whole_machine(), din.limit(warm_up), *din.ours()]
-        line_up += [din.limit(warm_up, lockstep=True), *din.horovod()]
+        line_up += [*din.wired_baselines(warm_up), din.limit(warm_up, True), *din.horovod()]
         line_up += din.ports([*STRATEGIES][::-1], [*LOOPS])
         self._compete("DIN on categories, 512 rows", line_up, 36, warm_up, directory)
 
@@ -96,6 +96,7 @@ class Suite:
     def _briefly(self, title: str, training: Training, steps: int, directory: Path) -> None:
         warm_up = 10
         line_up = [*training.baselines()[::2], *training.ours(), training.limit(warm_up)]
+        line_up += training.wired_baselines(warm_up)[:1]
         self._compete(f"{title}, {training.batch} rows", line_up, steps, warm_up, directory)
 
     def _compete(
@@ -155,12 +156,16 @@ def main() -> None:
     parser.add_argument("--repeats", type=count_of("repeats"), default=3)
     arguments = parser.parse_args()
     ranks = arguments.ranks or max(len(gpus.granted(os.environ)), 2)
+    if 0 < len(gpus.granted(os.environ)) < ranks:
+        parser.error(
+            f"{ranks} ranks need as many GPUs, or none: set CUDA_VISIBLE_DEVICES= for that"
+        )
     try:
         run(arguments.data, arguments.out, arguments.only, ranks, arguments.repeats)
     except ToolkitError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        sys.exit("Interrupted. The same command goes on with the part that was under way.")
+        sys.exit(f"Interrupted. To go on, give the same directory: OUT={arguments.out}")
 
 
 if __name__ == "__main__":

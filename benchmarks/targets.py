@@ -39,15 +39,18 @@ def _rows(results: Results) -> Iterator[Sequence[str]]:
     port = "DIN against the faster MultiWorkerMirroredStrategy port"
     for part, measure, rivals, target in (
         ("din", "DIN against no communication", [line_ups.LIMIT], 0.95),
-        ("din", "DIN against stock Horovod", [line_ups.STOCK], 1.7),
+        ("din", "DIN against stock Horovod (mostly CPU tuning)", [line_ups.STOCK], 1.7),
+        ("din", "DIN against Horovod with that tuning", [line_ups.TUNED_HOROVOD], 0),
         ("din", f"{port}, default", multiworker(False), 1.3),
         ("din", f"{port}, tuned", multiworker(True), 1.0),
         ("small-batch", "DIN at 64 rows against one tuned device", [line_ups.ONE_TUNED], 1.4),
     ):
         if part in results:
-            rival = _fastest(results[part], "name", rivals)
-            ours = (_fastest(results[part], "kind", [mode]) for mode in _MODES)
-            yield [measure, f"{target}x", *(_speed(run, rival, target) for run in ours)]
+            fed = _fastest(results[part], "name", rivals)
+            wired = _fastest(results[part], "name", [name + line_ups.WIRED for name in rivals])
+            split, replicate = (_fastest(results[part], "kind", [mode]) for mode in _MODES)
+            cells = [_speed(split, fed, target), _speed(replicate, wired or fed, target)]
+            yield [measure, f"{target}x" if target else "", *cells]
     if "din" in results:
         alone, plain = (
             _fastest(results["din"], "name", [n]) for n in (line_ups.WHOLE_MACHINE, PLAIN)
@@ -57,13 +60,13 @@ def _rows(results: Results) -> Iterator[Sequence[str]]:
         stock = _fastest(results["link"], "name", [line_ups.STOCK])
         runs = (_fastest(results["link"], "kind", [mode]) for mode in _MODES)
         shares = (run and stock and run["bytes_per_step"] / stock["bytes_per_step"] for run in runs)
-        cells = (_at_most(share, 0.5) for share in shares)
+        cells = [_at_most(share, 0.5) for share in shares]
         yield ["Bytes a step on the product table, against stock Horovod", "0.5x at most", *cells]
     for figure, words in (("planning_seconds", "time"), ("added_memory_bytes", "memory")):
         if "planning" in results:
             models = results["planning"]["models"].values()
             worst = (max(model[mode]["ratio"][figure] for model in models) for mode in _MODES)
-            cells = (_at_most(ratio, TARGET_RATIO) for ratio in worst)
+            cells = [_at_most(ratio, TARGET_RATIO) for ratio in worst]
             yield [f"Planning {words} at 10 times the ops", f"{TARGET_RATIO}x at most", *cells]
 
 

@@ -163,10 +163,31 @@ def test_frameworks_with_wired_input(tmp_path, framework, kind, ranks, rows):
         assert all(step.loss > 0 for step in steps)
 
 
+def on_two_ranks(tmp_path, kind, mode="split"):
+    command = [SCRIPT, kind, str(tmp_path / "model")]
+    return timed(tmp_path, contenders.of_script("x", mode, command, [Host("localhost", 2)], 2))
+
+
+def test_steps_in_several_threads_count_their_own_rows(tmp_path):
+    assert [step.rows for step in on_two_ranks(tmp_path, "threads").steps] == [6] * 4
+
+
+def test_what_every_session_does_again_is_neither_warm_up_nor_input(tmp_path):
+    timing = on_two_ranks(tmp_path, "sessions")
+
+    assert timing.warm_up[0].planning > 0
+    assert all((step.planning, step.input) == (0, 0) and step.other > 0.3 for step in timing.steps)
+
+
+def test_a_refusal_is_given_with_its_reason(tmp_path):
+    with pytest.raises(Failed, match=r"\Arefused: a training step cannot be replicated"):
+        on_two_ranks(tmp_path, "sessions", "replicate")
+
+
 @pytest.mark.parametrize(
     "shell, cause",
     [
-        ("true", "without printing a line such as"),
+        ("echo din-parallel end of it", "without printing a line such as"),
         ("echo din-parallel step rows=4", "all of them warm-up"),
         ("echo din-parallel step rows=four", "'four' is not a number"),
         ("echo din-parallel step batch=4", "'batch' is not one of"),
@@ -181,7 +202,7 @@ def test_port_that_cannot_be_timed_fails_with_the_cause(tmp_path, shell, cause):
 
 
 def test_silent_port_is_ended_with_all_that_it_started(tmp_path):
-    shell = "setsid sleep 600 & echo $! > {out}/child; exec sleep 600"
+    shell = "env -i setsid sleep 600 & echo $! > {out}/child; exec sleep 600"
 
     with pytest.raises(Failed, match="no step came for 2 s"):
         timed(tmp_path, contenders.of_program("x", ["sh", "-c", shell]), timeout=2)

@@ -81,6 +81,14 @@ def test_a_wrong_guess_at_the_batch_axis_gives_no_false_speed_up():
     assert [(run["global_batch"], run["speedup"]) for run in runs] == [(20, 1), (20, 1)]
 
 
+def test_steps_of_unknown_size_give_no_false_speed_up():
+    plain = record("plain", rows=1)
+    for timing in plain.timings.values():
+        timing.steps[0] = timing.steps[0]._replace(rows=64)
+
+    assert figures.runs([plain, record("split", 2, rows=64)])[1]["speedup"] == pytest.approx(1)
+
+
 def test_projection_follows_amdahl_and_the_ring():
     # Of one device's second, 0.1 is input, 0.1 is repeated on every rank and 0.8 is divided.
     records = [

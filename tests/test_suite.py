@@ -47,4 +47,4 @@ def test_a_target_is_met_or_missed_against_the_faster_rival():
     table = targets.summary({"din": {"runs": runs}})
 
     assert "default | 1.3x | 1.25x (1.20 to 1.50), missed | 1.40x (1.40 to 1.40) |" in table
-    assert "stock Horovod | 1.7x | not measured | not measured |" in table
+    assert "CPU tuning) | 1.7x | not measured | not measured |" in table

@@ -98,14 +98,16 @@ def _rates(record: Optional[Record], records: Sequence[Record]) -> Rates:
 
 
 def _row_scale(record: Record, records: Sequence[Record]) -> float:
-    """Corrects one process's guess at the batch axis, by what split mode really divided."""
+    """One process guesses at a step's rows. They are those that split mode really divided."""
     splits = (r for r in records if r.contender.kind == SPLIT and r.ranks > 1 and r.is_measured)
     split = next(splits, None)
     if split is None or record.contender.kind not in (PLAIN, PLAIN_ON_ONE, TUNED):
         return 1.0
-    own, real = (next(iter(r.timings.values())) for r in (record, split))
-    is_steady = real.batch == max(step.rows for step in real.steps)
-    return real.batch / own.batch if is_steady else 1.0
+    own, real = (
+        statistics.mean(step.rows for timing in r.timings.values() for step in timing.steps)
+        for r in (record, split)
+    )
+    return real / own
 
 
 def _identity(record: Record) -> Dict[str, Any]:
@@ -153,6 +155,7 @@ def _details(record: Record, rates: Rates, row_scale: float) -> Dict[str, Any]:
                 "rows_per_s": rates[number],
                 "steps": len(timing.steps),
                 "seconds": timing.seconds,
+                "late_planning_seconds": sum(step.planning for step in timing.steps),
                 "warmup_seconds": timing.warmup_seconds,
             }
             for number, timing in record.timings.items()

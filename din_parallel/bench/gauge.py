@@ -17,7 +17,9 @@ _READS = re.compile("IteratorGetNext|Dequeue|Unstage")
 
 
 class Gauge:
-    def __init__(self, graph: tf.Graph, run: Run) -> None:
+    def __init__(self, graph: tf.Graph, run: Run, recurs: bool) -> None:
+        # Whether an earlier session has made such runs.
+        self.recurs = recurs
         self._run = run._replace(feeds=dict.fromkeys(run.feeds), unsplit=list, widen=None)
         self._subgraph = subgraph = self._subgraph_with(graph)
         effects = Effects(subgraph)

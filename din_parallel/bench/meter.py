@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, Sequence
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, List, Optional, Set, Tuple
 
 import wrapt
 
@@ -20,8 +20,10 @@ if TYPE_CHECKING:
     from din_parallel.bench.gauge import Gauge
     from din_parallel.split.report import Report
 
+Execute = Callable[[seam.Run], List[Any]]
+
 # Every write wakes `bench`, which has no core of its own.
-_SECONDS_BETWEEN_WRITES = 0.5
+_SECONDS_BETWEEN_WRITES = 0.05
 _COMMUNICATION = ("collectives", "dealing", "variables")
 
 
@@ -30,7 +32,7 @@ class Meter:
 
     def __init__(self, measure: Measure, world: World) -> None:
         self._steps_left = measure.steps
-        self._devices = measure.devices
+        self._devices, self._directory = measure.devices, measure.directory
         self._world = world
         self._machine = machine.hardware(measure.devices)
         self._oversubscribed = any(world.exchange(not _confine(measure.devices, world)))
@@ -48,13 +50,20 @@ class Meter:
         self._last_end = self._clock()
         self._other = self._planning = 0.0
         self._first_gauge: Optional[Gauge] = None
+        self._rows = 1.0
+        self._has_reopened = False
+        self._known_runs: Set[Any] = set()
+        # Several ranks take steps in turn anyway, and the report's sums must be one step's.
+        self._turn: ContextManager[Any] = contextlib.nullcontext()
+        if world.size > 1:
+            self._turn = threading.RLock()
 
     def install(self, report: Optional["Report"], stop: Callable[[], Any]) -> None:
         """Call it before the script starts. With no `report`, sessions stay as they are."""
         self._report, self._stop = report, stop
         marks.install()
-        no_writes.install()
-        seam.layers.append(lambda stand_in, graph: _Metered(stand_in, graph, self))
+        no_writes.install(os.path.join(self._directory, "events"))
+        seam.layers.append(self._open)
         if report is None:
             seam.on_import("client.session", lambda module: seam.install(module, seam.Untouched))
 
@@ -76,35 +85,53 @@ class Meter:
             self._lines.append(protocol.end_line(facts))
             self._write()
 
-    def time(self, gauge: "Gauge", run: seam.Run, execute: Callable[..., List[Any]]) -> List[Any]:
+    def gauge(self, graph: Any, run: seam.Run) -> "Gauge":
+        """For a kind of run that is new to its session. The time that this takes is left out."""
+        began = time.perf_counter()
+        from din_parallel.bench.gauge import Gauge
+
+        gauge = Gauge(graph, run, recurs=run.key in self._known_runs)
+        self._known_runs.add(run.key)
+        self._own_seconds += time.perf_counter() - began
+        return gauge
+
+    def time(self, gauge: "Gauge", run: seam.Run, execute: Execute) -> List[Any]:
         if gauge.saves:
             return no_writes.skip(run)
         if not (gauge.trains or gauge.uses_model) or os.getpid() != self._process:
             return execute(run)
-        together = self._report if self._world.size > 1 else None
+        with self._turn if gauge.trains else contextlib.nullcontext():
+            return self._time(gauge, run, execute)
+
+    def _open(self, stand_in: seam.StandIn, graph: Any) -> "_Metered":
+        self._has_reopened = True
+        return _Metered(stand_in, graph, self)
+
+    def _time(self, gauge: "Gauge", run: seam.Run, execute: Execute) -> List[Any]:
+        together = self._world.size > 1
         # Several ranks count their rows themselves, and a further fetch would have to travel.
         extra = gauge.extra_fetches(with_rows=not together)
         began, before = self._clock(), self._totals()
         values = execute(run.fetching_too(extra) if extra else run)
         ended = self._clock()
-        spent = defaultdict(
-            float, {name: now - before[name] for name, now in self._totals().items()}
-        )
+        spent = defaultdict(float, {key: now - before[key] for key, now in self._totals().items()})
         with self._lock:
-            self._planning += spent["planning"]
-            if gauge.trains:
-                known = {**run.feeds, **dict(zip((*run.fetches, *extra), values))}
-                rows = spent["rows"] if together else gauge.rows(known)
-                self._first_gauge = self._first_gauge or gauge
-                # A GAN's two losses would make one zigzag.
-                loss = gauge.loss(known) if gauge.loss_name == self._first_gauge.loss_name else None
-                self._record(protocol.Step(rows or 1, loss), began, ended, spent)
-            else:
-                self._other += ended - began - spent["planning"]
+            # What every new session plans again is part of the script's loop.
+            once = 0.0 if gauge.recurs else spent["planning"]
+            self._planning += once
+            if not gauge.trains:
+                self._other += ended - began - once
+                return values
+            between = max(0.0, began - self._last_end - self._other - self._planning + once)
+            self._other += spent["planning"] - once
+            known = {**run.feeds, **dict(zip((*run.fetches, *extra), values))}
+            # A step that is given no batch, as a generator's, most likely draws one like the last.
+            self._rows = (spent["rows"] if together else gauge.rows(known)) or self._rows
+            self._first_gauge = self._first_gauge or gauge
+            # A GAN's two losses would make one zigzag.
+            loss = gauge.loss(known) if gauge.loss_name == self._first_gauge.loss_name else None
+            self._record(loss, between, ended - max(began, self._last_end), ended, spent)
         return values[: len(run.fetches)]
-
-    def discount(self, seconds: float) -> None:
-        self._own_seconds += seconds
 
     def _clock(self) -> float:
         return time.perf_counter() - self._own_seconds
@@ -114,18 +141,20 @@ class Meter:
         return {**report.seconds, "rows": sum(report.rows_per_rank)} if report else {}
 
     def _record(
-        self, step: protocol.Step, began: float, ended: float, spent: Dict[str, float]
+        self, loss: Any, between: float, inside: float, ended: float, spent: Dict[str, float]
     ) -> None:
+        """`between` is the time since the last step that no run of the model accounts for."""
         communication = sum(spent[name] for name in _COMMUNICATION)
-        evaluating = self._other + self._planning - spent["planning"]
-        between = max(0.0, began - self._last_end - evaluating)
-        inside = ended - max(began, self._last_end) - spent["planning"]
-        step = step._replace(
+        # Building a graph, initialising and restoring are no input.
+        setting_up, self._has_reopened = between * self._has_reopened, False
+        step = protocol.Step(
+            self._rows,
+            loss,
             time=ended,
-            input=between + spent["input"],
-            compute=max(0.0, inside - spent["input"] - communication),
+            input=between - setting_up + spent["input"],
+            compute=max(0.0, inside - spent["planning"] - spent["input"] - communication),
             communication=communication,
-            other=self._other,
+            other=self._other + setting_up,
             planning=self._planning,
         )
         self._last_end, self._other, self._planning = ended, 0.0, 0.0
@@ -150,15 +179,11 @@ class _Metered(wrapt.ObjectProxy):
         super().__init__(stand_in)
         self._self_graph = graph
         self._self_meter = meter
-        self._self_gauges: Dict[Sequence[Any], Gauge] = {}
+        self._self_gauges: Dict[Tuple[Any, ...], Gauge] = {}
 
     def run(self, run: seam.Run) -> List[Any]:
         if run.key not in self._self_gauges:
-            began = time.perf_counter()
-            from din_parallel.bench.gauge import Gauge
-
-            self._self_gauges[run.key] = Gauge(self._self_graph, run)
-            self._self_meter.discount(time.perf_counter() - began)
+            self._self_gauges[run.key] = self._self_meter.gauge(self._self_graph, run)
         return self._self_meter.time(self._self_gauges[run.key], run, self.__wrapped__.run)
 
 

@@ -8,7 +8,7 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from typing import Any, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
+from typing import Any, Dict, Iterator, List, Mapping, Optional, Sequence, Set, Tuple
 
 import psutil
 
@@ -26,6 +26,7 @@ class Process:
 
     def __init__(self, words: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
         self._mark = uuid.uuid4().hex
+        self._seen: Set[psutil.Process] = set()
         self._peaks: Dict[int, int] = {}
         self._lines: queue.Queue[Optional[Tuple[float, str]]] = queue.Queue()
         self._started = time.monotonic()
@@ -90,7 +91,12 @@ class Process:
 
     def _members(self) -> List[psutil.Process]:
         everyone = psutil.process_iter(["environ"])
-        return [p for p in everyone if (p.info["environ"] or {}).get(_MARK) == self._mark]
+        self._seen.update(p for p in everyone if (p.info["environ"] or {}).get(_MARK) == self._mark)
+        # A child may have cleared its environment.
+        if self.status is None:
+            with contextlib.suppress(psutil.Error):
+                self._seen.update(psutil.Process(self._process.pid).children(recursive=True))
+        return [member for member in self._seen if _is_alive(member)]
 
     def _read(self, log: Path) -> None:
         assert self._process.stdout
@@ -100,3 +106,10 @@ class Process:
                 with contextlib.suppress(OSError):
                     copy.write(line)
         self._lines.put(None)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False

@@ -69,8 +69,10 @@ def end_line(facts: Dict[str, Any]) -> str:
 
 
 def read_end(line: str) -> Optional[Dict[str, Any]]:
-    _, found, rest = line.partition(_END)
-    return dict(json.loads(rest)) if found else None
+    try:
+        return dict(json.loads(line.partition(_END)[2])) if _END in line else None
+    except (TypeError, ValueError):
+        return None
 
 
 def is_ours(line: str) -> bool:

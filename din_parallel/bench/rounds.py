@@ -1,5 +1,6 @@
 """Runs the contenders in turn, round after round, so that a change of pace hits all alike."""
 
+import contextlib
 import datetime
 import re
 import signal
@@ -36,7 +37,10 @@ def compete(
     records = [Record(contender) for contender in contenders]
     progress = Progress(len(records) * settings.repeats, settings.steps)
     complete = False
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Under nohup, a hang-up is ignored.
+    endings = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    for ending in endings:
+        signal.signal(ending, signal.default_int_handler)
     try:
         for number in range(1, settings.repeats + 1):
             # No contender is always the first, or always the last.
@@ -47,9 +51,11 @@ def compete(
             reports.write(_results(title, records, settings, complete), directory)
         complete = True
     except KeyboardInterrupt:
-        progress.clear()
+        with contextlib.suppress(OSError):  # The terminal may be gone.
+            progress.clear()
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for ending in endings:
+            signal.signal(ending, signal.SIG_DFL)
     results = _results(title, records, settings, complete)
     reports.write(results, directory)
     return results

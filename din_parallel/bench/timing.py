@@ -9,8 +9,10 @@ from din_parallel.bench import protocol
 from din_parallel.bench.contenders import Contender
 from din_parallel.bench.process import Process
 from din_parallel.bench.protocol import Step
+from din_parallel.errors import EXIT_REFUSED
 
 LOG = "log.txt"
+_REFUSED, _ERROR = "refused:", "din-parallel: error: "
 _SHOWN_LINES = 12
 _LOG_TAIL_BYTES = 1 << 14
 # No training step is this quick.
@@ -72,7 +74,10 @@ def time_run(
         with process:
             return _Follower(contender, settings, process).follow(show)
     except Failed as failure:
-        raise Failed(f"{failure}{_last_words(directory / LOG)}") from None
+        said = _log_tail(directory / LOG)
+        reasons = [line.partition(_ERROR)[2] for line in said if _ERROR in line]
+        problem = f"{_REFUSED} {reasons[0]}" if str(failure) == _REFUSED and reasons else failure
+        raise Failed("\n  ".join([str(problem), *said[-_SHOWN_LINES:]])) from None
 
 
 class _Follower:
@@ -91,7 +96,8 @@ class _Follower:
         settings, process = self._settings, self._process
         heard_at = 0.0
         for age, line in process.lines():
-            self._facts.update(protocol.read_end(line) or {})
+            if self._contender.stops_itself:
+                self._facts.update(protocol.read_end(line) or {})
             if self._note_step(age, line):
                 heard_at = age
                 self._sample()
@@ -102,7 +108,9 @@ class _Follower:
                 raise Failed(f"no step came for {settings.timeout:g} s (see --timeout).")
         if process.status and len(self._steps) < settings.steps:
             problem = f"ended with status {process.status} after {len(self._steps)} steps."
-            if self._facts.get("suppressed_writes"):
+            if process.status == EXIT_REFUSED and self._contender.stops_itself:
+                problem = _REFUSED
+            elif self._facts.get("suppressed_writes"):
                 problem += " It may have missed a checkpoint, since writing those is suppressed."
             raise Failed(problem)
         return self._timing()
@@ -166,9 +174,8 @@ class _Follower:
         return float(after - before) / (last - first)
 
 
-def _last_words(log: Path) -> str:
+def _log_tail(log: Path) -> List[str]:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
         lines = file.read().decode(errors="replace").splitlines()
-    said = [line for line in lines if line.strip("- ") and not protocol.is_ours(line)]
-    return "".join(f"\n  {line}" for line in said[-_SHOWN_LINES:])
+    return [line for line in lines if line.strip("- ") and not protocol.is_ours(line)]

@@ -12,14 +12,15 @@ from din_parallel.bench.timing import Settings
 _BOUND = 1 / 3
 _POOR_SHARE = 0.5
 _CLEAR_GAIN = 1.05
-_SHORT_SECONDS = 1.0
+_SHORT_SECONDS, _TOO_SHORT_SECONDS = 1.0, 0.1
 
 
 def verdict(runs: Sequence[Entry]) -> List[str]:
     measured = [run for run in runs if run["rows_per_s"]]
     if not measured:
         return ["Nothing was measured: no contender finished a run."]
-    ours = _fastest([r for r in measured if r["kind"] in (SPLIT, REPLICATE) and r["ranks"] > 1])
+    modes = [_fastest([run for run in measured if run["kind"] == m]) for m in (SPLIT, REPLICATE)]
+    ours = _fastest([run for run in modes if run])
     ours = ours or _fastest([run for run in measured if run["kind"] == TUNED])
     plain = _fastest([run for run in measured if run["kind"] == PLAIN])
     port = _fastest([run for run in measured if run["kind"] == PORT])
@@ -35,6 +36,8 @@ def verdict(runs: Sequence[Entry]) -> List[str]:
             if plain
             else f"'{ours['name']}' is {ours['scaling']:.2f}x as fast as one tuned device."
         )
+    if plain:
+        sentences += [_against(r, plain, "the plain script") for r in modes if r and r is not ours]
     if port and (ours or plain):
         sentences.append(_against(ours or plain or port, port, f"the best port, '{port['name']}'"))
     return sentences or ["Too few contenders succeeded for a comparison; the failures say why."]
@@ -75,6 +78,10 @@ def notes(runs: Sequence[Entry], settings: Settings) -> List[str]:
         [run for run in measured if repeats(run, "seconds") < _SHORT_SECONDS],
         "Timed for under a second, so raise --steps: {}.",
     )
+    about(
+        [run for run in measured if repeats(run, "late_planning_seconds")],
+        "Met a new kind of run after the warm-up, whose planning counts as warm-up too: {}.",
+    )
     if settings.repeats == 1:
         found.append("With one repeat there is no spread to judge a difference by.")
     return found
@@ -89,7 +96,9 @@ def _against(ours: Entry, other: Entry, called: str) -> str:
     ratios = figures.ratios(*rates) or [ours["rows_per_s"] / other["rows_per_s"]]
     ratio, low, high = statistics.median(ratios), min(ratios), max(ratios)
     word = "No clear difference"
-    if ratio > _CLEAR_GAIN and low > 1:
+    if min(r["seconds"] for run in (ours, other) for r in run["repeats"]) < _TOO_SHORT_SECONDS:
+        word = "Too brief to judge"
+    elif ratio > _CLEAR_GAIN and low > 1:
         word = "Faster"
     elif ratio < 1 / _CLEAR_GAIN and high < 1:
         word = "Slower"
@@ -111,10 +120,10 @@ def _bounds(runs: Sequence[Entry]) -> Iterator[str]:
         ceiling = run["scaling"] * step / parts["input"]
         yield (
             f"Input-bound: at most {ceiling:.1f}x one device in split mode, however many ranks "
-            f"there are, until the input is faster. It takes {parts['input'] / step:.0%} of a "
-            f"step of '{run['name']}'."
+            f"there are, until the input is faster. With the script's own Python, it takes "
+            f"{parts['input'] / step:.0%} of a step of '{run['name']}'."
         )
-    if split and split["divided_share"] is not None and split["divided_share"] < _POOR_SHARE:
+    elif split and split["divided_share"] is not None and split["divided_share"] < _POOR_SHARE:
         yield (
             f"Mostly undivided: split mode can divide only {split['divided_share']:.0%} of the "
             "arithmetic. `din-parallel explain` shows why."

@@ -58,8 +58,19 @@ WRITERS = [
     f"{_ESTIMATOR}.estimator:Estimator._export_all_saved_models",
     f"{_ESTIMATOR}.training:_TrainingExecutor._Evaluator._export_eval_result",
 ]
-# What the writers of TensorFlow 2's own API come down to, beside their ops.
-STATE_WRITERS = _in(_MANAGEMENT, "update_checkpoint_state_internal")
+# Those of TensorFlow 2's own API, which a TF1 script can reach too.
+V2_WRITERS = [
+    *_in(_MANAGEMENT, "update_checkpoint_state_internal"),
+    *_in(_core("training.tracking.util", "checkpoint.checkpoint"), "Checkpoint.save"),
+    *_in(_core("training.tracking.util", "checkpoint.checkpoint"), "Checkpoint.write"),
+    *_in(_core("saved_model.save"), "save", "save_and_return_nodes"),
+    *_in(_core("keras.saving.saved_model_experimental"), "export_saved_model"),
+]
+GRAPH_EVENT_WRITERS = _in(_core("ops.gen_summary_ops"), "create_summary_file_writer")
+CHECKPOINT_EVALUATOR = [
+    f"{_ESTIMATOR}.training:_NewCheckpointListenerForEvaluate.{name}"
+    for name in ("after_save", "end")
+]
 READERS = [
     *_in(_MANAGEMENT, "get_checkpoint_state", "latest_checkpoint", "checkpoint_exists_internal"),
     *_in(_MANAGEMENT, "get_checkpoint_mtimes"),

@@ -5,10 +5,12 @@ python benched.py KIND MODEL_DIR [OUT]
 
 import os
 import sys
+import threading
 import time
 
 import numpy as np
 import tensorflow as tf
+import tensorflow.compat.v2 as tf2
 
 ROWS, SECONDS_OF_INPUT = 6, 0.03
 kind, model_dir = sys.argv[1:3]
@@ -40,6 +42,9 @@ def fed():
     tf.saved_model.simple_save(session, f"{model_dir}/export", {"x": x}, {"y": x})
     tf.train.write_graph(session.graph, model_dir, "checkpoint")
     tf.train.Checkpoint(w=tf.trainable_variables()[0]).save(f"{model_dir}/model", session)
+    tf2.train.Checkpoint(w=tf.trainable_variables()[0]).write(f"{model_dir}/model")
+    tf2.saved_model.save(tf.Module(), f"{model_dir}/export")
+    tf.summary.FileWriter(model_dir, session=session).flush()
     raw = saver.saver_def
     session.run(raw.save_tensor_name, {raw.filename_tensor_name: f"{model_dir}/model"})
     session.graph.finalize()
@@ -48,7 +53,8 @@ def fed():
         for start in range(0, len(X), ROWS):
             time.sleep(SECONDS_OF_INPUT)
             session.run(train, {x: X[start : start + ROWS], y: Y[start : start + ROWS]})
-            assert saver.save(session, f"{model_dir}/model") == f"{model_dir}/model"
+            assert saver.save(session, f"{model_dir}/model", 7) == f"{model_dir}/model-7"
+            assert saver.last_checkpoints == [f"{model_dir}/model-7"]
             events.flush()
     finally:
         os.remove(f"{model_dir}/checkpoint")
@@ -70,7 +76,33 @@ def estimator():
         return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train)
 
     config = tf.estimator.RunConfig(model_dir, save_checkpoints_steps=1)
-    tf.estimator.Estimator(model_fn, config=config).train(dataset)
+    specs = tf.estimator.TrainSpec(dataset), tf.estimator.EvalSpec(dataset, 1, throttle_secs=0)
+    tf.estimator.train_and_evaluate(tf.estimator.Estimator(model_fn, config=config), *specs)
+
+
+def threads():
+    x = tf.placeholder(tf.float32, [None, 4])
+    _, train = model(x, 1.0)
+    session = tf.Session()
+    session.run(tf.global_variables_initializer())
+
+    def work():
+        while True:
+            session.run(train, {x: X[:ROWS]})
+
+    for _ in range(3):
+        threading.Thread(target=work).start()
+
+
+def sessions():
+    """Plans anew for each step, and sleeps where others build their graphs."""
+    while True:
+        with tf.Graph().as_default(), tf.Session() as session:
+            time.sleep(10 * SECONDS_OF_INPUT)
+            x = tf.placeholder(tf.float32, [None, 4])
+            _, train = model(x, 1.0)
+            session.run(tf.global_variables_initializer())
+            session.run(train, {x: X[:ROWS]})
 
 
 globals()[kind]()
