@@ -58,6 +58,17 @@ def test_a_rank_runs_as_many_ops_at_once_as_its_session_asks_for(tmp_path):
     assert launching.run(launching.write(tmp_path / "a.py", script), ranks=1).json() == [0, 1, 2]
 
 
+def test_rank_0_has_one_arena_since_glibc_would_unmap_the_others_after_each_step(tmp_path):
+    script = launching.write(tmp_path / "a.py", "import ctypes; ctypes.CDLL(None).malloc_stats()")
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
+
+    outcome = launching.execute(
+        ["taskset", "-c", cores, *launching.DIN_PARALLEL, "run", "-np", 2, script]
+    )
+
+    assert outcome.succeeded().stderr.count("Arena ") == 1
+
+
 def test_cores_are_shared_equally_or_not_at_all():
     assert [share_of_cores([0, 1, 2, 3, 4], rank, 2) for rank in (0, 1)] == [{0, 1}, {2, 3}]
     assert share_of_cores([0, 1], 2, 3) == {0, 1}

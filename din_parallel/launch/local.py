@@ -22,6 +22,7 @@ from din_parallel.errors import EXIT_FAILED, say
 from din_parallel.launch import environment, keeper, mpirun, rank
 from din_parallel.launch.hosts import Host
 from din_parallel.launch.job import Job
+from din_parallel.runtime.tuning import tune_allocator
 
 _CREDENTIALS = struct.Struct("iII")
 
@@ -29,6 +30,7 @@ _CREDENTIALS = struct.Struct("iII")
 def run(job: Job, hosts: Sequence[Host]) -> int:
     original = dict(os.environ)
     launcher = os.getpid()
+    tune_allocator()
     workers = _Workers(hosts)
     try:
         os.environ.update(workers.take_first_rank())

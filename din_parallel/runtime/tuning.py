@@ -31,6 +31,11 @@ def before_mpi() -> None:
     """Apply what must be in place before MPI starts its threads."""
     # Otherwise Horovod's background thread spins inside Open MPI, on a third of a core.
     os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+    tune_allocator()
+
+
+def tune_allocator() -> None:
+    """Call it before any thread starts. That would make an arena, which later ones are given."""
     # Every step frees and allocates the same large tensors. Handing them back to the kernel in
     # between costs a page fault for each 4 kB.
     _set_allocator(_M_MMAP_MAX, 0, "MMAP")
