@@ -34,7 +34,10 @@ def mean_loss_and_rows_fetched():
 def sum_loss_with_weight_penalty():
     def loss(h, y):
         penalty = tf.add_n([tf.nn.l2_loss(v) for v in tf.trainable_variables()])
-        return 0.1 * tf.reduce_sum(tf.square(h - y)) + 0.1 * penalty
+        # Or on one device the penalty's value would race the update.
+        with tf.control_dependencies([penalty]):
+            error = h - y
+        return 0.1 * tf.reduce_sum(tf.square(error)) + 0.1 * penalty
 
     return regression(loss)
 
@@ -226,7 +229,10 @@ def lookups(optimizer, vocabulary=6, penalty=False, **options):
     if penalty:
         loss += 0.01 * tf.nn.l2_loss(table)
     gradients, norm = tf.clip_by_global_norm(tf.gradients(loss, tf.trainable_variables()), 0.3)
-    update = optimizer.apply_gradients(zip(gradients, tf.trainable_variables()))
+    # The penalty's value is no part of its gradient, so on one device it would race the update.
+    with tf.control_dependencies([loss] if penalty else []):
+        gated = tf.tuple(gradients) if penalty else gradients
+    update = optimizer.apply_gradients(zip(gated, tf.trainable_variables()))
 
     def feeds(n):
         return {one: random.randint(6, size=n), many: random.randint(6, size=(n, 1 + n % 3))}
