@@ -10,7 +10,7 @@ from din_parallel.compat import marks
 from din_parallel.compat.seam import Run
 from din_parallel.graph.effects import Effects, is_data
 from din_parallel.graph.replicated.rows import RowCounter, find_rows
-from din_parallel.graph.subgraph import Subgraph
+from din_parallel.graph.subgraph import Node, Subgraph, producer_name
 
 _SAVES = ("Save", "SaveV2", "SaveSlices", "MergeV2Checkpoints")
 _READS = re.compile("IteratorGetNext|Dequeue|Unstage")
@@ -70,21 +70,19 @@ class Gauge:
             derivation.losses[0]
             for derivation in marks.of(graph).derivations
             if derivation.losses
-            and any(
-                g.variable and g.values.partition(":")[0] in nodes for g in derivation.gradients
-            )
+            and any(g.variable and producer_name(g.values) in nodes for g in derivation.gradients)
         ]
         for name in losses[:1]:
             tensor = graph.get_tensor_by_name(name)
             if tensor.dtype.is_floating and graph.is_fetchable(tensor):
                 added = (n for n in self._subgraph_with(graph, name) if n.name not in nodes)
-                if all(_is_harmless(node.operation) for node in added):
+                if all(map(_is_harmless, added)):
                     return name
         return None
 
 
-def _is_harmless(operation: tf.Operation) -> bool:
-    definition = operation.op_def
+def _is_harmless(node: Node) -> bool:
+    definition = node.op_def
     writes = any(argument.is_ref for argument in definition.input_arg)
-    reads = operation.type in ("ReadVariableOp", "VarHandleOp", "VariableV2")
-    return operation.type != "Placeholder" and not writes and (reads or not definition.is_stateful)
+    reads = node.op in ("ReadVariableOp", "VarHandleOp", "VariableV2")
+    return node.op != "Placeholder" and not writes and (reads or not definition.is_stateful)
