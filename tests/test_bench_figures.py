@@ -89,6 +89,10 @@ def test_steps_of_unknown_size_give_no_false_speed_up():
     assert figures.runs([plain, record("split", 2, rows=64)])[1]["speedup"] == pytest.approx(1)
 
 
+def test_no_gain_from_tuning_is_given_without_the_plain_script_on_the_same_device():
+    assert figures.gains([record("plain", devices=1), record("tuned", devices=2)]) == []
+
+
 def test_projection_follows_amdahl_and_the_ring():
     # Of one device's second, 0.1 is input, 0.1 is repeated on every rank and 0.8 is divided.
     records = [

@@ -67,7 +67,10 @@ def runs(records: Sequence[Record]) -> List[Dict[str, Any]]:
 
 def gains(records: Sequence[Record]) -> List[Dict[str, Any]]:
     tuned = _rates(_first(records, TUNED), records)
-    has_many = any(record.contender.kind == PLAIN_ON_ONE for record in records)
+    # Unless the whole machine is the device, the plain script has had more than the tuned one.
+    facts = (timing.facts for record in records for timing in record.timings.values())
+    has_many = any(known.get("devices", 1) > 1 for known in facts)
+    has_many |= _first(records, PLAIN_ON_ONE) is not None
     untuned = _rates(_first(records, PLAIN_ON_ONE if has_many else PLAIN), records)
     found = [("Tuning", "one tuned device against the plain script on that device", tuned, untuned)]
     for record in records:
