@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -8,6 +9,8 @@ import launching  # noqa: E402
 
 # Tests start more ranks than most machines have GPUs. Those about GPUs set their own value.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# A shell starts background jobs with Ctrl-C ignored, and every launch would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
