@@ -1,6 +1,8 @@
 """The options that the commands which run a script have in common."""
 
 import argparse
+import contextlib
+import math
 from typing import Callable, List, Optional, Tuple
 
 from din_parallel.errors import UsageError
@@ -68,3 +70,10 @@ def count_of(things: str, least: int = 1) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, 0 or more")

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from typing import List, NamedTuple, Optional
+from typing import List, NamedTuple, Optional, Sequence
 
 from din_parallel.replicate.options import Options
 
@@ -15,6 +15,17 @@ class Measure(NamedTuple):
     devices: int
     # What `{out}` stands for.
     directory: str
+
+
+class Safeguards(NamedTuple):
+    """How a run meets faults."""
+
+    # For how many seconds a rank may be frozen or unreachable. With 0, for ever.
+    timeout: float = 300.0
+    checkpoint_dir: Optional[str] = None
+    checkpoint_every: float = 300.0
+    max_restarts: int = 0
+    failure_file: Optional[str] = None
 
 
 class Job(NamedTuple):
@@ -31,6 +42,9 @@ class Job(NamedTuple):
     # For replicate mode.
     options: Options = Options()
     measure: Optional[Measure] = None
+    safeguards: Safeguards = Safeguards()
+    # Directories of which each host has its own part.
+    host_sharded: Sequence[str] = ()
 
     def encode(self) -> str:
         """One word for a command line, since mpirun reads meaning into arguments such as `:`."""
@@ -40,4 +54,9 @@ class Job(NamedTuple):
     def decode(cls, word: str) -> "Job":
         job = cls(*json.loads(base64.b64decode(word)))
         measure = Measure(*job.measure) if job.measure else None
-        return job._replace(options=Options(*job.options), measure=measure)
+        return job._replace(
+            options=Options(*job.options),
+            measure=measure,
+            safeguards=Safeguards(*job.safeguards),
+            host_sharded=tuple(job.host_sharded),
+        )

@@ -1,0 +1,134 @@
+"""The options that say how a script is trained. `run` obeys them, and `deploy` passes them on."""
+
+import argparse
+from typing import Any, Container, Dict, Iterable, List
+
+from din_parallel.commands import options
+from din_parallel.errors import UsageError
+from din_parallel.launch.job import Job, Safeguards
+from din_parallel.replicate.options import COMPRESSIONS, LR_SCALES, Options
+
+_OF_REPLICATE_MODE = (*Options._fields, "host_sharded")
+_ALL = ("mode", "unsplittable", "report", *_OF_REPLICATE_MODE, *Safeguards._fields)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--mode", choices=["split", "replicate"], help="default: split")
+    parser.add_argument(
+        "--unsplittable",
+        choices=["refuse", "single"],
+        help="stop at a training step that cannot be split (default), or run it on rank 0",
+    )
+    options.add_report(parser)
+    _add_safeguards(parser.add_argument_group("faults"))
+    _add_replicate_options(parser.add_argument_group("replicate mode"))
+
+
+def job(arguments: argparse.Namespace, script: str, script_arguments: List[str]) -> Job:
+    """Raises `UsageError` for options that do not go together."""
+    mode = getattr(arguments, "mode", None) or "split"
+    if mode == "replicate" and arguments.unsplittable:
+        raise UsageError("--unsplittable is for split mode.")
+    for name in _given(arguments, _OF_REPLICATE_MODE) if mode == "split" else ():
+        raise UsageError(
+            f"{_flag(name)} needs --mode replicate. Split mode keeps the script's own batch and "
+            "its result."
+        )
+    return Job(
+        script,
+        script_arguments,
+        arguments.unsplittable or "refuse",
+        arguments.report,
+        mode=mode,
+        options=Options(**_given(arguments, Options._fields)),
+        safeguards=_safeguards(_given(arguments, Safeguards._fields)),
+        host_sharded=tuple(getattr(arguments, "host_sharded", None) or ()),
+    )
+
+
+def words(arguments: argparse.Namespace, without: Container[str] = ()) -> List[str]:
+    """The options that were given, as `run` takes them: `["--mode=replicate"]`."""
+    return [
+        f"{_flag(name)}={value}"
+        for name, given in _given(arguments, _ALL).items()
+        if name not in without
+        for value in (given if isinstance(given, list) else [given])
+    ]
+
+
+def _safeguards(given: Dict[str, Any]) -> Safeguards:
+    directory = given.get("checkpoint_dir")
+    if directory is None and "checkpoint_every" in given:
+        raise UsageError("--checkpoint-every needs --checkpoint-dir.")
+    if directory is not None and (not directory or "://" in directory):
+        raise UsageError(f"--checkpoint-dir takes a local or mounted directory, not {directory!r}.")
+    return Safeguards(**given)
+
+
+def _given(arguments: argparse.Namespace, names: Iterable[str]) -> Dict[str, Any]:
+    values = {name: getattr(arguments, name, None) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _add_safeguards(faults: Any) -> None:
+    defaults = Safeguards()
+    faults.add_argument(
+        "--checkpoint-dir",
+        metavar="DIR",
+        help="save all variables there, now and then and at the end, and resume from there",
+    )
+    faults.add_argument(
+        "--checkpoint-every",
+        type=options.seconds,
+        metavar="SECONDS",
+        help=f"the time between checkpoints (default: {defaults.checkpoint_every:.0f})",
+    )
+    faults.add_argument(
+        "--timeout",
+        type=options.seconds,
+        metavar="SECONDS",
+        help="end the job once a rank has been frozen or unreachable for so long; a busy script "
+        f"is never ended (default: {defaults.timeout:.0f}; 0 for no limit)",
+    )
+    faults.add_argument(
+        "--max-restarts",
+        type=options.count_of("restarts", least=0),
+        metavar="K",
+        help="start the job again after a lost rank, up to K times",
+    )
+    faults.add_argument(
+        "--failure-file", metavar="FILE", help="where rank 0 writes the cause if the job fails"
+    )
+
+
+def _add_replicate_options(replicate: Any) -> None:
+    replicate.add_argument(
+        "--lr-scale",
+        choices=list(LR_SCALES),
+        help="scale the learning rate with the growth of the batch, or its root (default: none)",
+    )
+    replicate.add_argument(
+        "--warmup-steps",
+        type=options.count_of("steps", least=0),
+        metavar="W",
+        help="raise the learning rate linearly over the first W updates",
+    )
+    replicate.add_argument(
+        "--compression", choices=COMPRESSIONS, help="how gradients travel (default: none)"
+    )
+    replicate.add_argument(
+        "--accumulate",
+        type=options.count_of("steps"),
+        metavar="K",
+        help="make one update of the gradients of K steps",
+    )
+    replicate.add_argument(
+        "--host-sharded",
+        action="append",
+        metavar="DIR",
+        help="each host has its own part of the data in DIR, so divide it only within a host",
+    )
