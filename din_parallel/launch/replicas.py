@@ -21,6 +21,7 @@ def run(
     job: Job, world: World, tuning: Tuning, leave: Callable[[], None], meter: Optional[Meter] = None
 ) -> int:
     crew = Crew(world, tuning, job.options, automatic=True)
+    crew.host_sharded = job.host_sharded
     failure = report_file = None
     try:
         script = Script(job.script, job.arguments)
