@@ -1,0 +1,72 @@
+"""Print what to submit to a cluster.
+
+  din-parallel deploy kubernetes --image IMAGE --hosts 2 --slots 4 -- train.py --data_dir /data
+  din-parallel deploy slurm --hosts 2 --slots 4 -- train.py --data_dir DIR
+
+The script gets everything after its name untouched. `deploy TARGET --help` has the options.
+"""
+
+import argparse
+import re
+from pathlib import PurePath
+from types import ModuleType
+from typing import Tuple
+
+from din_parallel.commands import options, training
+from din_parallel.deploy.submission import Submission
+
+_TARGETS: Tuple[ModuleType, ...] = ()
+# Leaves room for what platforms append, within their 63 characters.
+_LONGEST_DEFAULT_NAME = 30
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    targets = parser.add_subparsers(title="targets", metavar="TARGET", required=True)
+    for target in _TARGETS:
+        name = target.__name__.rpartition("_")[2]
+        subparser = targets.add_parser(
+            name,
+            help=(target.__doc__ or "").splitlines()[0],
+            description=target.__doc__,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        _add_shared_options(subparser)
+        target.add_arguments(subparser)
+        training.add_options(subparser)
+        options.add_script(subparser)
+        subparser.set_defaults(target=name, deploy=target.execute)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    script, words = options.script(arguments, f"deploy {arguments.target} --")
+    submission = Submission(
+        _name_after(script) if arguments.name is None else arguments.name,
+        arguments.image,
+        arguments.hosts,
+        arguments.slots,
+        training.job(arguments, script, words),
+        training.words(arguments),
+    )
+    return int(arguments.deploy(arguments, submission))
+
+
+def _add_shared_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--image", help="the container image, where the target runs one")
+    parser.add_argument(
+        "--hosts", type=options.count_of("hosts"), default=1, metavar="N", help="default: 1"
+    )
+    parser.add_argument(
+        "--slots",
+        type=options.count_of("slots"),
+        default=1,
+        metavar="N",
+        help="ranks on each host (default: 1)",
+    )
+    parser.add_argument("--name", help="of the job (default: after the script)")
+
+
+def _name_after(script: str) -> str:
+    """A name that every platform takes: `Train_DIN.py` gives `train-din`."""
+    name = re.sub("[^a-z0-9]+", "-", PurePath(script).stem.lower()).lstrip("-0123456789")
+    return name[:_LONGEST_DEFAULT_NAME].rstrip("-") or "train"
