@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# install.sh STACK cpu|gpu VENV: an environment with TensorFlow, the toolkit and Horovod.
+set -euo pipefail
+stack=$1 device=$2 venv=$3
+cd "$(dirname "$0")/../.."
+
+fail() { printf 'error: %s\n' "$1" >&2; exit 1; }
+
+case $stack in
+  tf1.15) extras=sagemaker-training ;;
+  tf2.15) extras=contrib,sagemaker-training ;;
+  # SageMaker's toolkit needs an older protobuf than this TensorFlow does.
+  tf2.21) extras=contrib ;;
+  *) fail "unknown stack '$stack'. Choose tf1.15, tf2.15 or tf2.21." ;;
+esac
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export PIP_NO_CACHE_DIR=1 DIN_PARALLEL_CACHE=${DIN_PARALLEL_CACHE:-$scratch}
+
+requirements=requirements/$stack.txt
+if [ "$device" = gpu ]; then
+  command -v nvcc >/dev/null || fail "the base image has no nvcc. Pass --build-arg GPU_BASE=IMAGE. \
+For tf1.15 that needs CUDA 10.0, cuDNN 7, NCCL, Open MPI 4, CMake 3.13 and Python 3.7."
+  sed -e 's/^tensorflow==/tensorflow-gpu==/' -e 's/^tensorflow-cpu==/tensorflow[and-cuda]==/' \
+    "$requirements" >"$scratch/gpu.txt"
+  requirements=$scratch/gpu.txt
+fi
+
+python3 -m venv "$venv"
+"$venv/bin/python" -m pip install --upgrade pip
+"$venv/bin/python" -m pip install -r "$requirements" ".[$extras]"
+
+# Two NCCLs cannot share a process, so Horovod takes TensorFlow's rather than the base image's.
+for nccl in "$venv"/lib/python*/site-packages/nvidia/nccl; do
+  if [ -d "$nccl" ]; then export HOROVOD_NCCL_HOME=$nccl; fi
+done
+"$venv/bin/din-parallel" setup --device "$device"
