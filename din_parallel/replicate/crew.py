@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import os
 import pickle
+import socket
 import threading
 import weakref
 from typing import TYPE_CHECKING, Any, Callable, Iterator, List, NoReturn, Optional, Sequence, Set
@@ -13,6 +14,7 @@ import numpy as np
 
 from din_parallel.errors import Refusal, say
 from din_parallel.replicate import chance
+from din_parallel.replicate.host_parts import HostParts
 from din_parallel.replicate.options import Options
 from din_parallel.replicate.report import ReplicaReport
 from din_parallel.runtime import interrupts
@@ -53,8 +55,21 @@ class Crew:
         # Python 3.12 starts no thread in an exit handler. Scripts join all that `threading` lists.
         _thread.start_new_thread(self._stand_by, ())
         self._seed = self.meet("its start", os.urandom(16))[0]
+        self.host_parts = HostParts((), self.meet("its start", socket.gethostname()), self.rank)
         if world.size > 1:
             chance.adopt(self.meet("its start", chance.state())[0], self.seed("NumPy"))
+
+    @property
+    def host_sharded(self) -> Sequence[str]:
+        """The directories of which each host has its own part. Set it before the script starts."""
+        return self.host_parts.directories
+
+    @host_sharded.setter
+    def host_sharded(self, directories: Sequence[str]) -> None:
+        parts = self.host_parts = HostParts(directories, self.host_parts.hosts, self.rank)
+        # The script may never read it. If it does, it is likely to fail without saying why.
+        for directory in parts.empty() if self.rank == parts.neighbours[0] else ():
+            say(f"warning: host {parts.hosts[self.rank]} has no file in {directory}.")
 
     @property
     def is_alone(self) -> bool:

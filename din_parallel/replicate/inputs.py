@@ -12,6 +12,7 @@ from din_parallel.graph.replicated.pipelines import Pipeline
 from din_parallel.graph.replicated.rows import find_rows
 from din_parallel.graph.replicated.spread import USE_SPLIT_MODE
 from din_parallel.graph.subgraph import Node, Unsplittable
+from din_parallel.replicate.host_parts import GIVE_ALL_DATA
 from din_parallel.replicate.route import ITERATOR_READS, Route
 from din_parallel.replicate.sharding import Sharder
 from din_parallel.split.replica import Replica
@@ -33,6 +34,8 @@ class _Pass:
         self.feeds = feeds
         # Whether the ranks read it in step, each a shard.
         self.is_shared = pipeline.is_sharded_by_script
+        # Whether it is divided within each host only, and whether its origin has been looked at.
+        self.is_by_host = self.is_traced = False
 
 
 class Inputs:
@@ -59,6 +62,12 @@ class Inputs:
                 self._passes[iterator.name] = None
         for position, node in route.handles:
             self._handles[as_array(values[position]).item()] = node.operation.inputs[0].op
+        for node in route.reads if self._crew.host_parts else ():
+            self._trace(self._pass(node, feeds), evaluates=True)
+
+    def are_by_host(self, route: Route, feeds: Dict[str, Any]) -> bool:
+        passes = [self._pass(node, feeds) for node in route.reads]
+        return bool(passes) and all(current and current.is_by_host for current in passes)
 
     def are_shared(self, route: Route, feeds: Dict[str, Any]) -> bool:
         passes = (self._pass(node, feeds) for node in route.reads)
@@ -66,6 +75,7 @@ class Inputs:
 
     def share(self, route: Route, feeds: Dict[str, Any]) -> None:
         """Get the input of a training step ready. Collective. Raises `Unsplittable`."""
+        ways = set()
         for node in route.reads:
             current = self._pass(node, feeds)
             if self._crew.shards_input and self._crew.size > 1:
@@ -77,17 +87,31 @@ class Inputs:
                 if current is None:
                     self._require_unreadable(node, feeds)
                 elif not current.is_shared:
-                    self._sharder.shard(node.name, current.pipeline, current.feeds)
+                    by_host = self._sharder.shard(node.name, current.pipeline, current.feeds)
+                    current.is_by_host, current.is_traced = by_host, True
             if current:
                 current.is_shared = True
+                ways.add(current.is_by_host)
+            if self._crew.host_parts:
+                self._trace(current, evaluates=False)
+        if len(ways) > 1:
+            raise Unsplittable(
+                route.reads[0].name,
+                f"is one of several inputs, of which only some are from {self._crew.host_parts}. "
+                "They would be sharded in different ways, and their rows would not match",
+                f"Divide all the training data among the hosts. {GIVE_ALL_DATA}",
+            )
 
-    def read(self, route: Route, feeds: Dict[str, Any]) -> Feeds:
-        """The step's feeds, with this rank's next batch."""
+    def next_batch(self, route: Route, feeds: Dict[str, Any]) -> Feeds:
+        with self._crew.report.timing("input"):
+            values = self._replica.evaluate(route.batch, [], feeds)
+        return dict(zip(route.batch, map(as_array, values)))
+
+    def read(self, route: Route, feeds: Dict[str, Any], handed: Optional[Feeds] = None) -> Feeds:
+        """The step's feeds, with this rank's next batch unless it is `handed` one."""
         known = {name: as_array(value) for name, value in feeds.items()}
         if route.batch:
-            with self._crew.report.timing("input"):
-                values = self._replica.evaluate(route.batch, [], feeds)
-            known.update(zip(route.batch, map(as_array, values)))
+            known.update(handed or self.next_batch(route, feeds))
         if route.counter is None:
             batch = {name: known[name] for name in route.batch} or known
             route.counter = find_rows(route.subgraph, batch)
@@ -103,6 +127,25 @@ class Inputs:
                 return rows, isinstance(error, tf.errors.OutOfRangeError)
             rows += (route.counter and route.counter.rows(batch)) or 1
         return rows, False
+
+    def _trace(self, current: Optional[_Pass], evaluates: bool) -> None:
+        """For a pass that is not sharded here, which may yet read only this host's part."""
+        if current is None or current.is_traced:
+            return
+        crew, origin = self._crew, self._sharder.origin(current.pipeline, current.feeds)
+        current.is_traced = True
+        reads = f"{'reads' if origin.own else 'may read'} {crew.host_parts}"
+        if current.pipeline.has_shard_of_script and (origin.own or origin.is_hidden):
+            crew.refuse(
+                f"`din_parallel.shard` was given a dataset that {reads}, which the hosts have "
+                f"divided already.\n  Pass it the list of files instead. {GIVE_ALL_DATA}"
+            )
+        if evaluates and (origin.own or origin.is_hidden):
+            crew.warn_once(
+                f"an evaluation {reads}. Each host then evaluates its own part only, and the "
+                "figures shown are the first host's. Keep evaluation data where every host has "
+                "all of it."
+            )
 
     def _require_unreadable(self, read: Node, feeds: Dict[str, Any]) -> None:
         """Let TensorFlow say that the iterator has not been initialised."""

@@ -16,11 +16,11 @@ from din_parallel.graph.replicated.spread import SAME, USE_SPLIT_MODE
 from din_parallel.graph.replicated.stores import variable_shape
 from din_parallel.graph.replicated.study import Study, derivations_in
 from din_parallel.graph.subgraph import Subgraph, Unsplittable, producer_name
-from din_parallel.replicate import fetches, notices
+from din_parallel.replicate import fetches, host_constants, notices
+from din_parallel.replicate.digests import digest
 from din_parallel.replicate.optimizers import options_of
 from din_parallel.replicate.options import Options
 from din_parallel.replicate.route import Route
-from din_parallel.replicate.sharding import digest
 from din_parallel.runtime.horovod_graphs import summing
 from din_parallel.split.replica import Replica
 from din_parallel.split.variables import Parcel
@@ -47,6 +47,8 @@ class Prepared(NamedTuple):
     step_variable: Optional[str]
     own_variables: Set[str]
     operations: Tuple[float, float]
+    # Whether neighbouring rows belong together, so that a batch must not be cut.
+    has_groups: bool
     # All that the ranks exchange and write, and a number for it.
     manifest: List[str]
     code: int
@@ -63,6 +65,7 @@ class Planner:
         # For each sparse gradient: whether it travels dense. The first decision stands.
         self._dense: Dict[str, bool] = {}
         self._loaded: Set[str] = set()
+        self._has_planned_training = False
 
     def prepare(self, route: Route, feeds: Feeds, rows: Optional[int]) -> Prepared:
         """Collective, also for ranks that have this route's plan. Raises `Unsplittable`."""
@@ -71,6 +74,8 @@ class Planner:
         digests = crew.meet(_TOPIC, {name: digest(value) for name, value in given.items()})
         differing = {name for name in given if len({own.get(name) for own in digests}) > 1}
         crew.start_collectives()
+        if crew.host_parts and route.trains:
+            host_constants.require_alike_in_step(crew, route.divide())
         study = None
         if route.prepared is None:
             with crew.report.timing("planning"):
@@ -80,6 +85,7 @@ class Planner:
         if study:
             with crew.report.timing("planning"):
                 route.prepared = self._write(route, study)
+        self._has_planned_training |= route.trains
         assert route.prepared
         return route.prepared
 
@@ -91,7 +97,11 @@ class Planner:
         # Such as a recurrent state, which starts alike on all ranks.
         by_row = [name for name in fed if len(feeds[name]) == own_rows]
         if route.trains and self._crew.shards_input and self._crew.size > 1:
-            alike = [n for n in by_row if n not in differing and len(np.unique(feeds[n])) > 1]
+            # Rows from each host's own part differ without being sharded. After a step, so may a
+            # recurrent state.
+            may_be_loaded = self._crew.host_parts and not self._has_planned_training
+            suspects = by_row if may_be_loaded else set(by_row) - differing
+            alike = [name for name in suspects if len(np.unique(feeds[name])) > 1]
             self._require_wired_input(route, body, alike if route.batch else fed)
         counter = counter._replace(axes={**dict.fromkeys(by_row, 0), **counter.axes})
 
@@ -177,6 +187,7 @@ class Planner:
             next((update.step for update in updates if update.step), None),
             study.stores.own_variables,
             study.operations(),
+            GROUPS in study.doubts().values(),
             manifest,
             zlib.crc32(repr(manifest).encode()),
         )

@@ -1,6 +1,6 @@
 """What a replicated run did. It has the keys of split mode's report, and a few more."""
 
-from typing import Any, Dict, List
+from typing import Any, Dict, List, Set
 
 from din_parallel.split.report import Report
 
@@ -16,6 +16,8 @@ class ReplicaReport(Report):
         self.unapplied_rows = 0
         self.has_summed_loss = False
         self.sharding: Dict[str, str] = {}
+        # The readers of data that the hosts have divided already.
+        self.sharded_within_hosts: Set[str] = set()
         self.sparse_exchange: Dict[str, str] = {}
         self.warnings: List[str] = []
 
@@ -27,6 +29,7 @@ class ReplicaReport(Report):
             "unapplied_rows": self.unapplied_rows,
             "summed_loss": self.has_summed_loss,
             "sharding": self.sharding,
+            "sharded_within_hosts": sorted(self.sharded_within_hosts),
             "sparse_exchange": self.sparse_exchange,
             "warnings": self.warnings,
         }
@@ -42,6 +45,8 @@ class ReplicaReport(Report):
                 text += ".\n  No training ran in a Session, so each rank did all the work"
         if self.sharding:
             text += f".\n  Input was sharded by {' and '.join(sorted({*self.sharding.values()}))}"
+        if self.sharded_within_hosts:
+            text += ", within each host's own part"
         if self.dropped_rows:
             count = f"{'' if self.dropped_all_counted else 'Over '}{self.dropped_rows}"
             text += f".\n  {count} row(s) were dropped, so that uneven shards ended together"

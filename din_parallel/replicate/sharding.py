@@ -1,10 +1,9 @@
 """Starts an iterator again on this rank's shard, once the ranks agree on what they divide."""
 
 import functools
-import hashlib
 import os
 import secrets
-from typing import TYPE_CHECKING, Any, Dict, List, Optional, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Dict, List, Optional, Sequence, Set, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -13,6 +12,8 @@ from din_parallel.compat.private_graph import PrivateGraph
 from din_parallel.graph.replicated.pipelines import Pipeline, Setting
 from din_parallel.graph.replicated.spread import USE_SPLIT_MODE
 from din_parallel.graph.subgraph import Unsplittable
+from din_parallel.replicate import host_constants, origins
+from din_parallel.replicate.digests import digest
 from din_parallel.split.replica import Replica
 from din_parallel.split.variables import as_array
 
@@ -27,30 +28,41 @@ _SHUFFLES_TO_TRY = 20
 _TUNING = {"buffer_output_elements", "num_parallel_calls", "prefetch_input_elements"}
 
 
-def digest(array: np.ndarray) -> str:
-    flat = array.reshape(-1)
-    data = repr(flat.tolist()).encode() if array.dtype == object else flat.tobytes()
-    return f"{array.shape} {hashlib.sha1(data).hexdigest()}"
-
-
 class Sharder:
     def __init__(self, crew: "Crew", graph: PrivateGraph, replica: Replica) -> None:
         self._crew = crew
         self._graph = graph
         self._replica = replica
-        self._starts: Dict[Tuple[int, str], str] = {}
+        self._starts: Dict[Tuple[int, str, int], str] = {}
+        self._compared: Set[int] = set()
         self._constants: Dict[str, str] = {}
         self._size_of = functools.lru_cache(None)(lambda name: tf.io.gfile.stat(name).length)
 
-    def shard(self, reader: str, pipeline: Pipeline, given: Dict[str, Any]) -> None:
-        """Collective. `given` is what the script fed when it initialised the iterator."""
+    def origin(self, pipeline: Pipeline, given: Dict[str, Any]) -> origins.Origin:
+        self._graph.add(pipeline.inlined)
+        return origins.trace(self._crew, pipeline, lambda tensors: self._values(tensors, given))
+
+    def shard(self, reader: str, pipeline: Pipeline, given: Dict[str, Any]) -> bool:
+        """Collective. Returns whether the input is divided within each host only.
+
+        `given` is what the script fed when it initialised the iterator.
+        """
         crew = self._crew
         self._graph.add(pipeline.inlined)
         feeds = dict(given)
+        by_host = bool(crew.host_parts) and origins.is_by_host(
+            crew, reader, pipeline, self.origin(pipeline, given)
+        )
+        peers = crew.host_parts.neighbours if by_host else list(range(crew.size))
         files = pipeline.by_file()
         names = self._values([files[1]], feeds)[0] if files else None
         shuffled = bool(files and (pipeline.is_shuffled(files[0]) or pipeline.is_random(files[1])))
-        by_file = crew.meet(_TOPIC, crew.rank == 0 and self._are_enough(names, shuffled))[0]
+        # One way for all hosts, so that all ranks plan alike.
+        by_file = all(
+            crew.meet(
+                _TOPIC, crew.rank != peers[0] or self._are_enough(names, shuffled, len(peers))
+            )
+        )
         dataset = files[0] if files and by_file else pipeline.by_record()
         if pipeline.selects_at_random(dataset):
             problem = "reads elements that are chosen at random, so that shards would overlap"
@@ -62,22 +74,38 @@ class Sharder:
                 "overlap. Give the first a `RandomState` of its own."
             )
         self._adapt(reader, pipeline, dataset, feeds)
-        self._agree(reader, pipeline, pipeline.settings(dataset), feeds)
-        if (id(pipeline), dataset) not in self._starts:
-            graph_def, start = pipeline.sharded(dataset, crew.rank, crew.size)
+        self._agree(reader, pipeline, pipeline.settings(dataset), feeds, peers)
+        if crew.host_parts and (given or id(pipeline) not in self._compared):
+            self._compare_functions(reader, pipeline, feeds)
+        key = id(pipeline), dataset, len(peers)
+        if key not in self._starts:
+            graph_def, start = pipeline.sharded(dataset, peers.index(crew.rank), len(peers))
             self._graph.add(graph_def)
-            self._starts[id(pipeline), dataset] = start
-        self._replica.evaluate([], [self._starts[id(pipeline), dataset]], feeds)
+            self._starts[key] = start
+        self._replica.evaluate([], [self._starts[key]], feeds)
         crew.report.sharding[reader] = "file" if by_file else "record"
+        if by_host:
+            crew.report.sharded_within_hosts.add(reader)
+        return by_host
+
+    def _compare_functions(self, reader: str, pipeline: Pipeline, feeds: Dict[str, Any]) -> None:
+        captured = [
+            setting.tensor
+            for setting in pipeline.settings()
+            if "other_arg" in setting.argument and not pipeline.is_random(setting.tensor)
+        ]
+        values = [*self._values(captured, feeds), *pipeline.constants_in_functions()]
+        problem = "reads a dataset whose functions use a value that differs"
+        host_constants.require_alike(self._crew, [reader], values, problem)
+        self._compared.add(id(pipeline))
 
     def _values(self, tensors: Sequence[str], feeds: Dict[str, Any]) -> List[np.ndarray]:
         unfed = sorted(set(tensors) - set(feeds))
         found = dict(zip(unfed, self._replica.evaluate(unfed, [], feeds) if unfed else ()))
         return [as_array(found[name] if name in found else feeds[name]) for name in tensors]
 
-    def _are_enough(self, names: Optional[np.ndarray], shuffled: bool) -> bool:
+    def _are_enough(self, names: Optional[np.ndarray], shuffled: bool, ranks: int) -> bool:
         """Else the larger shards' ends would be dropped, or the smaller seen more often."""
-        ranks = self._crew.size
         if names is None or names.dtype != object or names.ndim != 1 or len(names) < ranks:
             return False
         try:
@@ -107,9 +135,15 @@ class Sharder:
                 raise Unsplittable(reader, problem, f"Cache in memory. {USE_SPLIT_MODE}")
 
     def _agree(
-        self, reader: str, pipeline: Pipeline, settings: List[Setting], feeds: Dict[str, Any]
+        self,
+        reader: str,
+        pipeline: Pipeline,
+        settings: List[Setting],
+        feeds: Dict[str, Any],
+        peers: Sequence[int],
     ) -> None:
-        """Take rank 0's seeds and its order of files. All else must be equal already."""
+        """Take the first peer's seeds and its order of files. All else must be equal already."""
+        crew = self._crew
         settings = [
             setting
             for setting in settings
@@ -136,7 +170,7 @@ class Sharder:
                 own.append(digest(values[tensor]))
                 if pipeline.is_constant(tensor) and tensor not in feeds:
                     self._constants[tensor] = own[-1]
-        everyones = self._crew.meet(_TOPIC, own)
+        everyones = [entry for rank, entry in enumerate(crew.meet(_TOPIC, own)) if rank in peers]
         alike = all(len(other) == len(own) for other in everyones)
         for setting, column in zip(settings, zip(*everyones)):
             if isinstance(column[0], np.ndarray):
@@ -144,8 +178,17 @@ class Sharder:
             elif len({repr(_essence(entry)) for entry in column}) > 1:
                 alike = False
             elif isinstance(column[0], list):
-                ordered = _in_order_of(column[0], column[self._crew.rank])
+                ordered = _in_order_of(column[0], column[peers.index(crew.rank)])
                 feeds[setting.tensor] = ordered.reshape(values[setting.tensor].shape)
+        if len(peers) < crew.size:
+            alike = all(crew.meet(_TOPIC, alike))
+        elif crew.host_parts and not alike:
+            raise Unsplittable(
+                reader,
+                "reads a dataset that is made of different data on different ranks, as when the "
+                f"script loads its host's part of {crew.host_parts} in Python",
+                origins.NAME_THE_FILES,
+            )
         if not alike:
             raise Unsplittable(
                 reader,

@@ -1,6 +1,7 @@
 """`din_parallel.shard`."""
 
 import os
+import pickle
 import sys
 import zlib
 from typing import Any, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any, Mapping, Sequence
 from din_parallel.errors import UsageError
 from din_parallel.replicate.adapter import active_crew
 from din_parallel.replicate.crew import Crew
+from din_parallel.replicate.host_parts import GIVE_ALL_DATA
 
 
 def shard(data: Any, evaluation: bool = False) -> Any:
@@ -18,6 +20,7 @@ def shard(data: Any, evaluation: bool = False) -> Any:
 
     Rank r of N gets elements r, r + N, and so on. Training shards end together, and what that
     drops is counted. With `evaluation` nothing is dropped, and each rank reads at its own pace.
+    Files in a directory that `--host-sharded` names are divided among the ranks of this host.
     """
     crew = active_crew()
     rank, ranks = (crew.rank, crew.size) if crew else (0, 1)
@@ -34,11 +37,15 @@ def shard(data: Any, evaluation: bool = False) -> Any:
             f"{type(data).__name__}."
         )
     count = data.shape[0] if hasattr(data, "shape") else len(data)
+    peers: Sequence[int] = range(ranks)
+    if crew and crew.host_parts:
+        peers = _peers(crew, data)
+        rank, ranks = peers.index(rank), len(peers)
     if count < ranks and not evaluation:
         raise UsageError(f"{count} element(s) cannot be sharded over {ranks} ranks.")
     if _are_files(data):
         if crew:
-            _require_one_listing(crew, data)
+            _require_one_listing(crew, data, peers)
         return data[rank::ranks]
     dropped = 0 if evaluation else count % ranks
     if crew and dropped:
@@ -54,10 +61,27 @@ def _are_files(data: Any) -> bool:
     )
 
 
-def _require_one_listing(crew: Crew, files: Sequence[Any]) -> None:
+def _peers(crew: Crew, data: Any) -> Sequence[int]:
+    """The ranks that have the same `data`, in a job whose hosts each have a part of some."""
+    parts, topic = crew.host_parts, "the sharding of data"
+    if _are_files(data):
+        found = parts.sight([[os.fsencode(name)] for name in data])
+        if found.own and found.common:
+            raise UsageError(f"shard was given files both inside and outside {parts}.")
+        return parts.neighbours if found.own else range(crew.size)
+    if crew.in_company(topic) and len(set(crew.meet(topic, zlib.crc32(pickle.dumps(data, 4))))) > 1:
+        raise UsageError(
+            f"shard was given rows that differ between the ranks, as if from {parts}, which the "
+            f"hosts have divided already. Shard the list of files, then load those. {GIVE_ALL_DATA}"
+        )
+    return range(crew.size)
+
+
+def _require_one_listing(crew: Crew, files: Sequence[Any], peers: Sequence[int]) -> None:
     """Hosts list a directory in different orders. Sorting here would part files from labels."""
     topic, listing = "the sharding of files", zlib.crc32(b"\0".join(map(os.fsencode, files)))
-    if crew.in_company(topic) and len(set(crew.meet(topic, listing))) > 1:
+    listings = crew.meet(topic, listing) if crew.in_company(topic) else None
+    if listings and any(listings[peer] != listing for peer in peers):
         raise UsageError(
             "the ranks have different lists of files, so their shards would overlap. Give every "
             "rank the whole list, sorted."
@@ -67,7 +91,7 @@ def _require_one_listing(crew: Crew, files: Sequence[Any]) -> None:
 def _shard_dataset(dataset: Any, rank: int, ranks: int, evaluation: bool) -> Any:
     import tensorflow.compat.v1 as tf
 
-    from din_parallel.graph.replicated.pipelines import SHARD_SCOPE
+    from din_parallel.graph.replicated.pipelines import EVALUATION_SHARD_SCOPE, SHARD_SCOPE
 
-    with tf.name_scope("evaluation_shard" if evaluation else SHARD_SCOPE):
+    with tf.name_scope(EVALUATION_SHARD_SCOPE if evaluation else SHARD_SCOPE):
         return dataset.shard(ranks, rank)

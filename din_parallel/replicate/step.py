@@ -10,13 +10,13 @@ from din_parallel.compat.seam import Run
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import deal
 from din_parallel.graph.replicated.rewrite import ReplicaPlan
-from din_parallel.replicate import fetches
+from din_parallel.replicate import fetches, relay
 from din_parallel.replicate.agreement import Agreement, Doubts
 from din_parallel.replicate.crew import portable
+from din_parallel.replicate.digests import digest
 from din_parallel.replicate.inputs import Inputs
 from din_parallel.replicate.planning import Planner, Prepared
 from din_parallel.replicate.route import Route
-from din_parallel.replicate.sharding import digest
 from din_parallel.runtime.collectives import RELEASED
 from din_parallel.split.replica import Replica
 
@@ -93,12 +93,14 @@ class Stepper:
             self._agreement.after_step()
         return values
 
-    def _read(self, route: Route, run: Run) -> Tuple[Feeds, List[_Arrival]]:
+    def _read(
+        self, route: Route, run: Run, handed: Optional[Feeds] = None
+    ) -> Tuple[Feeds, List[_Arrival]]:
         crew = self._crew
         feeds: Feeds = {}
         failure = None
         try:
-            feeds = self._inputs.read(route, run.feeds)
+            feeds = self._inputs.read(route, run.feeds, handed)
             assert route.counter
             batch = [*route.counter.axes, *sorted(route.counter.sparse)]
             is_due = route.identical_steps or not route.steps % _STEPS_BETWEEN_COMPARING_BATCHES
@@ -120,18 +122,33 @@ class Stepper:
         faults = [error for error in errors if not isinstance(error, tf.errors.OutOfRangeError)]
         if faults:
             raise faults[0]
-        if len(errors) < crew.size:
+        if len(errors) < crew.size and self._inputs.are_by_host(route, run.feeds):
+            handed, left_over = relay.even_out(
+                crew,
+                route,
+                None if failure else {name: feeds[name] for name in route.batch},
+                [rank for rank, arrival in enumerate(arrivals) if arrival.error],
+                lambda: self._inputs.next_batch(route, run.feeds),
+            )
+            if handed:
+                return self._read(route, run, handed)
+            crew.report.dropped_rows += left_over
+            self._refuse_no_step(route, arrivals)
+        elif len(errors) < crew.size:
             rest, is_all = (0, True) if failure else self._inputs.count_rest(route, run.feeds)
             counts = crew.meet("the end of the data", (rest + (own.rows or 0), is_all))
             crew.report.dropped_rows += sum(count for count, _ in counts)
             crew.report.dropped_all_counted &= all(is_all for _, is_all in counts)
-            if route.trains and not any(self._updates.values()) and not route.steps:
-                empty = next(rank for rank, arrival in enumerate(arrivals) if arrival.error)
-                crew.refuse(
-                    f"the shard of rank {empty} holds no batch, so there is no step that all "
-                    f"{crew.size} ranks can take. Use fewer ranks or a smaller batch."
-                )
+            self._refuse_no_step(route, arrivals)
         raise failure or errors[0]
+
+    def _refuse_no_step(self, route: Route, arrivals: Sequence[_Arrival]) -> None:
+        if route.trains and not any(self._updates.values()) and not route.steps:
+            empty = next(rank for rank, arrival in enumerate(arrivals) if arrival.error)
+            self._crew.refuse(
+                f"the shard of rank {empty} holds no batch, so there is no step that all "
+                f"{self._crew.size} ranks can take. Use fewer ranks or a smaller batch."
+            )
 
     def _plan(self, route: Route, feeds: Feeds, rows: Optional[int]) -> None:
         prepared = self._planner.prepare(route, feeds, rows)

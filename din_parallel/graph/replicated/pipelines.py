@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Iterator, NamedTuple
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph import draws, functions, ops
@@ -14,6 +15,7 @@ from din_parallel.graph.subgraph import Unsplittable
 
 # The name scope of the shards that `din_parallel.shard` makes for training.
 SHARD_SCOPE = "din_parallel_shard"
+EVALUATION_SHARD_SCOPE = "din_parallel_evaluation_shard"
 
 
 def _kinds(text: str) -> frozenset:
@@ -69,6 +71,40 @@ class Pipeline:
     @property
     def is_sharded_by_script(self) -> bool:
         return any(SHARD_SCOPE in name for name in self.datasets)
+
+    @property
+    def has_shard_of_script(self) -> bool:
+        """For training or for evaluation."""
+        return self.is_sharded_by_script or any(EVALUATION_SHARD_SCOPE in n for n in self.datasets)
+
+    @property
+    def has_reader(self) -> bool:
+        return any(kind_of(node.op) in _READERS for node in self._all_nodes())
+
+    @property
+    def reads_files(self) -> bool:
+        return self.has_reader or self.has("MatchingFiles", "ReadFile")
+
+    @property
+    def calls_python(self) -> bool:
+        return any("PyFunc" in n.op or kind_of(n.op) == "Generator" for n in self._all_nodes())
+
+    def has(self, *kinds: str) -> bool:
+        return any(kind_of(node.op) in kinds for node in self._all_nodes())
+
+    def sources(self) -> list[tf.NodeDef]:
+        """The datasets that follow no other."""
+        return [node for node in self.datasets.values() if len(self._upstream(node.name)) == 1]
+
+    def texts(self) -> list[str]:
+        """The settings that are strings."""
+        inputs = (entry for node in self.datasets.values() for entry in self._inputs(node))
+        return sorted({_tensor(source) for _, source, dtype in inputs if dtype == tf.string})
+
+    def constants_in_functions(self, only_text: bool = False) -> list[np.ndarray]:
+        called = (inner for node in self.datasets.values() for inner in self._called(node))
+        tensors = (node.attr["value"].tensor for node in called if node.op == "Const")
+        return [tf.make_ndarray(t) for t in tensors if not only_text or t.dtype == tf.string]
 
     def by_record(self) -> str:
         """The dataset to shard: the last before any parsing, after all that reads or counts."""
@@ -145,7 +181,7 @@ class Pipeline:
 
     def sharded(self, dataset: str, rank: int, ranks: int) -> tuple[tf.GraphDef, str]:
         """A copy that is sharded after `dataset`, and its op that initialises the iterator."""
-        scope = f"{self._scope}/after/{dataset}"
+        scope = f"{self._scope}/one_of_{ranks}/after/{dataset}"
         build = Builder(scope)
         build.graph_def.versions.CopyFrom(self._graph.graph_def_versions)
         in_order = {node.name for node in self._upstream(dataset)}
@@ -213,6 +249,11 @@ class Pipeline:
 
     def _node(self, name: str) -> tf.NodeDef:
         return self._inlined.get(name) or self._graph.get_operation_by_name(name).node_def
+
+    def _all_nodes(self) -> Iterator[tf.NodeDef]:
+        for node in self.datasets.values():
+            yield node
+            yield from self._called(node)
 
     def _called(self, node: tf.NodeDef) -> Iterator[tf.NodeDef]:
         called = functions.called_by(node, self._graph).values()

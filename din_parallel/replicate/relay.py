@@ -1,0 +1,84 @@
+"""Hands batches to ranks whose data have ended, since hosts' parts are seldom of one size.
+
+Otherwise every pass would drop the same end of the larger parts.
+"""
+
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, Sequence, Tuple
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from din_parallel.graph.batch import Feeds
+from din_parallel.replicate.crew import portable
+from din_parallel.replicate.route import Route
+
+if TYPE_CHECKING:
+    from din_parallel.replicate.crew import Crew
+
+_TOPIC = "the handing on of batches"
+
+
+def even_out(
+    crew: "Crew",
+    route: Route,
+    batch: Optional[Feeds],
+    ended: Sequence[int],
+    read: Callable[[], Feeds],
+) -> Tuple[Optional[Feeds], int]:
+    """This rank's batch. Or None on all, with the rows that were too few for a step. Collective."""
+    needy = list(ended)
+    givers = [rank for rank in range(crew.size) if rank not in needy]
+    while needy and givers:
+        asked = givers[: len(needy)]
+        offers = crew.meet(_TOPIC, _another(read) if crew.rank in asked else None)
+        for giver in asked:
+            if isinstance(offers[giver], tf.errors.OutOfRangeError):
+                givers.remove(giver)
+            elif isinstance(offers[giver], Exception):
+                raise offers[giver]
+            elif needy.pop() == crew.rank:
+                batch = offers[giver]
+    return _share_the_last(crew, route, batch) if needy else (batch, 0)
+
+
+def _another(read: Callable[[], Feeds]) -> Any:
+    try:
+        return read()
+    except tf.errors.OpError as error:
+        return portable(error)
+
+
+def _share_the_last(
+    crew: "Crew", route: Route, own: Optional[Feeds]
+) -> Tuple[Optional[Feeds], int]:
+    """There are fewer batches than ranks, so some are cut. Padding keeps them from being joined."""
+    offers = crew.meet(_TOPIC, (own, route.counter, _can_cut(route)))
+    batches: List[Feeds] = [batch for batch, _, _ in offers if batch]
+    counter = next(counter for _, counter, _ in offers if counter)
+
+    def rows(batch: Feeds) -> int:
+        return counter.rows(batch) or 1
+
+    total = sum(map(rows, batches))
+    if total < crew.size or not all(can_cut for _, _, can_cut in offers):
+        return None, total
+    while len(batches) < crew.size:
+        batches.sort(key=rows)
+        batches += _halves(batches.pop(), counter.axes)
+    return batches[crew.rank], 0
+
+
+def _can_cut(route: Route) -> bool:
+    counter, prepared = route.counter, route.prepared
+    if not counter or (route.trains and not prepared) or (prepared and prepared.has_groups):
+        return False
+    shapes = {name: route.subgraph.static_shape(name) for name in route.batch}
+    return all(
+        name in counter.axes and (shape is None or shape[counter.axes[name]] is None)
+        for name, shape in shapes.items()
+    )
+
+
+def _halves(batch: Feeds, axes: Dict[str, int]) -> List[Feeds]:
+    cut = {name: np.array_split(value, 2, axes[name]) for name, value in batch.items()}
+    return [{name: np.ascontiguousarray(parts[i]) for name, parts in cut.items()} for i in (0, 1)]
