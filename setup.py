@@ -16,7 +16,14 @@ setup(
     python_requires=">=3.7",
     # TensorFlow is the user's choice. Horovod and mpi4py must be compiled against it and
     # against the system's MPI, which `din-parallel setup` does.
-    install_requires=["psutil>=5.6", "wrapt>=1.11"],
-    extras_require={"contrib": ["tf-slim>=1.1"], "test": ["pytest>=7"]},
+    install_requires=["psutil>=5.6", "pyyaml>=5.1", "wrapt>=1.11"],
+    extras_require={
+        "contrib": ["tf-slim>=1.1"],
+        # To submit a job.
+        "sagemaker": ["boto3>=1.28"],
+        # To run one. Later releases need a protobuf that TensorFlow 1.15 and 2.15 reject.
+        "sagemaker-training": ["sagemaker-training==4.9.0", "protobuf==3.20.3"],
+        "test": ["pytest>=7", "boto3>=1.28"],
+    },
     entry_points={"console_scripts": ["din-parallel = din_parallel.commands.main:main"]},
 )

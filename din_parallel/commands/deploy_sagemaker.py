@@ -1,0 +1,176 @@
+"""A SageMaker training job: print its request, submit it, or rehearse it here.
+
+  din-parallel deploy sagemaker --image IMAGE --role ARN --output s3://bucket/jobs \\
+      --hosts 2 --slots 4 --instance-type ml.g4dn.12xlarge --channel data=s3://bucket/data/ \\
+      --flag data_dir=data --flag model_dir=@model -- train.py --epochs 3
+
+A PLACE is a channel's name, @model, @output or @checkpoints, with an optional /path inside.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Dict, List, NoReturn, Tuple
+
+from din_parallel.commands import options
+from din_parallel.deploy import (
+    sagemaker_request,
+    sagemaker_service,
+    sagemaker_source,
+)
+from din_parallel.deploy.sagemaker_request import Order, Request
+from din_parallel.deploy.sagemaker_source import Source
+from din_parallel.deploy.submission import Submission
+from din_parallel.errors import UsageError, say
+
+_DAY = 24 * 3600
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    job = parser.add_argument_group("SageMaker")
+    job.add_argument("--role", metavar="ARN", help="the IAM role that the job runs as")
+    job.add_argument("--output", metavar="URI", help="s3://BUCKET/PREFIX for source and results")
+    job.add_argument(
+        "--instance-type", default="ml.c5.2xlarge", metavar="TYPE", help="default: %(default)s"
+    )
+    job.add_argument(
+        "--source-dir", metavar="DIR", help="what to upload (default: the script's directory)"
+    )
+    for name, form, purpose in (
+        ("--channel", "NAME=URI", "data that every host gets"),
+        ("--sharded-channel", "NAME=URI", "files that are divided among hosts (replicate mode)"),
+        ("--flag", "NAME=PLACE", "give the script --NAME with the place's path"),
+        ("--link", "PATH=PLACE", "put the place at a path that the script opens"),
+    ):
+        job.add_argument(name, type=_pair, action="append", default=[], metavar=form, help=purpose)
+    gigabytes, seconds = options.count_of("gigabytes"), options.count_of("seconds")
+    job.add_argument("--volume-size", type=gigabytes, default=30, metavar="GB", help="default: 30")
+    job.add_argument(
+        "--time-limit", type=seconds, default=_DAY, metavar="SECONDS", help="default: a day"
+    )
+    job.add_argument(
+        "--spot", action=_WithCheckpoints, nargs=0, help="spot instances, with checkpoints"
+    )
+    job.add_argument(
+        "--spot-wait",
+        type=seconds,
+        metavar="SECONDS",
+        help="how long to wait for them, beyond the time limit (default: as long again)",
+    )
+    job.add_argument(
+        "--checkpoints",
+        action=_WithCheckpoints,
+        metavar="URI",
+        help="keep checkpoints there, and resume from there (default: OUTPUT/NAME/checkpoints)",
+    )
+    job.add_argument("--region", help="for --submit (default: as the AWS CLI finds it)")
+    action = job.add_mutually_exclusive_group()
+    action.add_argument("--submit", action="store_true", help="upload the source and start the job")
+    action.add_argument("--local", action="store_true", help="rehearse here, on local directories")
+
+
+def execute(arguments: argparse.Namespace, submission: Submission) -> int:
+    if arguments.name is None:  # SageMaker takes each name only once.
+        submission = submission._replace(name=submission.name + time.strftime("-%Y%m%d-%H%M%S"))
+    channels = _table("channel", [*arguments.channel, *arguments.sharded_channel])
+    order = _order(arguments, channels)
+    if arguments.local:
+        # Stand-ins, so that all the rest is checked as it will be for AWS.
+        submission = submission._replace(image=submission.image or "rehearsal")
+        order = order._replace(
+            role=arguments.role or "arn:aws:iam::000000000000:role/rehearsal",
+            output="s3://rehearsal",
+            channels=dict.fromkeys(channels, "s3://rehearsal"),
+            checkpoints=order.checkpoints and "s3://rehearsal",
+        )
+    submission.required_image()
+    if not order.role:
+        raise UsageError("name the job's IAM role with --role arn:aws:iam::ACCOUNT:role/NAME.")
+    if not (order.output or "").startswith("s3://"):
+        raise UsageError("say where the results go with --output s3://BUCKET/PREFIX.")
+    source = sagemaker_source.find(submission.job.script, arguments.source_dir)
+    upload = sagemaker_request.beside_output(order.output, submission.name, "sourcedir.tar.gz")
+    uri = upload if source.directory else source.uri
+    request = sagemaker_request.build(submission, order, source.script, uri)
+    sagemaker_service.check(request)
+
+    linked = [Path(os.path.normpath((source.directory or Path()) / name)) for name in order.links]
+    if arguments.local:
+        _rehearse(arguments, request, source, channels, linked)
+    if not arguments.submit:
+        print(json.dumps(request, indent=2))
+        if source.directory:
+            say(f"the job expects {source.directory} at {upload}. --submit uploads it.")
+        return 0
+    with tempfile.TemporaryFile() as archive:
+        if source.directory:
+            sagemaker_source.pack(source, archive, linked)
+        packed = archive if source.directory else None
+        print(sagemaker_service.submit(request, packed, upload, arguments.region))
+    return 0
+
+
+def _order(arguments: argparse.Namespace, channels: Dict[str, str]) -> Order:
+    if arguments.spot_wait and not arguments.spot:
+        raise UsageError("--spot-wait needs --spot.")
+    wait = arguments.spot_wait or arguments.time_limit
+    return Order(
+        arguments.role,
+        arguments.output,
+        arguments.instance_type,
+        arguments.volume_size,
+        arguments.time_limit,
+        arguments.time_limit + wait if arguments.spot else None,
+        arguments.checkpoints,
+        channels,
+        dict(arguments.sharded_channel),
+        _table("flag", arguments.flag),
+        _table("link", arguments.link),
+    )
+
+
+def _rehearse(
+    arguments: argparse.Namespace,
+    request: Request,
+    source: Source,
+    channels: Dict[str, str],
+    linked: List[Path],
+) -> NoReturn:
+    from din_parallel.deploy import sagemaker_rehearsal
+
+    local = sagemaker_rehearsal.local_path
+    paths = {name: local(f"the channel {name}", uri) for name, uri in channels.items()}
+    checkpoints = local("--checkpoints", arguments.checkpoints) if arguments.checkpoints else None
+    if arguments.output is None or arguments.output.startswith("s3://"):
+        output = Path(tempfile.mkdtemp(prefix="rehearsal-"))
+    else:
+        output = local("--output", arguments.output)
+    base = output / request["TrainingJobName"]
+    sagemaker_rehearsal.run(request, source, base, paths, checkpoints, [*linked, output, base])
+
+
+class _WithCheckpoints(argparse.Action):
+    """Stores its value, or True, and gives --checkpoint-dir a default."""
+
+    def __call__(self, _: Any, arguments: Any, value: Any, __: Any = None) -> None:
+        setattr(arguments, self.dest, True if self.nargs == 0 else value)
+        if arguments.checkpoint_dir is None:
+            arguments.checkpoint_dir = str(sagemaker_request.CONTAINER.checkpoints)
+
+
+def _pair(text: str) -> Tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not name or not value:
+        raise argparse.ArgumentTypeError(f"{text!r} lacks a name or a value around its =")
+    return name, value
+
+
+def _table(kind: str, pairs: List[Tuple[str, str]]) -> Dict[str, str]:
+    names = [name for name, _ in pairs]
+    for name in names:
+        if names.count(name) > 1:
+            raise UsageError(f"the {kind} {name} is given twice.")
+    return dict(pairs)

@@ -1,0 +1,101 @@
+"""A submission as SageMaker's CreateTrainingJob request."""
+
+import json
+import posixpath
+from pathlib import Path
+from typing import Any, Collection, Dict, Mapping, NamedTuple, Optional
+
+from din_parallel.deploy.submission import Submission
+from din_parallel.errors import UsageError
+from din_parallel.sagemaker import plan, settings
+from din_parallel.sagemaker.layout import CONTAINER_BASE, Layout
+
+Request = Dict[str, Any]
+
+CONTAINER = Layout(Path(CONTAINER_BASE))
+
+
+class Order(NamedTuple):
+    """What only SageMaker needs to know about a submission."""
+
+    role: str
+    output: str
+    instance_type: str
+    volume_gigabytes: int
+    max_seconds: int
+    # None for on-demand instances.
+    max_spot_seconds: Optional[int]
+    # Where checkpoints are kept, if not beside the job's output.
+    checkpoints: Optional[str]
+    channels: Mapping[str, str]
+    sharded: Collection[str]
+    flags: Dict[str, str]
+    links: Dict[str, str]
+
+
+def build(submission: Submission, order: Order, script: str, source: Optional[str]) -> Request:
+    """`script` counts from `source`, an archive on S3. Without one, it is in the image."""
+    options, directory = submission.run_options, submission.job.safeguards.checkpoint_dir
+    own = settings.Settings(options, submission.job.arguments, order.flags, order.links)
+    framework = {
+        settings.PROGRAM: script,
+        **({settings.SOURCE: source} if source else {}),
+        "sagemaker_mpi_enabled": True,
+        settings.SLOTS: submission.slots,
+    }
+    request: Request = {
+        "TrainingJobName": submission.name,
+        "AlgorithmSpecification": {"TrainingImage": submission.image, "TrainingInputMode": "File"},
+        "RoleArn": order.role,
+        "HyperParameters": {
+            **{key: json.dumps(value) for key, value in framework.items()},
+            **own.to_hyperparameters(),
+        },
+        "OutputDataConfig": {"S3OutputPath": order.output},
+        "ResourceConfig": {
+            "InstanceType": order.instance_type,
+            "InstanceCount": submission.hosts,
+            "VolumeSizeInGB": order.volume_gigabytes,
+        },
+        "StoppingCondition": {"MaxRuntimeInSeconds": order.max_seconds},
+    }
+    if order.channels:
+        request["InputDataConfig"] = [_channel(name, order) for name in order.channels]
+    if order.max_spot_seconds:
+        request["EnableManagedSpotTraining"] = True
+        request["StoppingCondition"]["MaxWaitTimeInSeconds"] = order.max_spot_seconds
+    if directory is not None:
+        if not posixpath.isabs(directory):
+            raise UsageError(
+                f"--checkpoint-dir takes an absolute path in the container, such as "
+                f"{CONTAINER.checkpoints}. SageMaker copies that directory to S3."
+            )
+        kept = order.checkpoints or beside_output(order.output, submission.name, "checkpoints")
+        request["CheckpointConfig"] = {"S3Uri": kept, "LocalPath": directory}
+    plan.make(request["HyperParameters"], channels_seen(request), submission.hosts, CONTAINER)
+    return request
+
+
+def beside_output(output: str, job_name: str, path: str) -> str:
+    return f"{output.rstrip('/')}/{job_name}/{path}"
+
+
+def channels_seen(request: Request) -> Dict[str, Dict[str, str]]:
+    """What the container finds in inputdataconfig.json."""
+    return {
+        channel["ChannelName"]: {
+            "TrainingInputMode": request["AlgorithmSpecification"]["TrainingInputMode"],
+            "S3DistributionType": channel["DataSource"]["S3DataSource"]["S3DataDistributionType"],
+            "RecordWrapperType": "None",
+        }
+        for channel in request.get("InputDataConfig", ())
+    }
+
+
+def _channel(name: str, order: Order) -> Dict[str, Any]:
+    source = {
+        "S3DataType": "S3Prefix",
+        "S3Uri": order.channels[name],
+        "S3DataDistributionType": "ShardedByS3Key" if name in order.sharded else "FullyReplicated",
+    }
+    return {"ChannelName": name, "DataSource": {"S3DataSource": source}}

@@ -1,0 +1,110 @@
+"""One run of AWS's runner on this host, and every process that it leaves behind."""
+
+import collections
+import contextlib
+import ctypes
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from typing import Deque, List, NamedTuple, Optional
+
+import psutil
+
+from din_parallel.launch import mpirun
+from din_parallel.sagemaker.layout import Layout
+
+_PR_SET_CHILD_SUBREAPER = 36
+_RANK_TAG = re.compile(r"\[\d+,\d+\]<stderr>:")
+_KEPT_LINES = 200
+_SHOWN_LINES = 6
+# For a rank's side process to write down what it saw.
+_LAST_WORD_SECONDS = 3
+_DEATH_SECONDS = 5
+
+
+class Verdict(NamedTuple):
+    status: int
+    cause: str = ""
+
+    def has_lost_a_rank(self) -> bool:
+        return self.status > 128 and self.status - 128 not in (signal.SIGINT, signal.SIGTERM)
+
+
+class Attempt:
+    def __init__(self, layout: Layout) -> None:
+        for stale in (layout.cause, layout.rank_0_pid, layout.failure):
+            if stale.exists():
+                stale.unlink()
+        # Open MPI's daemon detaches itself, and the runner abandons its SSH server.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self._layout = layout
+        self._errors: Deque[str] = collections.deque(maxlen=_KEPT_LINES)
+        self._runner = mpirun.start(
+            mpirun.python_command(f"{__package__}.runner"),
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+        )
+        self._copier = threading.Thread(target=self._copy_errors, daemon=True)
+        self._copier.start()
+
+    def status(self) -> Optional[int]:
+        status = self._runner.poll()
+        return status if status is None or status >= 0 else 128 - status
+
+    def ask_to_stop(self) -> bool:
+        """Have the ranks save and stop. False if none has started, so there is nothing to save.
+
+        The runner would not pass the signal on, and mpirun would allow the ranks only a second.
+        """
+        pid = self._layout.rank_0_pid.read_text() if self._layout.rank_0_pid.exists() else ""
+        for process in _descendants():
+            if str(process.pid) == pid:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(signal.SIGTERM)
+        return bool(pid)
+
+    def end(self) -> Verdict:
+        """Leave no process, and tell how the runner ended."""
+        if self.status():
+            psutil.wait_procs(_descendants(but="sshd"), _LAST_WORD_SECONDS)
+        self._runner.kill()
+        self._runner.wait()
+        deadline = time.monotonic() + _DEATH_SECONDS
+        while _descendants() and time.monotonic() < deadline:
+            for process in _descendants():
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(_descendants(), 0.1)
+        self._copier.join(_DEATH_SECONDS)
+        status = self.status() or 0
+        return Verdict(status, self._cause(status) if status else "")
+
+    def _cause(self, status: int) -> str:
+        path = self._layout.cause
+        cause = path.read_text(encoding="utf-8", errors="replace").strip() if path.exists() else ""
+        if cause:
+            return cause
+        of_ranks = [_RANK_TAG.sub("", line) for line in self._errors if _RANK_TAG.match(line)]
+        lines = [line for line in of_ranks or self._errors if line.strip("- ")]
+        return "\n".join([f"the job ended with status {status}, after:", *lines[-_SHOWN_LINES:]])
+
+    def _copy_errors(self) -> None:
+        assert self._runner.stderr
+        for line in self._runner.stderr:
+            self._errors.append(line.decode(errors="replace").rstrip())
+            with contextlib.suppress(OSError):
+                sys.stderr.buffer.write(line)
+                sys.stderr.buffer.flush()
+
+
+def _descendants(but: str = "") -> List[psutil.Process]:
+    found = []
+    for process in psutil.Process(os.getpid()).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if not but or process.name() != but:
+                found.append(process)
+    return found

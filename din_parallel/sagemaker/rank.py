@@ -1,0 +1,36 @@
+"""What the runner's mpirun starts on every slot. It turns into `din-parallel run`."""
+
+import base64
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn, Sequence
+
+from din_parallel.sagemaker.layout import Cluster, Layout
+
+
+def encode(layout: Layout, run_words: Sequence[str]) -> str:
+    """One word, since mpirun reads meaning into `:` and the runner strips quotes."""
+    return base64.b64encode(json.dumps([str(layout.base), *run_words]).encode()).decode()
+
+
+def main(encoded: str) -> NoReturn:
+    base, *run_words = json.loads(base64.b64decode(encoded))
+    layout = Layout(Path(base))
+    variables = dict(os.environ)
+    if layout.host_environment.exists():
+        # SSH has dropped the container's variables, its AWS role among them.
+        variables = {**json.loads(layout.host_environment.read_text()), **variables}
+    # The runner sends the first host's to all.
+    variables["SM_CURRENT_HOST"] = Cluster.read(layout).host
+    if layout.is_rehearsal:
+        # The runner's replacement for gethostname crashes where there is no /opt/ml.
+        variables.pop("LD_PRELOAD", None)
+    if variables["OMPI_COMM_WORLD_RANK"] == "0":
+        layout.rank_0_pid.write_text(str(os.getpid()))
+    os.execve(sys.executable, [sys.executable, "-m", "din_parallel", "run", *run_words], variables)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
