@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-pytest.register_assert_rewrite("conformance", "launching")
+pytest.register_assert_rewrite("conformance", "deploying", "launching")
 
 import launching  # noqa: E402
 

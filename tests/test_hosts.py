@@ -46,6 +46,13 @@ def test_bad_hostfile_line_is_named(tmp_path, line):
     assert line in str(failure.value)
 
 
+def test_hostfile_of_an_mpijob(tmp_path):
+    names = [f"din-worker-{index}.din.team-2.svc.cluster.local" for index in range(2)]
+    path = write(tmp_path / "hostfile", "".join(f"{name} slots=4\n" for name in names))
+
+    assert hosts.read_file(str(path)) == [Host(name, 4) for name in names]
+
+
 def test_empty_or_absent_hostfile(tmp_path):
     with pytest.raises(UsageError, match="names no host"):
         hosts.read_file(str(write(tmp_path / "hosts", "# none\n")))

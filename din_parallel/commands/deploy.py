@@ -2,6 +2,7 @@
 
   din-parallel deploy kubernetes --image IMAGE --hosts 2 --slots 4 -- train.py --data_dir /data
   din-parallel deploy slurm --hosts 2 --slots 4 -- train.py --data_dir DIR
+  din-parallel deploy sagemaker --image IMAGE --role ARN --output S3_URI --hosts 2 -- train.py
 
 The script gets everything after its name untouched. `deploy TARGET --help` has the options.
 """
@@ -9,13 +10,17 @@ The script gets everything after its name untouched. `deploy TARGET --help` has 
 import argparse
 import re
 from pathlib import PurePath
-from types import ModuleType
-from typing import Tuple
 
-from din_parallel.commands import options, training
+from din_parallel.commands import (
+    deploy_kubernetes,
+    deploy_sagemaker,
+    deploy_slurm,
+    options,
+    training,
+)
 from din_parallel.deploy.submission import Submission
 
-_TARGETS: Tuple[ModuleType, ...] = ()
+_TARGETS = (deploy_sagemaker, deploy_kubernetes, deploy_slurm)
 # Leaves room for what platforms append, within their 63 characters.
 _LONGEST_DEFAULT_NAME = 30
 

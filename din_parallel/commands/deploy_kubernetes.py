@@ -1,0 +1,95 @@
+"""Print a Kubeflow MPIJob, or the manifests for a TensorFlow 2 port.
+
+  din-parallel deploy kubernetes --image IMAGE --hosts 2 --slots 4 --gpus --mount data:/data \\
+      -- train.py --data_dir /data | kubectl apply -f -
+
+Paths are those inside the pods.
+"""
+
+import argparse
+import posixpath
+import re
+from pathlib import PurePosixPath
+
+from din_parallel.deploy import mpijob, multiworker, pods
+from din_parallel.deploy.submission import Submission
+from din_parallel.errors import UsageError, say
+
+_MOUNT = re.compile(r"([a-z0-9](?:[a-z0-9.-]*[a-z0-9])?):(/[^:]+)(:ro)?")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--kind",
+        choices=["mpijob", "multiworker"],
+        default="mpijob",
+        help="multiworker: pods with TF_CONFIG, for a TF2 program with MultiWorkerMirroredStrategy",
+    )
+    add("--gpus", action="store_true", help="ask for one GPU a slot")
+    add("--cpus", type=_cores, metavar="N", help="the cores to reserve for each pod")
+    add("--memory", type=_memory, metavar="SIZE", help="of each pod, as 16Gi")
+    add(
+        "--mount",
+        type=_mount,
+        action="append",
+        default=[],
+        metavar="CLAIM:PATH[:ro]",
+        help="a PersistentVolumeClaim for data, code or checkpoints; may be repeated",
+    )
+    add("--workdir", type=_absolute, metavar="PATH", help="the script's working directory")
+
+
+def execute(arguments: argparse.Namespace, submission: Submission) -> int:
+    gpus = submission.slots if arguments.gpus else 0
+    needs = pods.Needs(gpus, arguments.cpus, arguments.memory, arguments.mount, arguments.workdir)
+    paths = [mount.path for mount in needs.mounts]
+    for path in paths:
+        if paths.count(path) > 1:
+            raise UsageError(f"--mount names {path} twice.")
+    if arguments.kind == "multiworker":
+        manifests = multiworker.manifests(submission, needs)
+    else:
+        manifests = [mpijob.manifest(submission, needs)]
+    checkpoints = submission.job.safeguards.checkpoint_dir
+    if checkpoints and not _outlives_the_pod(checkpoints, needs):
+        say(
+            f"warning: --checkpoint-dir {checkpoints} is on no writable --mount, so the "
+            "checkpoints will not outlive their pod."
+        )
+    print(pods.to_yaml(manifests), end="")
+    return 0
+
+
+def _outlives_the_pod(directory: str, needs: pods.Needs) -> bool:
+    path = PurePosixPath(posixpath.normpath(posixpath.join(needs.workdir or "", directory)))
+    writable = {PurePosixPath(mount.path): not mount.read_only for mount in needs.mounts}
+    return next((writable[above] for above in (path, *path.parents) if above in writable), False)
+
+
+def _mount(text: str) -> pods.Mount:
+    match = _MOUNT.fullmatch(text)
+    if not match:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a claim's name and an absolute path, as data:/data or data:/data:ro"
+        )
+    return pods.Mount(match[1], posixpath.normpath(match[2]), bool(match[3]))
+
+
+def _absolute(text: str) -> str:
+    if not text.startswith("/"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an absolute path")
+    return text
+
+
+def _cores(text: str) -> str:
+    if not re.fullmatch(r"[0-9]+(\.[0-9]+|m)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of cores, as 8, 7.5 or 500m")
+    return text
+
+
+def _memory(text: str) -> str:
+    # Kubernetes would take a bare 16 for bytes, and 16m for thousandths of one.
+    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?[MGT]i?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size, as 512Mi or 16Gi")
+    return text

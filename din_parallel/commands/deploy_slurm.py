@@ -1,0 +1,35 @@
+"""Print a batch script for Slurm.
+
+  din-parallel deploy slurm --hosts 2 --slots 4 --gpus -- train.py --data_dir DIR > train.sbatch
+  sbatch --partition P --time 4:00:00 train.sbatch
+
+Submit it from the script's working directory, with `din-parallel` on the PATH.
+"""
+
+import argparse
+
+from din_parallel.commands import options
+from din_parallel.deploy import slurm
+from din_parallel.deploy.submission import Submission
+from din_parallel.errors import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--gpus", action="store_true", help="ask for one GPU a slot")
+    parser.add_argument(
+        "--cpus-per-slot", type=options.count_of("cores"), metavar="N", help="default: Slurm's"
+    )
+    parser.add_argument(
+        "--launcher",
+        choices=list(slurm.LAUNCHERS),
+        default="srun",
+        help="what starts the ranks: srun (default), or mpirun where Slurm lacks PMIx",
+    )
+
+
+def execute(arguments: argparse.Namespace, submission: Submission) -> int:
+    if submission.image is not None:
+        raise UsageError("a Slurm job runs in the environment that submits it. Drop --image.")
+    script = slurm.script(submission, arguments.launcher, arguments.gpus, arguments.cpus_per_slot)
+    print(script, end="")
+    return 0

@@ -1,0 +1,74 @@
+"""A job for Kubeflow's MPI operator, which supplies the hostfile and the SSH keys."""
+
+from din_parallel.deploy import pods, shell
+from din_parallel.deploy.pods import Manifest, Needs
+from din_parallel.deploy.submission import Submission
+
+# Not 22, which a pod on its node's network would find taken.
+SSH_PORT = 2222
+# The time between a pod's SIGTERM and its SIGKILL, in which to save.
+_GRACE_SECONDS = 120
+# Host keys are new in every pod, and the operator mounts ~/.ssh read-only.
+_SSH_OPTIONS = (
+    f"-p {SSH_PORT} -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null "
+    "-o LogLevel=ERROR -o ConnectionAttempts=10"
+)
+
+
+def manifest(submission: Submission, needs: Needs) -> Manifest:
+    pods.check_name(submission.name, f"-worker-{submission.hosts - 1}")
+    return {
+        "apiVersion": "kubeflow.org/v2beta1",
+        "kind": "MPIJob",
+        "metadata": {"name": submission.name},
+        "spec": {
+            "mpiImplementation": "OpenMPI",
+            "slotsPerWorker": submission.slots,
+            "launcherCreationPolicy": "WaitForWorkersReady",
+            "runPolicy": {
+                "cleanPodPolicy": "Running",
+                "backoffLimit": submission.job.safeguards.max_restarts,
+            },
+            "mpiReplicaSpecs": {
+                "Launcher": _replicas(1, "Never", _launcher(submission, needs)),
+                # A worker that ran out of memory must be back for the next launcher.
+                "Worker": _replicas(submission.hosts, "OnFailure", _worker(submission, needs)),
+            },
+        },
+    }
+
+
+def _replicas(count: int, restart: str, pod: Manifest) -> Manifest:
+    spec = {"terminationGracePeriodSeconds": _GRACE_SECONDS, **pod}
+    return {"replicas": count, "restartPolicy": restart, "template": {"spec": spec}}
+
+
+def _launcher(submission: Submission, needs: Needs) -> Manifest:
+    # As one word, because mpirun acts on a `:` or an `-mca` even among the script's arguments.
+    rank = f"exec {shell.join(shell.run_words(submission))}"
+    if needs.workdir:
+        rank = f"cd {shell.quote(needs.workdir)} && {rank}"
+    mpirun = [
+        *shell.MPIRUN,
+        *("-np", str(submission.hosts * submission.slots)),
+        *("-mca", "plm_rsh_args", _SSH_OPTIONS),
+        *("bash", "-c", rank),
+    ]
+    container = {
+        "name": "launcher",
+        "image": submission.required_image(),
+        "command": ["python", "-m", "din_parallel.deploy.launcher_pod", str(SSH_PORT)],
+        "args": pods.literal(mpirun),
+    }
+    return {"containers": [container]}
+
+
+def _worker(submission: Submission, needs: Needs) -> Manifest:
+    container = {
+        "name": "worker",
+        "image": submission.required_image(),
+        "command": ["python", "-m", "din_parallel.deploy.worker_pod", str(SSH_PORT)],
+        "env": pods.environment(needs),
+        "readinessProbe": {"tcpSocket": {"port": SSH_PORT}, "periodSeconds": 5},
+    }
+    return pods.training_pod(container, needs)

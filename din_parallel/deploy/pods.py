@@ -1,0 +1,103 @@
+"""What Kubernetes manifests have in common: pods, names, and text that stays text."""
+
+import re
+from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Sequence
+
+import yaml
+
+from din_parallel.errors import UsageError
+
+Manifest = Dict[str, Any]
+
+_LONGEST_LABEL = 63
+# PyYAML would leave `1e-3` and `y` bare, which Kubernetes reads as a number and a boolean.
+_SAFE_WHEN_BARE = re.compile(r"[A-Za-z/][\w./-]+", re.ASCII)
+
+
+class Mount(NamedTuple):
+    """A PersistentVolumeClaim, and where a pod sees it."""
+
+    claim: str
+    path: str
+    read_only: bool = False
+
+
+class Needs(NamedTuple):
+    """What a training pod asks for. `cpus` and `memory` are Kubernetes quantities."""
+
+    gpus: int = 0
+    cpus: Optional[str] = None
+    memory: Optional[str] = None
+    mounts: Sequence[Mount] = ()
+    workdir: Optional[str] = None
+
+
+def literal(words: Iterable[str]) -> List[str]:
+    """For `command`, `args` and `env`, where Kubernetes expands `$(NAME)` and halves `$$`."""
+    words = list(words)
+    for word in words:
+        if re.search("[\ud800-\udfff]", word):
+            raise UsageError(f"Kubernetes takes only UTF-8 text, which {word!a} is not.")
+    return [word.replace("$", "$$") for word in words]
+
+
+def check_name(name: str, longest_suffix: str) -> None:
+    """Pods take their host names from the job's name, with a suffix."""
+    room = _LONGEST_LABEL - len(longest_suffix)
+    if len(name) > room or not re.fullmatch("[a-z]([a-z0-9-]*[a-z0-9])?", name):
+        raise UsageError(
+            f"--name {name!r} will not do for Kubernetes. Use up to {room} lower-case letters, "
+            "digits and hyphens, with a letter first and no hyphen last."
+        )
+
+
+def training_pod(container: Manifest, needs: Needs) -> Manifest:
+    """The spec of a pod whose one container gets what it `needs`."""
+    # NCCL and MPI pass data through shared memory, of which a pod has only 64 MB.
+    volumes: List[Manifest] = [{"name": "shared-memory", "emptyDir": {"medium": "Memory"}}]
+    mounts: List[Manifest] = [{"name": "shared-memory", "mountPath": "/dev/shm"}]
+    # One volume a claim: a pod that names a claim twice may never start.
+    claims = list(dict.fromkeys(mount.claim for mount in needs.mounts))
+    for number, claim in enumerate(claims):
+        volumes.append({"name": f"claim-{number}", "persistentVolumeClaim": {"claimName": claim}})
+    for claim, path, read_only in needs.mounts:
+        name = f"claim-{claims.index(claim)}"
+        mounts.append({"name": name, "mountPath": path, "readOnly": read_only})
+    resources = {
+        "requests": _without_blanks({"cpu": needs.cpus, "memory": needs.memory}),
+        "limits": _without_blanks({"memory": needs.memory, "nvidia.com/gpu": needs.gpus}),
+    }
+    additions = {
+        "workingDir": needs.workdir,
+        "resources": _without_blanks(resources),
+        "volumeMounts": mounts,
+    }
+    return {"containers": [{**container, **_without_blanks(additions)}], "volumes": volumes}
+
+
+def environment(needs: Needs) -> List[Manifest]:
+    variables = [{"name": "PYTHONUNBUFFERED", "value": "1"}]
+    if not needs.gpus:
+        # A CUDA image that asks for no GPU may be shown all of its node's.
+        variables.append({"name": "CUDA_VISIBLE_DEVICES", "value": ""})
+    return variables
+
+
+def to_yaml(manifests: Sequence[Manifest]) -> str:
+    return yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, width=2**30)
+
+
+def _without_blanks(fields: Manifest) -> Manifest:
+    return {name: value for name, value in fields.items() if value}
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        style = None if _SAFE_WHEN_BARE.fullmatch(text) else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)

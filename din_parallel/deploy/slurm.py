@@ -1,0 +1,82 @@
+"""A batch script that starts the ranks with Slurm's own launcher."""
+
+import re
+import signal
+from typing import Optional
+
+from din_parallel.deploy import shell
+from din_parallel.deploy.submission import Submission
+from din_parallel.errors import EXIT_REFUSED, EXIT_USAGE, UsageError
+
+LAUNCHERS = {
+    # Some releases of srun do not inherit the number of cores from the job.
+    "srun": (
+        'srun --mpi="${SLURM_MPI_TYPE:-pmix}" --kill-on-bad-exit=1 \\\n'
+        '    --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}"'
+    ),
+    # Slurm's SIGTERM reaches mpirun too, which then kills the ranks after twice this timeout.
+    "mpirun": (
+        f'{shell.join(shell.MPIRUN)} \\\n    -np "$SLURM_NTASKS" -mca odls_base_sigkill_timeout 10'
+    ),
+}
+
+_BODY = """\
+rank=({rank})
+restarts={restarts}
+
+if ! command -v din-parallel >/dev/null; then
+  echo "din-parallel is not on the PATH. Activate its environment, then submit again." >&2
+  exit 127
+fi
+export PYTHONUNBUFFERED=1
+
+# The launcher passes USR1 on to the ranks, which then save and stop.
+launcher='' stopping=''
+trap 'stopping=yes; kill -USR1 "$launcher" 2>/dev/null' TERM USR1
+
+while [ -z "$stopping" ]; do
+  # As one word, because a launcher acts on a `:` even among the script's arguments.
+  {launcher} \\
+    bash -c "exec $(printf '%q ' "${{rank[@]}}")" &
+  launcher=$!
+  # A signal cuts a wait short.
+  while kill -0 "$launcher" 2>/dev/null; do wait "$launcher"; done
+  wait "$launcher"
+  status=$?
+  case $status in {final_statuses}) exit "$status" ;; esac
+  [ -z "$stopping" ] || break
+  [ $((restarts--)) -gt 0 ] || exit "$status"
+  echo "din-parallel: the ranks ended with status $status. Starting them again." >&2
+done
+exit {stopped}
+"""
+_STOPPED = 128 + signal.SIGTERM
+# Another try would change nothing, or is not wanted.
+_FINAL_STATUSES = (0, EXIT_USAGE, EXIT_REFUSED, _STOPPED)
+
+
+def script(submission: Submission, launcher: str, gpus: bool, cpus_per_slot: Optional[int]) -> str:
+    if not re.fullmatch(r"\w[\w.-]*", submission.name, re.ASCII):
+        raise UsageError(
+            f"--name {submission.name!r} will not do for Slurm, where it also names the log. "
+            "Use letters, digits, dots, hyphens and underscores."
+        )
+    directives = {
+        "job-name": submission.name,
+        "nodes": submission.hosts,
+        "ntasks-per-node": submission.slots,
+        "cpus-per-task": cpus_per_slot,
+        "gres": f"gpu:{submission.slots}" if gpus else None,
+        "output": "%x-%j.out",
+        # A job that is requeued keeps its id.
+        "open-mode": "append",
+    }
+    header = "".join(f"#SBATCH --{name}={value}\n" for name, value in directives.items() if value)
+    body = _BODY.format(
+        rank=shell.join(shell.run_words(submission)),
+        restarts=submission.job.safeguards.max_restarts,
+        launcher=LAUNCHERS[launcher],
+        final_statuses=" | ".join(map(str, _FINAL_STATUSES)),
+        stopped=_STOPPED,
+    )
+    return f"#!/bin/bash\n{header}\n{body}"

@@ -1,0 +1,108 @@
+"""The first process of an MPIJob's worker: serve SSH, and let the ranks save before the pod ends.
+
+    python -m din_parallel.deploy.worker_pod PORT
+
+Kubernetes signals only this process, and kills all the others the moment that it exits.
+"""
+
+import contextlib
+import ctypes
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import List, Set
+
+import psutil
+
+from din_parallel.errors import EXIT_FAILED, say
+
+_SSHD = "/usr/sbin/sshd"
+_PR_SET_CHILD_SUBREAPER = 36
+_POLL_SECONDS = 0.1
+
+
+def main(port: str) -> int:
+    if not os.path.exists(_SSHD):
+        say(f"error: {_SSHD} is missing. Add openssh-server to the image.")
+        return EXIT_FAILED
+    # sshd needs it, and some container runtimes start with an empty /run.
+    with contextlib.suppress(PermissionError):
+        os.makedirs("/run/sshd", exist_ok=True)
+    signals: List[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    # Open MPI's daemon may detach from sshd, and must remain a descendant of this process.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    with tempfile.TemporaryDirectory() as private:
+        sshd = subprocess.Popen(_sshd_command(Path(private), port))
+        while not signals and sshd.poll() is None:
+            time.sleep(_POLL_SECONDS)
+            _reap_orphans(sshd.pid)
+        if not signals:
+            say(f"error: sshd ended with status {sshd.returncode}.")
+            return EXIT_FAILED
+        sshd.terminate()  # Its open sessions go on.
+        _stop_ranks()
+        sshd.wait()
+    return 128 + signals[0]
+
+
+def _sshd_command(private: Path, port: str) -> List[str]:
+    key, variables = private / "host_key", private / "environment"
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", str(key)], check=True)
+    # A login starts with an empty environment, but the ranks need the container's.
+    exports = (
+        f"export {name}={shlex.quote(value)}\n"
+        for name, value in os.environ.items()
+        if name.isidentifier() and name.isascii() and name not in ("PWD", "SHELLOPTS", "UID")
+    )
+    variables.write_bytes(os.fsencode("".join(exports)))
+    settings = {
+        "ForceCommand": f'. {shlex.quote(str(variables))} && eval "$SSH_ORIGINAL_COMMAND"',
+        "AuthenticationMethods": "publickey",
+        # The operator's mount of ~/.ssh is writable by all, in name.
+        "StrictModes": "no",
+        "PidFile": "none",
+        # Every readiness probe would be logged as a broken connection.
+        "LogLevel": "FATAL",
+    }
+    options = [f"-o{name}={value}" for name, value in settings.items()]
+    return [_SSHD, "-D", "-e", "-f", os.devnull, "-p", port, "-h", str(key), *options]
+
+
+def _reap_orphans(sshd: int) -> None:
+    for child in psutil.Process().children():
+        if child.pid != sshd:
+            os.waitpid(child.pid, os.WNOHANG)
+
+
+def _stop_ranks() -> None:
+    """Returns once Open MPI's daemons have gone, so that mpirun has heard how the ranks ended."""
+    told: Set[psutil.Process] = set()
+    while True:
+        daemons = [process for process in psutil.Process().children(True) if _is_daemon(process)]
+        if not daemons:
+            return
+        for daemon in daemons:
+            with contextlib.suppress(psutil.Error):
+                # A daemon's other children are the logins that start daemons elsewhere.
+                for rank in set(daemon.children()) - told:
+                    if "OMPI_COMM_WORLD_RANK" in rank.environ():
+                        told.add(rank)
+                        rank.terminate()
+        time.sleep(_POLL_SECONDS)
+
+
+def _is_daemon(process: psutil.Process) -> bool:
+    try:
+        return process.name() in ("orted", "prted") and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

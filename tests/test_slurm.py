@@ -1,0 +1,218 @@
+"""`deploy slurm`, with its scripts submitted to a real Slurm of one node."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import time
+
+import deploying
+import launching
+import psutil
+import pytest
+from deploying import AWKWARD, TRAINER, deploy, refusal
+from enclosure import Enclosure
+from launching import Launch, write
+
+CONFIGURATION = """
+    ClusterName=test
+    SlurmctldHost=enclosure(127.0.0.1)
+    SlurmUser=root
+    AuthInfo=socket=/run/munge.socket
+    StateSaveLocation={home}/state
+    SlurmdSpoolDir={home}/spool
+    SlurmctldLogFile={home}/slurmctld.log
+    SlurmdLogFile={home}/slurmd.log
+    SlurmctldPidFile=/run/slurmctld.pid
+    SlurmdPidFile=/run/slurmd.pid
+    TmpFS={home}
+    MailProg=/bin/true
+    ProctrackType=proctrack/linuxproc
+    TaskPlugin=task/none
+    SelectType=select/cons_tres
+    SelectTypeParameters=CR_CPU
+    SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
+    SlurmdParameters=config_overrides
+    GresTypes=gpu
+    NodeName=enclosure NodeAddr=127.0.0.1 CPUs=8 Gres=gpu:2
+    PartitionName=all Nodes=ALL Default=YES
+"""
+
+
+class Slurm:
+    def __init__(self, enclosure, variables):
+        self.enclosure = enclosure
+        self._variables = {**os.environ, **variables}
+
+    def call(self, *words, cwd="/", **variables):
+        command = [*self.enclosure.enter(cwd), *map(str, words)]
+        environment = {**self._variables, **variables}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def submit(self, directory, *words, sbatch=(), **variables):
+        (directory / "job.sbatch").write_text(deploy("slurm", "--name=job", *words))
+        number = self.call(
+            "sbatch", "--parsable", *sbatch, "job.sbatch", cwd=directory, **variables
+        )
+        return Job(self, number, directory / f"job-{number}.out")
+
+
+class Job:
+    def __init__(self, slurm, number, log):
+        self._slurm, self.number, self._log = slurm, number, log
+
+    def log(self):
+        return self._log.read_text(errors="replace") if self._log.exists() else ""
+
+    def facts(self):
+        return dict(
+            re.findall(r"(\S+?)=(\S*)", self._slurm.call("scontrol", "show", "job", self.number))
+        )
+
+    def has_ended(self):
+        return self.facts()["JobState"] not in ("PENDING", "RUNNING", "COMPLETING")
+
+    def wait_for(self, text):
+        until(lambda: text in self.log() or self.has_ended(), self.log)
+        assert text in self.log()
+
+    def finish(self, seconds=launching.TIMEOUT):
+        """The exit status."""
+        until(self.has_ended, self.log, seconds)
+        assert not self.ranks()
+        return int(self.facts()["ExitCode"].partition(":")[0])
+
+    def ranks(self):
+        everyone = self._slurm.enclosure.first_process.children(recursive=True)
+        found = {}
+        for process in everyone:
+            with contextlib.suppress(psutil.Error):
+                variables = process.environ()
+                if variables.get("SLURM_JOB_ID") == self.number and "PMIX_RANK" in variables:
+                    found[int(variables["PMIX_RANK"])] = process
+        return found
+
+
+def until(condition, describe, seconds=launching.TIMEOUT):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, describe()
+        time.sleep(0.2)
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    path = os.pathsep.join([str(launching.BIN), os.environ["PATH"], "/usr/sbin"])
+    if not all(shutil.which(name, path=path) for name in ("slurmctld", "slurmd", "munged")):
+        pytest.skip("needs the packages slurmctld, slurmd, slurm-client and munge")
+    home = tmp_path_factory.mktemp("slurm")
+    for name in ("state", "spool"):
+        (home / name).mkdir()
+    (home / "key").write_bytes(os.urandom(128))
+    (home / "key").chmod(0o600)
+    write(home / "gres.conf", "Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
+    configuration = write(home / "slurm.conf", CONFIGURATION.format(home=home))
+    variables = {"PATH": path, "SLURM_CONF": str(configuration), "TMPDIR": str(home)}
+    munge = [f"--{name}-file=/run/munge.{name}" for name in ("pid", "seed", "log")]
+    munge += [f"--key-file={home}/key", "--socket=/run/munge.socket"]
+    with contextlib.ExitStack() as stack:
+        enclosure = stack.enter_context(Enclosure(home, {"/etc/hosts": "127.0.0.1 enclosure\n"}))
+        cluster = Slurm(enclosure, variables)
+        cluster.call("munged", "--force", *munge)
+        for daemon in ("slurmctld", "slurmd"):
+            stack.enter_context(Launch([*enclosure.enter(home), daemon, "-D"], env=variables))
+        until(
+            lambda: cluster.call("sinfo", "--noheader", "--format=%T") == "idle",
+            lambda: [log.read_text() for log in home.glob("*.log")],
+            30,
+        )
+        yield cluster
+
+
+@pytest.mark.parametrize(
+    "launcher, mode, batch", [("srun", "split", 8), ("mpirun", "replicate", 4)]
+)
+def test_job_trains_as_a_plain_run(slurm, tmp_path, launcher, mode, batch):
+    options = ["--slots=2", f"--launcher={launcher}", f"--mode={mode}"]
+    job = slurm.submit(tmp_path, *options, "--", TRAINER, 6, batch, *AWKWARD)
+    weights = deploying.plain_weights()
+
+    assert job.finish() == 0, job.log()
+    deploying.assert_trained_as_plain(job.log(), weights)
+
+
+def test_scancel_saves_and_the_next_job_resumes(slurm, tmp_path):
+    options = ["--slots=2", "--checkpoint-dir=saved", "--max-restarts=1", "--", TRAINER]
+    job = slurm.submit(tmp_path, *options, 10**6, 8)
+    job.wait_for("step 3\n")
+
+    slurm.call("scancel", job.number)
+
+    assert job.finish(seconds=30) == 143, job.log()
+    saved = deploying.assert_saved_last_step(tmp_path / "saved", job.log())
+    resumed = slurm.submit(tmp_path, "--mode=replicate", *options, saved + 1, 4)
+    assert resumed.finish() == 0, resumed.log()
+    assert re.findall(r"^step (\d+)", resumed.log(), re.M) == [str(saved + 1)]
+
+
+def test_scancel_saves_under_mpirun_too(slurm, tmp_path):
+    options = ["--slots=2", "--launcher=mpirun", "--mode=replicate", "--checkpoint-dir=saved"]
+    job = slurm.submit(tmp_path, *options, "--", TRAINER, 10**6, 4)
+    job.wait_for("step 3\n")
+
+    slurm.call("scancel", job.number)
+
+    # mpirun lingers for 20 s, and shows no more of the ranks' output.
+    until(lambda: not job.ranks(), job.log, 30)
+    assert deploying.saved_step(tmp_path / "saved") >= 3
+
+
+def test_lost_rank_is_relaunched_and_a_warning_signal_stops_the_job(slurm, tmp_path):
+    options = ["--slots=2", "--mode=replicate", "--checkpoint-dir=saved", "--max-restarts=2"]
+    job = slurm.submit(tmp_path, *options, "--", TRAINER, 10**6, 4)
+    job.wait_for("step 3\n")
+
+    job.ranks()[1].kill()
+    until(lambda: "step 1" in job.log().partition("Starting them again")[2], job.log, 60)
+    slurm.call("scancel", "--batch", "--signal=USR1", job.number)
+
+    assert job.finish(seconds=30) == 143, job.log()
+    assert job.log().count("Starting them again") == 1
+    deploying.assert_saved_last_step(tmp_path / "saved", job.log())
+
+
+@pytest.mark.parametrize("status, starts", [(1, 3), (3, 1)])
+def test_restarts_are_counted_and_a_refusal_gets_none(slurm, tmp_path, status, starts):
+    script = write(tmp_path / "a.py", f"print('started'); raise SystemExit({status})")
+
+    job = slurm.submit(tmp_path, "--max-restarts=2", script)
+
+    assert (job.finish(), job.log().count("started\n")) == (status, starts)
+
+
+def test_slurm_reads_the_request(slurm, tmp_path):
+    options = ["--slots=2", "--gpus", "--cpus-per-slot=3"]
+    job = slurm.submit(tmp_path, *options, "a.py", sbatch=["--hold"])
+
+    facts = job.facts()
+    assert (facts["JobName"], facts["NumTasks"], facts["CPUs/Task"]) == ("job", "2", "3")
+    assert facts["TresPerNode"].endswith("gpu:2")
+    assert "\n#SBATCH --nodes=5\n" in deploy("slurm", "--hosts=5", "a.py")
+
+
+def test_missing_environment_is_named(tmp_path):
+    script = write(tmp_path / "job.sbatch", deploy("slurm", "a.py"))
+
+    outcome = launching.execute(["/bin/bash", script], env={"PATH": tmp_path})
+
+    assert outcome.status == 127 and "Activate its environment" in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    "option, cause", [("--image=din:1", "Drop --image"), ("--name=a\nb", "names the log")]
+)
+def test_bad_input_is_refused(capfd, option, cause):
+    assert cause in refusal(capfd, "slurm", option, "a.py")
