@@ -149,7 +149,7 @@ def _rehearse(
     else:
         output = local("--output", arguments.output)
     base = output / request["TrainingJobName"]
-    sagemaker_rehearsal.run(request, source, base, paths, checkpoints, [*linked, output, base])
+    sagemaker_rehearsal.run(request, source, base, paths, checkpoints, [*linked, base])
 
 
 class _WithCheckpoints(argparse.Action):

@@ -31,9 +31,9 @@ def run(
     base: Path,
     channels: Mapping[str, Path],
     checkpoints: Optional[Path],
-    unpacked: Collection[Path],
+    left_out: Collection[Path],
 ) -> NoReturn:
-    """Becomes the container's first process. `unpacked` are paths to leave out of the source."""
+    """Becomes the container's first process. The paths `left_out` are not packed."""
     launcher.require_no_launcher("--local starts ranks", "--local")
     supervisor.require_toolkit()
     if source.directory is None:
@@ -48,7 +48,7 @@ def run(
     try:
         _lay_out(layout, channels, checkpoints)
         with archive.open("wb") as file:
-            sagemaker_source.pack(source, file, unpacked)
+            sagemaker_source.pack(source, file, left_out)
     except OSError as error:
         raise UsageError(f"cannot prepare {base}: {error}.") from None
     _describe(request, layout, archive)

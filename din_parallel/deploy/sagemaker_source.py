@@ -7,6 +7,9 @@ from typing import IO, Collection, Iterator, NamedTuple, Optional
 
 from din_parallel.errors import UsageError, say
 
+# What marks a virtual environment, and an earlier rehearsal.
+_NOT_SOURCE = ("pyvenv.cfg", "input/config/resourceconfig.json")
+
 
 class Source(NamedTuple):
     # As the container finds it.
@@ -61,5 +64,5 @@ def _files(directory: Path, without: Collection[Path], above: Collection[Path]) 
             continue
         if path.is_file():
             yield path
-        elif path.is_dir() and not (path / "pyvenv.cfg").exists():
+        elif path.is_dir() and not any((path / sign).exists() for sign in _NOT_SOURCE):
             yield from _files(path, without, [*above, directory.resolve()])

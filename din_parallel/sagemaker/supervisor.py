@@ -86,6 +86,7 @@ class _Supervisor:
     def _meet(self) -> None:
         lines.resolve(self._cluster.host)
         if len(self._cluster.hosts) > 1:
+            say(f"{self._cluster.host} is waiting for the other hosts.")
             peers = lines.meet(self._cluster, ssh.make_identity(self._layout.scratch))
             self.lines = {host: line for host, (line, _) in peers.items()}
             ssh.trust({host: keys for host, (_, keys) in peers.items()}, self._layout.scratch)
@@ -129,9 +130,10 @@ class _Supervisor:
 
     def _on_signal(self, number: int, _: Any) -> None:
         cause = f"stopped by {signal.Signals(number).name} on {self._cluster.host}."
-        self.stop = self.stop or Verdict(128 + number, cause)
-        if not self._has_met:
-            raise _Stopped
+        if not self.stop:
+            self.stop = Verdict(128 + number, cause)
+            if not self._has_met:
+                raise _Stopped
 
 
 def require_toolkit() -> None:

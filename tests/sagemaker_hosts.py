@@ -1,0 +1,129 @@
+"""SageMaker's hosts on this machine: each has its own network, processes and files.
+
+A host's first process is the container's. Its /etc, /opt, /tmp and home directory are overlays
+that vanish with it, it starts with no SSH key, and its only link leads to the other host.
+"""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from launching import Launch
+
+HOSTS = ("algo-1", "algo-2")
+NO_AWS = {
+    **{name: None for name in os.environ if name.startswith(("AWS_", "SAGEMAKER_"))},
+    "AWS_ACCESS_KEY_ID": "dummy",
+    "AWS_SECRET_ACCESS_KEY": "dummy",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+}
+_UNSHARE = ["unshare", "--net", "--uts", "--ipc", "--pid", "--fork", "--kill-child", "--mount-proc"]
+_ISOLATE = """
+    set -e
+    private() {
+        layer=$(mktemp -d -p /run)
+        mkdir "$layer/upper" "$layer/work"
+        mount -t overlay -o "lowerdir=$1,upperdir=$layer/upper,workdir=$layer/work" none "$1"
+    }
+    mount -t tmpfs -o mode=755 none /run
+    mount -t tmpfs none /dev/shm
+    private /opt
+    mkdir -p /opt/ml
+    mount --bind "$1" /opt/ml
+    private /etc
+    private /tmp
+    private "$HOME"
+"""
+_BOOT = r"""
+    rm -rf /etc/ssh/ssh_host_* "$HOME/.ssh" /etc/hosts
+    printf '127.0.0.1 localhost\n192.0.2.1 algo-1\n192.0.2.2 algo-2\n' >/etc/hosts
+    hostname "ip-192-0-2-$2"  # As on SageMaker, it is not the name that the job uses.
+    echo isolated
+    until ip link show eth0 >/dev/null 2>&1; do sleep 0.05; done
+    ip address add "192.0.2.$2/24" dev eth0
+    ip link set eth0 up
+    ip link set lo up
+    exec "$3" -m din_parallel.sagemaker
+"""
+
+
+def require_hosts(directory):
+    if not os.path.exists("/usr/sbin/sshd") or not shutil.which("ip"):
+        pytest.skip("needs the packages openssh-server and iproute2")
+    probe = _ISOLATE + "ip link add one type veth peer name other"
+    done = subprocess.run([*_UNSHARE, "sh", "-c", probe, "-", directory], capture_output=True)
+    if done.returncode:
+        pytest.skip(f"cannot make namespaces with overlays: {done.stderr.decode().strip()}")
+
+
+def describe(base, hyperparameters, channels=(), host=HOSTS[0], hosts=HOSTS):
+    """Write what SageMaker puts under /opt/ml before it starts a container."""
+    group = "homogeneousCluster"
+    resources = {
+        "current_host": host,
+        "hosts": hosts,
+        "network_interface_name": "eth0",
+        "current_group_name": group,
+        "instance_groups": [{"instance_group_name": group, "hosts": hosts}],
+    }
+    for directory in ("input/config", "input/data", "output", "model"):
+        (base / directory).mkdir(parents=True, exist_ok=True)
+    files = {"hyperparameters": hyperparameters, "resourceconfig": resources}
+    for name, content in {**files, "inputdataconfig": dict(channels)}.items():
+        (base / f"input/config/{name}.json").write_text(json.dumps(content))
+
+
+class TrainingJob:
+    """Two running containers. `data` has each host's files, by their paths under input/data."""
+
+    def __init__(self, directory, script, hyperparameters, channels, data, timeout=400):
+        self.bases = [directory / host for host in HOSTS]
+        self.hosts = []
+        for number, (host, base, files) in enumerate(zip(HOSTS, self.bases, data), start=1):
+            describe(base, hyperparameters, channels, host)
+            (base / "code").mkdir()
+            shutil.copy(script, base / "code")
+            for name, text in files.items():
+                (base / "input/data" / name).parent.mkdir(exist_ok=True)
+                (base / "input/data" / name).write_text(text)
+            boot = [*_UNSHARE, "sh", "-c", _ISOLATE + _BOOT, "-", base, number, sys.executable]
+            variables = {**NO_AWS, "HOME": Path.home(), "OF_THE_CONTAINER": host}
+            self.hosts.append(Launch(boot, cwd="/", env=variables, timeout=timeout))
+            self.hosts[-1].wait_for("isolated")
+        first, second = (host.process.pid for host in self.hosts)
+        pair = f"ip link add eth0 type veth peer name eth0 netns {second}"
+        subprocess.run(["nsenter", f"--target={first}", "--net", *pair.split()], check=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for host in self.hosts:
+            host.__exit__()
+
+    def first_process(self, host):
+        (process,) = psutil.Process(self.hosts[host].process.pid).children()
+        return process
+
+    def terminate(self, *hosts):
+        for process in [self.first_process(host) for host in hosts]:
+            process.send_signal(signal.SIGTERM)
+
+    def finish(self):
+        return [host.finish() for host in self.hosts]
+
+    def failures(self):
+        paths = [base / "output/failure" for base in self.bases]
+        return [path.read_text() if path.exists() else None for path in paths]
+
+    def files(self, host, directory):
+        root = self.bases[host] / directory
+        return sorted(str(path.relative_to(root)) for path in root.rglob("*") if path.is_file())

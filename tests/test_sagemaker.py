@@ -1,0 +1,176 @@
+"""Jobs on two real hosts, under AWS's own MPI runner."""
+
+import contextlib
+import importlib.util
+import json
+import re
+import time
+from pathlib import Path
+
+import launching
+import numpy as np
+import pytest
+from deploying import AWKWARD, deploy
+from sagemaker_hosts import HOSTS, TrainingJob, require_hosts
+
+from din_parallel.deploy.sagemaker_request import channels_seen
+
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("sagemaker_training"), reason="AWS's toolkit is not on this stack"
+)
+
+SCRIPT = Path(__file__).parent / "scripts" / "fixed_paths.py"
+ROWS = [",".join(map(str, row)) + "\n" for row in np.random.RandomState(0).normal(size=(48, 3))]
+EVERYTHING = {"train/part-0": "".join(ROWS), "other/readme": ""}
+# The hosts' batches of 4 together are the plain run's of 8.
+SHARDS = [{f"train/part-{host}": "".join(ROWS[host::2])} for host in range(2)]
+NOTE = """two "quoted" words, it's $HOME: é\nand a line"""
+ENDLESS = ["--batch=8", "--steps=1000000"]
+
+
+def deployed(directory, options, arguments):
+    """A job from the request that `deploy` prints."""
+    request = json.loads(
+        deploy(
+            *("sagemaker", "--image=image", "--role=arn:aws:iam::123456789012:role/trainer"),
+            *("--output=s3://bucket/jobs", "--hosts=2", "--link=../data=train"),
+            *("--channel=train=s3://bucket/train/", "--channel=other=s3://bucket/other/"),
+            *("--link=saved=@model", *options, "--", SCRIPT, *arguments),
+        )
+    )
+    hyperparameters, channels = request["HyperParameters"], channels_seen(request)
+    return TrainingJob(directory, SCRIPT, hyperparameters, channels, [EVERYTHING] * 2)
+
+
+def from_sdk(directory, options, data=SHARDS, **flags):
+    """A job as the Python SDK's framework estimators describe one, with a sharded channel."""
+    hyperparameters = {
+        "sagemaker_program": SCRIPT.name,
+        "sagemaker_submit_directory": "s3://bucket/job/source/sourcedir.tar.gz",
+        "sagemaker_container_log_level": 20,
+        "sagemaker_job_name": "job",
+        "sagemaker_region": "us-east-1",
+        "sagemaker_mpi_enabled": True,
+        "sagemaker_mpi_num_of_processes_per_host": 1,
+        "sagemaker_mpi_custom_mpi_options": "--NCCL_DEBUG WARN -x A=b",
+        "sagemaker_din_parallel_options": options,
+        "sagemaker_din_parallel_links": {"../data": "train", "saved": "@model"},
+        **flags,
+    }
+    encoded = {key: json.dumps(value) for key, value in hyperparameters.items()}
+    channels = {"train": {"TrainingInputMode": "File", "S3DistributionType": "ShardedByS3Key"}}
+    return TrainingJob(directory, SCRIPT, encoded, channels, data)
+
+
+def result(directory):
+    return json.loads((directory / "result.json").read_text())
+
+
+@pytest.fixture(scope="module", autouse=True)
+def successes(tmp_path_factory):
+    """Started first and examined last, since the runner sleeps for 30 s after a success."""
+    new = tmp_path_factory.mktemp
+    require_hosts(new("probe"))
+    split = ["--batch=8", "--negate", "--double=", f"--note={NOTE}", *AWKWARD]
+    sharded = {"batch": 4, "negate": True, "double": False, "note": NOTE}
+    dying = ["--batch=4", "--negate", "--double=", "--die_on=algo-2"]
+    starts = {
+        "split": lambda: deployed(new("split"), ["--flag=extra_dir=other"], split),
+        "sharded": lambda: from_sdk(new("sharded"), "--mode replicate", **sharded),
+        "restarted": lambda: deployed(
+            new("again"), ["--mode=replicate", "--max-restarts=1"], dying
+        ),
+    }
+    with contextlib.ExitStack() as stack:
+        yield {name: stack.enter_context(start()) for name, start in starts.items()}
+
+
+@pytest.fixture(scope="module")
+def plain_weights(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("plain")
+    launching.write(directory / "data/part-0", "".join(ROWS))
+    (directory / "code").mkdir()
+    arguments = ["--batch=8", "--negate", "--double="]
+    launching.plain(SCRIPT, *arguments, cwd=directory / "code").succeeded()
+    return result(directory / "code/saved")["weights"]
+
+
+def failure(job, status):
+    """The reason that SageMaker shows. It may take it from any host, so all must agree."""
+    outcomes = job.finish()
+    assert [outcome.status for outcome in outcomes] == [status] * 2, outcomes
+    first, second = job.failures()
+    assert first == second
+    return first[:1024]
+
+
+def test_split_mode_refuses_a_sharded_channel(tmp_path):
+    with from_sdk(tmp_path, "", batch=4) as job:
+        assert re.match("the channel train is ShardedByS3Key.* 1/2 of it", failure(job, 2))
+
+
+def test_a_host_without_a_shard_ends_the_job(tmp_path):
+    with from_sdk(tmp_path, "--mode=replicate", [SHARDS[0], {}], batch=4) as job:
+        assert failure(job, 2).startswith("algo-2 got no file of the channel train")
+
+
+@pytest.mark.parametrize("mode, host", [("split", "algo-1"), ("replicate", "algo-2")])
+def test_the_cause_reaches_the_failure_file(tmp_path, mode, host):
+    options = [f"--mode={mode}", "--max-restarts=1"]
+    with deployed(tmp_path, options, ["--batch=8", f"--fail_on={host}"]) as job:
+        assert f"ValueError: a bad row on {host}" in failure(job, 1).splitlines()[0]
+        assert "Starting again" not in job.hosts[0].finish().stderr
+
+
+@pytest.mark.parametrize("mode, hosts", [("split", [0, 1]), ("replicate", [1])])
+def test_sigterm_saves_and_stops_every_host(tmp_path, mode, hosts):
+    import tensorflow as tf
+
+    with deployed(tmp_path, [f"--mode={mode}", "--spot", "--max-restarts=1"], ENDLESS) as job:
+        job.hosts[0].wait_for("step 5")
+        start = time.monotonic()
+        job.terminate(*hosts)
+        assert failure(job, 143).startswith("stopped by SIGTERM")
+        assert time.monotonic() - start < 30
+        last_printed = int(re.findall(r"step (\d+)", job.hosts[0].finish().stdout)[-1])
+    # Its index may name the directory as the container saw it.
+    *_, newest = sorted((job.bases[0] / "checkpoints").rglob("*.index"), key=lambda p: p.stat()[8])
+    saved_step = tf.train.load_variable(str(newest.with_suffix("")), "global_step")
+    assert saved_step - last_printed in (0, 1)
+    assert job.files(1, "checkpoints") == []
+
+
+def assert_one_model_as_plain(job, weights):
+    outcomes = [outcome.succeeded() for outcome in job.finish()]
+    assert job.failures() == [None, None]
+    assert {"model.index", "result.json"} <= set(job.files(0, "model"))
+    assert job.files(1, "model") == []
+    found = result(job.bases[0] / "model")
+    assert found["steps"] == 6
+    np.testing.assert_allclose(found["weights"], weights, atol=1e-6)
+    report = json.loads((job.bases[0] / "output/data/din-parallel.json").read_text())
+    assert report["rows_per_rank"] == [24, 24]
+    return outcomes, found
+
+
+def test_split_mode_trains_as_plain_with_the_arguments_as_typed(successes, plain_weights):
+    outcomes, found = assert_one_model_as_plain(successes["split"], plain_weights)
+    assert "Starting MPI run as worker node" in outcomes[1].stderr
+    assert found["others"] == AWKWARD
+    assert found["flags"]["note"] == NOTE
+    assert found["flags"]["extra_dir"] == "/opt/ml/input/data/other"
+
+
+def test_replicate_mode_reads_each_row_of_a_sharded_channel(successes, plain_weights):
+    job = successes["sharded"]
+    _, found = assert_one_model_as_plain(job, plain_weights)
+    assert (found["flags"]["note"], found["others"]) == (NOTE, [])
+    aside = result(job.bases[1] / "output/data/algo-2/model")
+    assert [found["names"], aside["names"]] == [[host] * 3 for host in HOSTS]
+
+
+def test_a_lost_rank_is_started_again(successes, plain_weights):
+    job = successes["restarted"]
+    outcomes, _ = assert_one_model_as_plain(job, plain_weights)
+    assert (job.bases[1] / "code/died").exists()
+    assert "Starting again (1 of 1)" in outcomes[0].stderr

@@ -1,0 +1,257 @@
+"""`deploy sagemaker`: the request, its submission to a stub, and the rehearsal."""
+
+import http.server
+import importlib.util
+import io
+import json
+import os
+import tarfile
+import threading
+
+import din_data
+import launching
+import numpy as np
+import pytest
+from deploying import deploy, refusal
+from sagemaker_hosts import NO_AWS
+
+from din_parallel.commands.main import main
+
+ROLE = "arn:aws:iam::123456789012:role/trainer"
+NEEDED = ["sagemaker", "--image=image:1", f"--role={ROLE}", "--output=s3://bucket/jobs/"]
+DATA = "--channel=data=s3://bucket/data/"
+needs_toolkit = pytest.mark.skipif(
+    not importlib.util.find_spec("sagemaker_training"), reason="AWS's toolkit is not on this stack"
+)
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    for name, value in NO_AWS.items():
+        monkeypatch.delenv(name) if value is None else monkeypatch.setenv(name, value)
+    launching.write(tmp_path / "project/train.py", "")
+    monkeypatch.chdir(tmp_path / "project")
+    return tmp_path / "project"
+
+
+def request(*options, command=("train.py",)):
+    return json.loads(deploy(*NEEDED, *options, "--", *command))
+
+
+def test_the_request():
+    options = ["--name=job", "--hosts=2", "--slots=4", "--instance-type=ml.g4dn.12xlarge"]
+    options += ["--volume-size=50", "--time-limit=600", "--mode=replicate", "--flag=d=data"]
+    command = ["train.py", "--rate", "1e-3", "a b"]
+    assert request(*options, "--sharded-channel=data=s3://bucket/data/", command=command) == {
+        "TrainingJobName": "job",
+        "AlgorithmSpecification": {"TrainingImage": "image:1", "TrainingInputMode": "File"},
+        "RoleArn": ROLE,
+        "HyperParameters": {
+            "sagemaker_program": '"train.py"',
+            "sagemaker_submit_directory": '"s3://bucket/jobs/job/sourcedir.tar.gz"',
+            "sagemaker_mpi_enabled": "true",
+            "sagemaker_mpi_num_of_processes_per_host": "4",
+            "sagemaker_din_parallel_options": '["--mode=replicate"]',
+            "sagemaker_din_parallel_arguments": '["--rate", "1e-3", "a b"]',
+            "sagemaker_din_parallel_flags": '{"d": "data"}',
+        },
+        "InputDataConfig": [
+            {
+                "ChannelName": "data",
+                "DataSource": {
+                    "S3DataSource": {
+                        "S3DataType": "S3Prefix",
+                        "S3Uri": "s3://bucket/data/",
+                        "S3DataDistributionType": "ShardedByS3Key",
+                    }
+                },
+            }
+        ],
+        "OutputDataConfig": {"S3OutputPath": "s3://bucket/jobs/"},
+        "ResourceConfig": {
+            "InstanceType": "ml.g4dn.12xlarge",
+            "InstanceCount": 2,
+            "VolumeSizeInGB": 50,
+        },
+        "StoppingCondition": {"MaxRuntimeInSeconds": 600},
+    }
+
+
+def test_spot_sets_up_checkpoints():
+    spot = request("--name=job", "--spot", "--time-limit=600", "--checkpoint-every=60")
+    assert spot["EnableManagedSpotTraining"] is True
+    assert spot["StoppingCondition"] == {"MaxRuntimeInSeconds": 600, "MaxWaitTimeInSeconds": 1200}
+    kept = {"S3Uri": "s3://bucket/jobs/job/checkpoints", "LocalPath": "/opt/ml/checkpoints"}
+    assert spot["CheckpointConfig"] == kept
+    options = json.loads(spot["HyperParameters"]["sagemaker_din_parallel_options"])
+    assert sorted(options) == ["--checkpoint-dir=/opt/ml/checkpoints", "--checkpoint-every=60.0"]
+    resumed = request("--checkpoint-dir=/state", "--checkpoints=s3://bucket/earlier")
+    assert resumed["CheckpointConfig"] == {"S3Uri": "s3://bucket/earlier", "LocalPath": "/state"}
+
+
+@pytest.mark.parametrize(
+    "options, command, script, source",
+    [
+        (
+            ["--source-dir=.."],
+            "train.py",
+            "project/train.py",
+            "s3://bucket/jobs/a/sourcedir.tar.gz",
+        ),
+        (["--source-dir=s3://b/c.tar.gz"], "bin/x.py", "bin/x.py", "s3://b/c.tar.gz"),
+        ([], "/in/the/image.py", "/in/the/image.py", None),
+    ],
+)
+def test_where_the_script_comes_from(options, command, script, source):
+    given = request("--name=a", *options, command=[command])["HyperParameters"]
+    assert json.loads(given["sagemaker_program"]) == script
+    assert json.loads(given.get("sagemaker_submit_directory", "null")) == source
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        (["--name", "x" * 64], "TrainingJobName has 64 characters, and the limit is 63"),
+        (["--name=a_b"], "TrainingJobName is 'a_b', which does not match"),
+        (["--role=arn:aws:iam::12:role/too-few-digits"], "RoleArn is"),
+        (["--role=trainer"], "RoleArn"),
+        (["--role="], "--role"),
+        (["--image="], "--image"),
+        (["--output=results"], "--output s3://"),
+        (["--instance-type=p3.2xlarge"], "InstanceType is 'p3.2xlarge', not one of"),
+        ([f"--channel=c{n}=s3://b/{n}" for n in range(21)], "21 entries, and the limit is 20"),
+        (["--channel=a b=s3://b/c"], "InputDataConfig[0].ChannelName is 'a b'"),
+        (["--channel=data=/data"], "S3Uri is '/data'"),
+        (["--channel=s3://b/c"], "lacks a name"),
+        ([DATA, DATA], "the channel data is given twice"),
+        (["--", "train.py", "x" * 2500], "_arguments has 2504 characters, and the limit is 2500"),
+        (["--hosts=2", "--sharded-channel=data=s3://b/c"], "would see about 1/2 of it"),
+        ([DATA, "--flag=dir=date"], "'date' is not in a channel or an output: data, @model"),
+        ([DATA, "--link=d=data/../x"], "is not in a channel"),
+        ([DATA, "--link=.=data"], "would hide the script"),
+        ([DATA, "--link=d=data", "--link=d/e=@model"], "lies within the link d"),
+        (["--checkpoint-dir=state"], "absolute path"),
+        (["--failure-file=why"], "SageMaker reads the cause from /opt/ml/output/failure"),
+        (["--spot-wait=60"], "needs --spot"),
+        (["--source-dir=nowhere"], "is not a directory"),
+        (["--source-dir=.", "--", "other.py"], "other.py is not in --source-dir"),
+        (["--submit", "--", "other.py"], "cannot find the script"),
+        (["--submit"], "--region"),
+        (["--local", DATA], "--local reads nothing from AWS"),
+    ],
+)
+def test_refusals(capfd, options, message):
+    command = [] if "--" in options else ["--", "train.py"]
+    assert message in refusal(capfd, *NEEDED, *options, *command)
+
+
+class Stub(http.server.BaseHTTPRequestHandler):
+    """S3 and SageMaker, as far as a submission needs them."""
+
+    protocol_version = "HTTP/1.1"
+
+    def do_PUT(self):
+        body = self._body()
+        if not self.path.startswith("/bucket/"):
+            return self._reply(404, "<Error><Code>NoSuchBucket</Code></Error>")
+        self.server.objects[self.path] = body
+        self._reply(200, "")
+
+    def do_POST(self):
+        asked = json.loads(self._body())
+        name = asked["TrainingJobName"]
+        if self.headers["X-Amz-Target"].endswith("CreateTrainingJob"):
+            self.server.jobs[name] = asked
+        if name in self.server.jobs:
+            return self._reply(200, json.dumps({"TrainingJobArn": f"arn:of:{name}"}))
+        self._reply(400, json.dumps({"__type": "ValidationException", "message": "not found"}))
+
+    def _body(self):
+        return self.rfile.read(int(self.headers["Content-Length"]))
+
+    def _reply(self, status, text):
+        self.send_response(status)
+        self.send_header("Content-Length", len(text))
+        self.send_header("Connection", "close")
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def aws(monkeypatch):
+    with http.server.HTTPServer(("127.0.0.1", 0), Stub) as server:
+        server.objects, server.jobs = {}, {}
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_submit_uploads_the_source_and_sends_the_request(aws, project, capfd):
+    for name in (
+        "lib/model.py",
+        ".env",
+        ".git/HEAD",
+        "venv/pyvenv.cfg",
+        "data/part-0",
+        "../far.py",
+    ):
+        launching.write(project / name, name)
+    (project / "near.py").symlink_to("../far.py")
+    (project / "lib/loop").symlink_to(project)
+    options = ["--name=job", DATA, "--link=data=data", "--region=us-east-1"]
+    assert deploy(*NEEDED, *options, "--submit", "--", "train.py") == "arn:of:job\n"
+    assert aws.jobs == {"job": request(*options)}
+    archive = aws.objects.pop("/bucket/jobs/job/sourcedir.tar.gz")
+    with tarfile.open(fileobj=io.BytesIO(archive), mode="r:gz") as source:
+        assert source.getnames() == ["lib/model.py", "near.py", "train.py"]
+        assert source.extractfile("near.py").read() == b"../far.py"
+
+    capfd.readouterr()
+    assert "job exists" in refusal(capfd, *NEEDED, *options, "--submit", "--", "train.py")
+    assert aws.objects == {}
+
+
+def test_a_failed_upload_starts_no_job(aws, capfd):
+    options = ["--output=s3://absent", "--region=us-east-1", "--submit"]
+    assert main(["deploy", *NEEDED, *options, "--", "train.py"]) == 1
+    assert "cannot upload the source to s3://absent/train-" in capfd.readouterr().err
+    assert aws.jobs == {}
+
+
+def rehearse(*words):
+    command = [*launching.DIN_PARALLEL, "deploy", "sagemaker", "--local", "--name=job", *words]
+    return launching.execute(command, env=NO_AWS)
+
+
+@needs_toolkit
+def test_a_rehearsal_trains_din_as_plain(tmp_path):
+    import tensorflow as tf
+
+    data = din_data.write_synthetic(tmp_path / "data", 64, 16)
+    train = [din_data.DIN_DIRECTORY / "train.py", "--batch_size=16"]
+    options = ["--hosts=2", f"--output={tmp_path}", f"--channel=d={data}", "--flag=data_dir=d"]
+    outcome = rehearse(*options, "--", *train, "--model_dir", "/opt/ml/model").succeeded()
+    assert "4 of 4 training steps" in outcome.stderr
+    assert "over 2 ranks" in outcome.stderr
+    launching.plain(*train, f"--data_dir={data}", f"--model_dir={tmp_path}/plain").succeeded()
+    found, right = (
+        tf.train.load_checkpoint(f"{tmp_path}/{name}/final") for name in ("job/model", "plain")
+    )
+    for name in right.get_variable_to_shape_map():
+        np.testing.assert_allclose(found.get_tensor(name), right.get_tensor(name), atol=1e-5)
+
+
+@needs_toolkit
+def test_a_rehearsal_installs_nothing_and_shows_a_rejected_flag(project):
+    launching.write(project / "train.py", "import argparse; argparse.ArgumentParser().parse_args()")
+    launching.write(project / "setup.py", "open('installed', 'w')")
+    outcome = rehearse("--output=out", "--", "train.py", "--typo")
+    assert outcome.status == 2, outcome
+    assert "unrecognized arguments: --typo" in (project / "out/job/output/failure").read_text()
+    assert sorted(os.listdir(project / "out/job/code")) == ["setup.py", "train.py"]
+    assert "exists" in rehearse("--output=out", "--", "train.py").stderr
