@@ -4,6 +4,7 @@ A host's first process is the container's. Its /etc, /opt, /tmp and home directo
 that vanish with it, it starts with no SSH key, and its only link leads to the other host.
 """
 
+import importlib.util
 import json
 import os
 import shutil
@@ -12,10 +13,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from launching import Launch
 
+SCRIPT = Path(__file__).parent / "scripts" / "fixed_paths.py"
+ROWS = [",".join(map(str, row)) + "\n" for row in np.random.RandomState(0).normal(size=(48, 3))]
 HOSTS = ("algo-1", "algo-2")
 NO_AWS = {
     **{name: None for name in os.environ if name.startswith(("AWS_", "SAGEMAKER_"))},
@@ -53,6 +57,15 @@ _BOOT = r"""
     ip link set lo up
     exec "$3" -m din_parallel.sagemaker
 """
+
+
+needs_toolkit = pytest.mark.skipif(
+    not importlib.util.find_spec("sagemaker_training"), reason="AWS's toolkit is not on this stack"
+)
+
+
+def result(directory):
+    return json.loads((directory / "result.json").read_text())
 
 
 def require_hosts(directory):

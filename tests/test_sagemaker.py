@@ -1,26 +1,20 @@
 """Jobs on two real hosts, under AWS's own MPI runner."""
 
 import contextlib
-import importlib.util
 import json
 import re
 import time
-from pathlib import Path
 
 import launching
 import numpy as np
 import pytest
 from deploying import AWKWARD, deploy
-from sagemaker_hosts import HOSTS, TrainingJob, require_hosts
+from sagemaker_hosts import HOSTS, ROWS, SCRIPT, TrainingJob, needs_toolkit, require_hosts, result
 
 from din_parallel.deploy.sagemaker_request import channels_seen
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("sagemaker_training"), reason="AWS's toolkit is not on this stack"
-)
+pytestmark = needs_toolkit
 
-SCRIPT = Path(__file__).parent / "scripts" / "fixed_paths.py"
-ROWS = [",".join(map(str, row)) + "\n" for row in np.random.RandomState(0).normal(size=(48, 3))]
 EVERYTHING = {"train/part-0": "".join(ROWS), "other/readme": ""}
 # The hosts' batches of 4 together are the plain run's of 8.
 SHARDS = [{f"train/part-{host}": "".join(ROWS[host::2])} for host in range(2)]
@@ -60,10 +54,6 @@ def from_sdk(directory, options, data=SHARDS, **flags):
     encoded = {key: json.dumps(value) for key, value in hyperparameters.items()}
     channels = {"train": {"TrainingInputMode": "File", "S3DistributionType": "ShardedByS3Key"}}
     return TrainingJob(directory, SCRIPT, encoded, channels, data)
-
-
-def result(directory):
-    return json.loads((directory / "result.json").read_text())
 
 
 @pytest.fixture(scope="module", autouse=True)

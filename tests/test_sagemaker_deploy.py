@@ -1,28 +1,23 @@
 """`deploy sagemaker`: the request, its submission to a stub, and the rehearsal."""
 
 import http.server
-import importlib.util
 import io
 import json
 import os
 import tarfile
 import threading
 
-import din_data
 import launching
 import numpy as np
 import pytest
 from deploying import deploy, refusal
-from sagemaker_hosts import NO_AWS
+from sagemaker_hosts import NO_AWS, ROWS, SCRIPT, needs_toolkit, result
 
 from din_parallel.commands.main import main
 
 ROLE = "arn:aws:iam::123456789012:role/trainer"
 NEEDED = ["sagemaker", "--image=image:1", f"--role={ROLE}", "--output=s3://bucket/jobs/"]
 DATA = "--channel=data=s3://bucket/data/"
-needs_toolkit = pytest.mark.skipif(
-    not importlib.util.find_spec("sagemaker_training"), reason="AWS's toolkit is not on this stack"
-)
 
 
 @pytest.fixture(autouse=True)
@@ -229,21 +224,18 @@ def rehearse(*words):
 
 
 @needs_toolkit
-def test_a_rehearsal_trains_din_as_plain(tmp_path):
-    import tensorflow as tf
-
-    data = din_data.write_synthetic(tmp_path / "data", 64, 16)
-    train = [din_data.DIN_DIRECTORY / "train.py", "--batch_size=16"]
-    options = ["--hosts=2", f"--output={tmp_path}", f"--channel=d={data}", "--flag=data_dir=d"]
-    outcome = rehearse(*options, "--", *train, "--model_dir", "/opt/ml/model").succeeded()
-    assert "4 of 4 training steps" in outcome.stderr
+def test_a_rehearsal_trains_as_plain(tmp_path):
+    data = launching.write(tmp_path / "data/part-0", "".join(ROWS)).parent
+    train = [SCRIPT, "--batch=8", "--note", "/opt/ml/model:/opt/mlflow"]
+    options = ["--hosts=2", f"--output={tmp_path}", f"--channel=d={data}", "--flag=extra_dir=d"]
+    outcome = rehearse(*options, "--link=../data=d", "--link=saved=@model", "--", *train)
+    assert "6 of 6 training steps" in outcome.succeeded().stderr
     assert "over 2 ranks" in outcome.stderr
-    launching.plain(*train, f"--data_dir={data}", f"--model_dir={tmp_path}/plain").succeeded()
-    found, right = (
-        tf.train.load_checkpoint(f"{tmp_path}/{name}/final") for name in ("job/model", "plain")
-    )
-    for name in right.get_variable_to_shape_map():
-        np.testing.assert_allclose(found.get_tensor(name), right.get_tensor(name), atol=1e-5)
+    launching.plain(*train).succeeded()
+    found, right = result(tmp_path / "job/model"), result(tmp_path / "project/saved")
+    np.testing.assert_allclose(found["weights"], right["weights"], atol=1e-6)
+    assert found["flags"]["note"] == f"{tmp_path}/job/model:/opt/mlflow"
+    assert found["flags"]["extra_dir"] == f"{tmp_path}/job/input/data/d"
 
 
 @needs_toolkit
