@@ -83,7 +83,9 @@ class Launch:
 
     def rank(self, number):
         (process,) = (
-            p for p in self.processes() if p.environ().get("OMPI_COMM_WORLD_RANK") == str(number)
+            p
+            for p in self.processes()
+            if p.info["environ"].get("OMPI_COMM_WORLD_RANK") == str(number)
         )
         return process
 
@@ -97,7 +99,12 @@ class Launch:
             assert time.monotonic() < self._deadline, self._describe(f"never printed {text!r}")
             time.sleep(0.02)
 
-    def finish(self):
+    def has_time_left(self):
+        return time.monotonic() < self._deadline
+
+    def finish(self, within=None):
+        if within:
+            self._deadline = time.monotonic() + within
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(self._deadline - time.monotonic())
         assert self.process.returncode is not None, self._describe("hangs")

@@ -143,13 +143,18 @@ def test_ctrl_c_interrupts_the_script_once_and_it_can_go_on(tmp_path):
     assert without_summary(outcome.stderr) == ""
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_killing_the_launcher_ends_every_process(tmp_path, number):
+@pytest.mark.parametrize(
+    "number, said", [(signal.SIGTERM, "stopping, as SIGTERM"), (signal.SIGKILL, "error: rank 0 on")]
+)
+def test_killing_the_launcher_ends_every_process(tmp_path, number, said):
     with Launch([*RUN_ON_2, write(tmp_path / "waiter.py", WAITER)]) as launch:
         launch.wait_for("ready")
         launch.process.send_signal(number)
+        outcome = launch.finish()
 
-        assert launch.finish()[:3] == (-number, "ready\n", "")
+    assert outcome[:2] == (-number, "ready\n")
+    assert outcome.stderr.startswith(f"din-parallel: {said}")
+    assert "mpirun" not in outcome.stderr
 
 
 def test_death_of_a_worker_stops_the_run_and_shows_the_cause(tmp_path):

@@ -78,6 +78,13 @@ class StandIn:
         """One stage of a `partial_run`."""
         raise NotImplementedError
 
+    def read_variables(self, names: Sequence[str]) -> Dict[str, Any]:
+        """The values of those that are initialised, by the names of their nodes."""
+        raise NotImplementedError
+
+    def write_variables(self, values: Dict[str, Any]) -> None:
+        raise NotImplementedError
+
     def close(self) -> None:
         raise NotImplementedError
 

@@ -11,6 +11,7 @@ from typing import List, Mapping, NoReturn, Tuple
 import psutil
 
 from din_parallel.errors import ToolkitError
+from din_parallel.faults import versions
 from din_parallel.launch import environment
 from din_parallel.runtime import devices
 from din_parallel.runtime.tuning import Tuning, before_mpi
@@ -41,6 +42,7 @@ def join_from_script() -> Tuple[World, Tuning]:
     launched = announced(os.environ) is not None
     world = join_world(environment.without_mpi(os.environ) if launched else dict(os.environ))
     try:
+        versions.require_alike(world)
         return world, Tuning(world, devices.claim(world))
     except ToolkitError:
         world.leave()
@@ -54,19 +56,28 @@ def skip_destructors() -> None:
 
 
 def exit_with_children(status: int) -> NoReturn:
-    """Stop a script. No exception will do: they catch those, or save a model on the way out."""
+    abandon_script()
+    os._exit(status)
+
+
+def abandon_script() -> None:
+    """Before an exit. No exception will do: scripts catch those, or save a model on the way out."""
     # A pool's thread would replace each child that is killed.
     os.register_at_fork(before=threading.Event().wait)
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             child.kill()
-    exit_at_once(status)
+    _flush_files()
 
 
 def exit_at_once(status: int) -> NoReturn:
     """Without exit handlers or destructors, which might wait for other ranks or threads."""
+    _flush_files()
+    os._exit(status)
+
+
+def _flush_files() -> None:
     for stream in gc.get_objects():
         if issubclass(type(stream), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
-    os._exit(status)

@@ -6,11 +6,12 @@ Rank 0 cannot do that itself: when mpirun goes, Open MPI may end it from C witho
 import contextlib
 import os
 import select
+import signal
 import socket
 import subprocess
 import tempfile
 import traceback
-from typing import Sequence
+from typing import Callable, Sequence
 
 from din_parallel.errors import EXIT_FAILED, say
 from din_parallel.launch import mpirun
@@ -22,7 +23,7 @@ _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 3
 
 
-def start(command: Sequence[str]) -> socket.socket:
+def start(command: Sequence[str], on_loss: Callable[[], None]) -> socket.socket:
     """Run mpirun's `command` under a keeper, and return a line to it.
 
     Hanging up dismisses the keeper. It sends one byte before it ends, unless it is killed.
@@ -33,9 +34,11 @@ def start(command: Sequence[str]) -> socket.socket:
         try:
             ours.close()
             os.setsid()
+            # A scheduler signals every process, and rank 0 needs this one until it has stopped.
+            signal.signal(signal.SIGTERM, lambda *_: None)
             # An orphan, since a script may wait for all its children.
             if os.fork() == 0:
-                _keep(command, theirs)
+                _keep(command, theirs, on_loss)
                 with contextlib.suppress(OSError):
                     theirs.send(b".")
             os._exit(0)
@@ -48,7 +51,7 @@ def start(command: Sequence[str]) -> socket.socket:
     return ours
 
 
-def _keep(command: Sequence[str], rank_0: socket.socket) -> None:
+def _keep(command: Sequence[str], rank_0: socket.socket, on_loss: Callable[[], None]) -> None:
     with tempfile.TemporaryFile() as log:
         process = mpirun.start(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         while process.poll() is None and not select.select([rank_0], [], [], _POLL_SECONDS)[0]:
@@ -59,6 +62,7 @@ def _keep(command: Sequence[str], rank_0: socket.socket) -> None:
         if process.returncode is None:
             mpirun.stop(process)
         elif process.returncode not in (0, RANK_0_GONE):
+            on_loss()
             say(
                 "error: a worker died or could not start, so the run is stopped. "
                 f"mpirun ended with status {process.returncode}.{mpirun.last_words(log)}"

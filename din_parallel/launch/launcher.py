@@ -1,12 +1,13 @@
 """Choose how a job's ranks come to be."""
 
+import functools
 import json
 import os
 import sys
-from typing import Optional, Sequence
+from typing import Callable, Optional, Sequence
 
 from din_parallel.errors import ToolkitError, UsageError, say
-from din_parallel.launch import environment, local, mpirun, rank, remote
+from din_parallel.launch import environment, local, mpirun, rank, remote, restarts
 from din_parallel.launch.hosts import Host
 from din_parallel.launch.job import Job
 from din_parallel.runtime import world
@@ -21,16 +22,24 @@ def run(job: Job, hosts: Optional[Sequence[Host]]) -> int:
         # this only as it starts.
         os.environ[_HASH_SEED] = "0"
         os.execv(sys.executable, mpirun.python_command(__name__, job.encode(), json.dumps(hosts)))
+    if hosts is not None:
+        require_no_launcher("-np, -H and --hostfile start ranks", "these options")
+    if not job.safeguards.max_restarts:
+        return _start(job, hosts, lambda: None)
+    require_no_launcher("--max-restarts starts the job again", "--max-restarts")
+    return restarts.supervise(functools.partial(_start, job, hosts), job.safeguards)
+
+
+def _start(job: Job, hosts: Optional[Sequence[Host]], on_loss: Callable[[], None]) -> int:
     if hosts is None:
         launched = world.announced(os.environ) is not None
         return rank.run(job, environment.without_mpi(os.environ) if launched else dict(os.environ))
-    require_no_launcher("-np, -H and --hostfile start ranks", "these options")
     if not hosts[0].is_this_machine():
-        return remote.run(job, hosts)
+        return remote.run(job, hosts, on_loss)
     if sum(host.slots for host in hosts) == 1:
         return rank.run(job, dict(os.environ))
     world.require_packages()
-    return local.run(job, hosts)
+    return local.run(job, hosts, on_loss)
 
 
 def main(encoded_job: str, encoded_hosts: str) -> int:

@@ -14,7 +14,7 @@ import socket
 import struct
 import sys
 import threading
-from typing import Dict, Optional, Sequence
+from typing import Callable, Dict, Optional, Sequence
 
 import psutil
 
@@ -27,11 +27,11 @@ from din_parallel.runtime.tuning import tune_allocator
 _CREDENTIALS = struct.Struct("iII")
 
 
-def run(job: Job, hosts: Sequence[Host]) -> int:
+def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None] = lambda: None) -> int:
     original = dict(os.environ)
     launcher = os.getpid()
     tune_allocator()
-    workers = _Workers(hosts)
+    workers = _Workers(hosts, on_loss)
     try:
         os.environ.update(workers.take_first_rank())
         return rank.run(job, original, after_leaving=workers.release)
@@ -56,7 +56,7 @@ def main(address: str) -> int:
 class _Workers:
     """The mpirun job, as rank 0 sees it. If it ends early, so does this process."""
 
-    def __init__(self, hosts: Sequence[Host]) -> None:
+    def __init__(self, hosts: Sequence[Host], on_loss: Callable[[], None]) -> None:
         address = f"din-parallel-{secrets.token_hex(16)}"
         command = mpirun.command(hosts, mpirun.python_command(__name__, address))
         self._listener = socket.socket(socket.AF_UNIX)
@@ -65,7 +65,7 @@ class _Workers:
         self._stand_in: Optional[socket.socket] = None
         self._end_expected = False
         self._ended = threading.Event()
-        self._keeper = keeper.start(command)
+        self._keeper = keeper.start(command, on_loss)
         # A forked child's copy would hide this process's death from the stand-in.
         os.register_at_fork(after_in_child=self._hang_up)
         os.register_at_fork(after_in_child=self._keeper.close)

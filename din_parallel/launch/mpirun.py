@@ -25,6 +25,7 @@ _PARAMETERS = {
 _OF_ONE_HOST = re.compile(
     r"HOSTNAME|DISPLAY|PWD|OLDPWD|TMPDIR|XDG_RUNTIME_DIR|(SSH|SLURM)_.*|.*_VISIBLE_DEVICES"
 )
+_prctl = ctypes.CDLL(None).prctl
 _PR_SET_PDEATHSIG = 1
 _STOP_SECONDS = 10
 _SHOWN_LINES = 30
@@ -65,15 +66,17 @@ def command(hosts: Sequence[Host], program: Sequence[str]) -> List[str]:
 
 def start(words: Sequence[str], **streams: Any) -> "subprocess.Popen[bytes]":
     """Start mpirun out of reach of the terminal's Ctrl-C. Call this on the main thread."""
-    prctl = ctypes.CDLL(None).prctl
     parent = os.getpid()
+    return subprocess.Popen(
+        words, start_new_session=True, preexec_fn=lambda: end_with(parent), **streams
+    )
 
-    def end_with_parent() -> None:
-        prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
-        if os.getppid() != parent:
-            os._exit(1)
 
-    return subprocess.Popen(words, start_new_session=True, preexec_fn=end_with_parent, **streams)
+def end_with(parent: int) -> None:
+    """Have this process get SIGTERM when its parent is gone."""
+    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def stop(process: "subprocess.Popen[bytes]") -> None:

@@ -13,11 +13,15 @@ import wrapt
 
 from din_parallel.bench.meter import Meter
 from din_parallel.compat import tf1_names
-from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, ToolkitError, UsageError, say
+from din_parallel.errors import EXIT_FAILED, Refusal, ToolkitError, say
+from din_parallel.faults import versions
+from din_parallel.faults.failure_file import FailureFile
+from din_parallel.faults.watch import Watch
+from din_parallel.launch import lead
+from din_parallel.launch.guard import Guard
 from din_parallel.launch.job import Job
-from din_parallel.launch.joining import exit_at_once, exit_with_children, join_world
-from din_parallel.launch.report_file import ReportFile
-from din_parallel.launch.script import Script, on_exec
+from din_parallel.launch.joining import exit_with_children, join_world
+from din_parallel.launch.script import Script
 from din_parallel.runtime import devices
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.runtime.world import World
@@ -32,34 +36,48 @@ def run(
     if job and job.mode == "plain":
         return run_plain(job)
     world = join_world(original_environment)
-    job = world.exchange(job)[0]
-    assert job is not None
+    failure_file = FailureFile(job.safeguards.failure_file if job and world.rank == 0 else None)
+    watch = Watch()
 
     def leave() -> None:
         world.leave()
+        watch.farewell()
         after_leaving()
 
     try:
-        device = devices.claim(world)
-    except ToolkitError:
-        leave()
-        if world.rank == 0:
-            raise
-        return 0  # A worker's failure would have mpirun kill rank 0 before it has said why.
+        try:
+            versions.require_alike(world)
+            job = world.exchange(job)[0]
+            assert job is not None
+            device = devices.claim(world)
+        except ToolkitError:
+            leave()
+            if world.rank == 0:
+                raise
+            return 0  # A worker's failure would have mpirun kill rank 0 before it has said why.
+        return _play(job, world, device, Guard(job.safeguards, world, watch, failure_file), leave)
+    except ToolkitError as error:
+        failure_file.write(str(error))
+        raise
+
+
+def _play(
+    job: Job, world: World, device: devices.Device, guard: Guard, leave: Callable[[], None]
+) -> int:
     meter = Meter(job.measure, world) if job.measure else None
     tuning = Tuning(world, device)
     tf1_names.install()
     wrapt.register_post_import_hook(tuning.prepare_tensorflow, "tensorflow")
+    _hide_refusals_in_threads()
     if job.mode == "replicate":
         from din_parallel.launch import replicas
 
-        _hide_refusals_in_threads()
-        return replicas.run(job, world, tuning, leave, meter)
+        return replicas.run(job, world, tuning, leave, meter, guard)
     if world.rank > 0:
         _serve(world, tuning)
         leave()
         return 0
-    return _lead(job, world, tuning, leave, meter)
+    return lead.run(job, world, tuning, leave, meter, guard)
 
 
 def run_plain(job: Job) -> int:
@@ -80,79 +98,6 @@ def run_plain(job: Job) -> int:
     if meter:
         meter.close()
     return script.exit_status()
-
-
-def _lead(
-    job: Job, world: World, tuning: Tuning, leave: Callable[[], None], meter: Optional[Meter]
-) -> int:
-    from din_parallel.split.chief import Chief
-    from din_parallel.split.verification import Verification
-
-    verification = Verification(job.steps_to_verify, job.rtol) if job.steps_to_verify else None
-    chief = Chief(world, tuning, job.unsplittable, verification, job.explains)
-    try:
-        if verification and world.size == 1:
-            raise UsageError("verify compares several ranks with one. Pass -np 2 or more.")
-        script = Script(job.script, job.arguments)
-        report_file = None if job.report is None else ReportFile(job.report, job.script)
-    except ToolkitError:
-        chief.close()
-        leave()
-        raise
-    chief.install()
-    _hide_refusals_in_threads()
-    rank_process = os.getpid()
-
-    def finish() -> None:
-        report = chief.close()
-        try:
-            if not job.explains:
-                say(report.summary())
-            if report_file:
-                report_file.write(report.to_json())
-            if meter:
-                meter.close()
-        finally:
-            leave()
-
-    def before_exec() -> None:
-        if os.getpid() == rank_process and not chief.closed:
-            say(
-                "warning: the script replaces its process with os.exec, so what follows runs on "
-                "one device, without din-parallel. Run that program under din-parallel instead."
-            )
-            finish()
-
-    def stop_script() -> NoReturn:
-        status = EXIT_FAILED
-        try:
-            finish()
-            status = chief.conclude()
-        except ToolkitError as error:
-            say(f"error: {error}")
-        finally:
-            exit_with_children(status)
-
-    chief.stop_script = stop_script
-    if meter:
-        meter.install(chief.report, stop_script)
-    on_exec(before_exec)
-    script.execute()
-    # Said at once, since threads that wait for the next step may keep the script alive.
-    refusal = script.refusal or chief.refusal
-    if refusal:
-        say(f"error: {refusal}")
-    script.wind_down()
-    if os.getpid() != rank_process:
-        # Horovod's destructors would crash on the thread that a forked child does not have.
-        exit_at_once(script.exit_status())
-    if chief.refusal and not refusal:
-        say(f"error: {chief.refusal}")
-    if not chief.closed:
-        finish()
-    if refusal or chief.has_refused:
-        return EXIT_REFUSED
-    return script.exit_status() or chief.conclude()
 
 
 def _hide_refusals_in_threads() -> None:

@@ -3,9 +3,10 @@
 import os
 import signal
 import tempfile
-from typing import Sequence
+from typing import Callable, Sequence
 
 from din_parallel.errors import say
+from din_parallel.faults.protocol import STOP_SIGNALS
 from din_parallel.launch import environment, mpirun, rank
 from din_parallel.launch.hosts import Host
 from din_parallel.launch.job import Job
@@ -16,7 +17,7 @@ _INTERRUPT = signal.SIGUSR2
 _NOTICES = "OPAL_OUTPUT_STDERR_FD"
 
 
-def run(job: Job, hosts: Sequence[Host]) -> int:
+def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None] = lambda: None) -> int:
     program = ["-x", f"{_NOTICES}=2", *mpirun.python_command(__name__, job.encode())]
     with tempfile.TemporaryFile() as log:
         process = mpirun.start(
@@ -25,11 +26,17 @@ def run(job: Job, hosts: Sequence[Host]) -> int:
             pass_fds=[log.fileno()],
         )
         signal.signal(signal.SIGINT, lambda *_: process.send_signal(_INTERRUPT))
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: process.send_signal(signal.SIGUSR1))
         status = process.wait()
         notices = mpirun.last_words(log)
     # The script's own exit needs no comment, and a worker that exits has said why.
-    if status and notices and "exited with non-zero status" not in notices:
+    is_stopped = status == 128 + signal.SIGTERM
+    if status and notices and not is_stopped and "exited with non-zero status" not in notices:
+        on_loss()
         say(f"error: a rank died or could not start. mpirun ended with status {status}.{notices}")
+    elif status == -signal.SIGKILL:  # By a sentinel, after a link was cut.
+        on_loss()
     return status if status >= 0 else 128 - status
 
 

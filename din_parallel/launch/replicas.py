@@ -6,24 +6,31 @@ from typing import Callable, NoReturn, Optional
 
 from din_parallel.bench.meter import Meter
 from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, ToolkitError, UsageError, say
+from din_parallel.launch.guard import Guard
 from din_parallel.launch.job import Job
 from din_parallel.launch.joining import exit_at_once, exit_with_children
 from din_parallel.launch.report_file import ReportFile
 from din_parallel.launch.script import Script
 from din_parallel.replicate import lifetime, one_writer
 from din_parallel.replicate.crew import Crew
-from din_parallel.runtime import interrupts
+from din_parallel.replicate.resuming import CrewSharing
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.runtime.world import World
 
 
 def run(
-    job: Job, world: World, tuning: Tuning, leave: Callable[[], None], meter: Optional[Meter] = None
+    job: Job,
+    world: World,
+    tuning: Tuning,
+    leave: Callable[[], None],
+    meter: Optional[Meter],
+    guard: Guard,
 ) -> int:
     crew = Crew(world, tuning, job.options, automatic=True)
     crew.host_sharded = job.host_sharded
     failure = report_file = None
     try:
+        guard.prepare(job, crew.refuse, CrewSharing(crew))
         script = Script(job.script, job.arguments)
         if job.report is not None and world.rank == 0:
             report_file = ReportFile(job.report, job.script)
@@ -46,17 +53,34 @@ def run(
             leave()
         exit_with_children(0 if endings else EXIT_FAILED)
 
+    def publish() -> None:
+        say(crew.report.summary())
+        if report_file:
+            report_file.write(crew.report.to_json())
+        if meter:
+            meter.close()
+
+    def stop() -> None:
+        # The script may be in a meeting.
+        with crew.turn(trains=True):
+            if lifetime.end(crew, lifetime.Ending(0, was_signalled=True)):
+                leave()
+            publish()
+
+    guard.stop_with(stop)
     if meter:
         meter.install(crew.report, stop_script)
     real_errors = _fall_silent() if world.rank else None
-    process, was_signalled = os.getpid(), interrupts.watch()
+    process = os.getpid()
     script.execute()
     script.wind_down()
     if os.getpid() != process:
         exit_at_once(script.exit_status())
     refusal = crew.refusal if script.refusal or not script.status else None
-    status = EXIT_REFUSED if refusal else script.status
-    own = lifetime.Ending(status, script.failure, refusal, was_signalled=was_signalled())
+    saving_status = guard.script_has_ended()
+    status = EXIT_REFUSED if refusal else script.status or saving_status
+    was_signalled = guard.watch.was_signalled()
+    own = lifetime.Ending(status, script.failure, refusal, was_signalled=was_signalled)
     endings = lifetime.end(crew, own)
     if real_errors is not None:
         os.dup2(real_errors, 2)
@@ -65,13 +89,9 @@ def run(
             exit_at_once(EXIT_FAILED)
         leave()
         return 0  # A failure here would have mpirun kill rank 0 before it has said why.
-    status = lifetime.conclude(endings or [own], shows_failures=True)
+    status = lifetime.conclude(endings or [own], True, guard.failure_file.write)
     try:
-        say(crew.report.summary())
-        if report_file:
-            report_file.write(crew.report.to_json())
-        if meter:
-            meter.close()
+        publish()
     finally:
         if not endings:
             exit_at_once(status or EXIT_FAILED)

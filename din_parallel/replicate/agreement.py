@@ -1,6 +1,5 @@
 """Keeps the replicas of a session's variables equal."""
 
-import itertools
 from typing import TYPE_CHECKING, Iterable, List, Sequence, Set, Tuple
 
 import numpy as np
@@ -15,7 +14,6 @@ if TYPE_CHECKING:
 
 # The run test's tolerance, against the variable's largest element.
 _ABSOLUTE, _RELATIVE = 1e-5, 1e-4
-_numbers = itertools.count()
 
 # The variables to compare, and of those the ones for which any difference is to be expected.
 Doubts = Tuple[List[str], List[str]]
@@ -28,7 +26,6 @@ class Agreement:
         self._crew = crew
         self._graph = graph
         self._replica = replica
-        self._reachable: Set[str] = set()
         # Equal on all ranks at some time since they were last initialised or restored.
         self._settled: Set[str] = set()
         self._written: Set[str] = set()
@@ -69,15 +66,14 @@ class Agreement:
 
     def read(self, names: Sequence[str]) -> dict:
         """Not collective. Those that are not initialised are left out."""
-        self._reach(names)
-        return self._replica.variables.read(names)
+        return self._replica.variables.read(self._replica.reach(self._graph, names))
 
     def _reconcile(self, names: List[str], fresh: Set[str]) -> None:
         crew, variables = self._crew, self._replica.variables
         if crew.size == 1:
             return
         with crew.report.timing("variables"):
-            names = self._reach(names)
+            names = self._replica.reach(self._graph, names)
             own = variables.checksums(names)
         first, *others = crew.meet("a comparison of variables", (own, names))
         differing = [
@@ -108,19 +104,6 @@ class Agreement:
                     "  Something gives it a value of the rank's own, such as a py_func, a feed or "
                     "an assignment. Split mode has no such limit."
                 )
-
-    def _reach(self, names: Sequence[str]) -> List[str]:
-        """Add the ops that reach these variables, and return those that this graph has."""
-        new = tf.GraphDef(versions=self._graph.graph_def_versions)
-        for name in set(names) - self._reachable:
-            try:
-                new.node.add().CopyFrom(self._graph.get_operation_by_name(name).node_def)
-            except KeyError:
-                del new.node[-1]
-        if new.node:
-            self._replica.add_variables(new, f"din_parallel_access_{next(_numbers)}")
-            self._reachable.update(node.name for node in new.node)
-        return [name for name in names if name in self._reachable]
 
 
 def _excess(own: np.ndarray, first: np.ndarray) -> List[float]:

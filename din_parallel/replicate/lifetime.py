@@ -63,21 +63,27 @@ def end(crew: Crew, own: Ending) -> Optional[List[Ending]]:
     return endings
 
 
-def conclude(endings: List[Ending], shows_failures: bool) -> int:
+def conclude(
+    endings: List[Ending], shows_failures: bool, record: Callable[[str], None] = lambda _: None
+) -> int:
     """Say why the job has failed, if it has, and return its status. For rank 0."""
     failed = [(r, e) for r, e in enumerate(endings) if e.status and not e.refusal]
     if failed:
         rank, ending = failed[0]
+        detail = f":\n{ending.failure.rstrip()}" if shows_failures and ending.failure else "."
+        cause = f"the script ended with status {ending.status} on rank {rank}{detail}"
+        record(cause)
         if rank:
-            detail = f":\n{ending.failure.rstrip()}" if shows_failures and ending.failure else "."
-            say(f"error: the script ended with status {ending.status} on rank {rank}{detail}")
+            say(f"error: {cause}")
         return EXIT_FAILED if rank else ending.status
     refusals = [ending.refusal for ending in endings if ending.refusal]
     if endings[0].was_signalled and not endings[0].refusal:
         refusals = [reason for reason in refusals if PARTED not in reason]
     if refusals:
         # A rank that is left waiting only learns that another has gone, not why.
-        say(f"error: {min(refusals, key=lambda reason: PARTED in reason)}")
+        cause = min(refusals, key=lambda reason: PARTED in reason)
+        record(cause)
+        say(f"error: {cause}")
         return EXIT_REFUSED
     return 0
 

@@ -10,6 +10,7 @@ from din_parallel.graph.effects import Effects, is_optimizer
 from din_parallel.graph.flow import Flow
 from din_parallel.graph.replicated.rows import RowCounter
 from din_parallel.graph.replicated.spread import USE_SPLIT_MODE
+from din_parallel.graph.starts import find_starts
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable
 
 if TYPE_CHECKING:
@@ -42,20 +43,9 @@ class Route:
         self.uses = effects.reads | effects.writes
         self.reads = [node for node in subgraph if _OTHER_READS.search(node.op)]
         self.iterator_starts = self._of_type("MakeIterator")
-        self.restores = self._of_type("LoadAndRemapMatrix", "Restore", "RestoreSlice", "RestoreV2")
+        initialised, restored, self.restores = find_starts(subgraph, effects)
+        self.writes_anew = initialised | restored
         self.iterator_restores = self._of_type("DeserializeIterator")
-        restored = subgraph.progeny(node.name for node in self.restores)
-        variables = (
-            v for name in ("variables", "local_variables") for v in graph.get_collection(name)
-        )
-        # A variable that was loaded from a SavedModel may have a list of them.
-        starts = tf.nest.flatten([v.initializer for v in variables]) if effects.writers else ()
-        initialisers = {getattr(start, "op", start).name for start in starts if start is not None}
-        # `Variable.load` feeds the initialiser, and is an assignment like any other.
-        initialisers -= {n.name for n in effects.writers if subgraph.feeds.intersection(n.inputs)}
-        self.writes_anew = effects.written_by(
-            node for node in effects.writers if node.name in restored or node.name in initialisers
-        )
         # The positions among the fetches of iterators' handles, each with its op.
         self.handles = [
             (position, node)

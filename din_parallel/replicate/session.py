@@ -20,6 +20,7 @@ from din_parallel.replicate.crew import Crew
 from din_parallel.replicate.inputs import Inputs
 from din_parallel.replicate.options import Options
 from din_parallel.replicate.planning import Planner
+from din_parallel.replicate.resuming import chiefs_arrays
 from din_parallel.replicate.route import Route
 from din_parallel.replicate.step import Stepper
 from din_parallel.runtime.meetings import Need
@@ -102,6 +103,16 @@ class ReplicaSession(StandIn):
             own = sorted(variables)
             self._agreement.settle(self._crew.meet("a broadcast of the variables", (own, own)))
 
+    def read_variables(self, names: Sequence[str]) -> Dict[str, Any]:
+        self.catch_up()
+        return self._agreement.read(names)
+
+    def write_variables(self, values: Dict[str, Any]) -> None:
+        self.catch_up()
+        self._replica.reach(self._graph, list(values))
+        self._replica.variables.restore(values)
+        self._agreement.written(values, anew=values)
+
     def close(self) -> None:
         self._agreement.can_audit = False
 
@@ -137,12 +148,9 @@ class ReplicaSession(StandIn):
             for node in sorted(route.restores, key=lambda n: n.operation._id)
             for t in node.outputs
         ]
-        read: List[Any] = []
-        with crew.turn():
-            crew.from_chief(
-                "a restore", lambda: read.extend(replica.evaluate(tensors, [], run.feeds))
-            )
-            values = crew.broadcast([as_array(value) for value in read])
+        values = chiefs_arrays(
+            crew, "a restore", lambda: [*map(as_array, replica.evaluate(tensors, [], run.feeds))]
+        )
         feeds = {**run.feeds, **dict(zip(tensors, values))}
 
         def restore(options: Any) -> List[Any]:

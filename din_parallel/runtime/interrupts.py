@@ -1,48 +1,55 @@
-"""Keeps Ctrl-C out of what must not be left half done."""
+"""Keeps the handlers of Ctrl-C and SIGTERM out of what must not be left half done."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import threading
-from typing import Any, Callable, Iterator, List
+from typing import Any, Callable, Dict, Iterator, List, NoReturn
 
-_deferred: List[Any] = []
+Handler = Callable[[int, Any], Any]
+
+# For each signal that has come and waits: the frame that it interrupted.
+_deferred: Dict[int, Any] = {}
+_prompt: List[Handler] = []
+
+
+def prompt(handler: Handler) -> Handler:
+    """Mark a handler that raises nothing and runs no session, and so need not be deferred."""
+    _prompt.append(handler)
+    return handler
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
     """In plain TensorFlow a handler runs between steps. A second Ctrl-C does not wait."""
     is_main = threading.current_thread() is threading.main_thread()
-    handler = signal.getsignal(signal.SIGINT) if is_main else None
-    if not callable(handler) or handler is _defer:
-        yield
-        return
-    signal.signal(signal.SIGINT, _defer)
+    present = [(n, signal.getsignal(n)) for n in (signal.SIGINT, signal.SIGTERM) if is_main]
+    handlers = {
+        n: handler for n, handler in present if callable(handler) and handler not in _prompt
+    }
+    for number in handlers:
+        signal.signal(number, _defer)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if _deferred:
-            handler(*_deferred.pop())
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number, frame in [(n, _deferred.pop(n)) for n in handlers if n in _deferred]:
+            handlers[number](number, frame)
 
 
-def watch() -> Callable[[], bool]:
-    """Returns a test of whether Ctrl-C or SIGTERM has come since, whichever handler took it."""
-    heard, told = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(told, warn_on_full_buffer=False)
-    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
-
-    def has_come() -> bool:
-        try:
-            return not {signal.SIGINT, signal.SIGTERM}.isdisjoint(os.read(heard, 1 << 16))
-        except OSError:
-            return False
-
-    return has_come
+def die_of(number: int) -> NoReturn:
+    """End as a process with no handler would. Unlike `signal.signal`, this works on any thread."""
+    ctypes.CDLL(None).signal(int(number), None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.pthread_kill(threading.get_ident(), number)
+    os._exit(128 + number)  # A container's first process is immune.
 
 
-def _defer(*arguments: Any) -> None:
-    if _deferred:
-        _deferred.clear()
+@prompt
+def _defer(number: int, frame: Any) -> None:
+    if number == signal.SIGINT and number in _deferred:
+        del _deferred[number]
         raise KeyboardInterrupt
-    _deferred.append(arguments)
+    _deferred[number] = frame

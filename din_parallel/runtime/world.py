@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 # The innermost launcher first: mpirun is often started inside a Slurm step.
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "HOROVOD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+# Fixed for good, since ranks of different releases must be able to tell each other so.
+_TEXT_BYTES = 2048
 
 
 class World(NamedTuple):
@@ -25,6 +27,10 @@ class World(NamedTuple):
     def exchange(self, value: T) -> List[T]:
         """Every rank's value, in rank order. Collective."""
         return [value] if self.comm is None else self.comm.allgather(value)
+
+    def exchange_text(self, text: str) -> List[str]:
+        """As `exchange`, among ranks that may not read each other's pickles."""
+        return [text] if self.comm is None else _gather_text(self.comm, text)
 
     def leave(self) -> None:
         """Shut MPI down, after Horovod. Collective: exiting without it aborts the job."""
@@ -82,7 +88,7 @@ def join() -> World:
         )
     comm = mpi.COMM_WORLD.Dup()
     # Open MPI's own grouping by host goes wrong, or hangs, when one is listed under an alias.
-    hosts = comm.allgather(socket.gethostname())
+    hosts = _gather_text(comm, socket.gethostname())
     neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[comm.rank]]
     return World(comm.rank, comm.size, neighbours.index(comm.rank), len(neighbours), comm)
 
@@ -107,6 +113,13 @@ def start_mpi() -> Any:
             "share it. Install Open MPI 4 or later, then run `din-parallel setup`."
         )
     return MPI
+
+
+def _gather_text(comm: Any, text: str) -> List[str]:
+    texts = bytearray(_TEXT_BYTES * comm.size)
+    comm.Allgather(text.encode()[:_TEXT_BYTES].ljust(_TEXT_BYTES), texts)
+    starts = range(0, len(texts), _TEXT_BYTES)
+    return [texts[start : start + _TEXT_BYTES].decode().rstrip() for start in starts]
 
 
 def library_name(mpi: Any) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import mmap
 import os
 import threading
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Optional, Set
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, NoReturn, Optional, Set
 
 from din_parallel.compat import seam
 from din_parallel.errors import EXIT_FAILED, Refusal, say, show
@@ -42,6 +42,8 @@ class Chief:
         self.report = Report(world.size)
         self.refusal: Optional[str] = None
         self.closed = False
+        # Whether sessions need a private graph even with no workers, to reach their variables.
+        self.reaches_variables = False
         self._unsplittable = unsplittable
         # Shared with forked children, whose refusals the script may never hear of.
         self._refused = mmap.mmap(-1, 1)
@@ -80,13 +82,16 @@ class Chief:
             self.warn_once(f"a training step runs on rank 0 alone. {reason}")
             return
         way = "give `run` the option" if self.verification or self.explains else "pass"
-        self.refusal = (
+        self.refuse(
             f"a training step cannot be split. {reason}\n"
             f"  Or {way} --unsplittable=single to run such steps on rank 0 alone: the same "
             "result, with no speed-up."
         )
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.refusal = reason
         self._refused[0] = 1
-        raise Refusal(self.refusal)
+        raise Refusal(reason)
 
     def warn_once(self, message: str, topic: Optional[str] = None) -> None:
         if (topic or message) not in self._warned:

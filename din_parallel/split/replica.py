@@ -1,7 +1,9 @@
 """One rank's part in one of the script's sessions."""
 
+import contextlib
+import itertools
 import threading
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set
 
 import tensorflow.compat.v1 as tf
 
@@ -11,6 +13,8 @@ from din_parallel.runtime.collectives import Collectives
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.split.messages import Failure, Reply, RunStep
 from din_parallel.split.variables import Variables
+
+_access_numbers = itertools.count()
 
 
 class Computed(NamedTuple):
@@ -36,6 +40,7 @@ class Replica:
         self._collectives = collectives
         self._adding = threading.Lock()
         self._plans: Dict[str, Plan] = {}
+        self._reachable: Set[str] = set()
 
     @classmethod
     def on_worker(
@@ -55,6 +60,17 @@ class Replica:
         with self._adding:
             self._graph.add(variables)
             self._graph.add(self.variables.access_ops(variables, prefix))
+
+    def reach(self, graph: tf.Graph, names: Sequence[str]) -> List[str]:
+        """Add the ops that reach these variables, and return those that `graph` has."""
+        new = tf.GraphDef(versions=graph.graph_def_versions)
+        for name in set(names) - self._reachable:
+            with contextlib.suppress(KeyError):
+                new.node.append(graph.get_operation_by_name(name).node_def)
+        if new.node:
+            self.add_variables(new, f"din_parallel_access_{next(_access_numbers)}")
+            self._reachable.update(node.name for node in new.node)
+        return [name for name in names if name in self._reachable]
 
     def run(self, step: RunStep, options: Any = None, metadata: Any = None) -> Reply:
         assert self._collectives

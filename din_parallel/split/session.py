@@ -20,6 +20,7 @@ import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.private_graph import PoolChoice, PrivateGraph
 from din_parallel.compat.seam import Run, StandIn
+from din_parallel.graph.effects import storage
 from din_parallel.graph.subgraph import Unsplittable
 from din_parallel.split.blame import explain
 from din_parallel.split.explanation import describe_step
@@ -45,7 +46,8 @@ class SplitSession(StandIn):
         self._routes: Dict[Any, Route] = {}
         self._splitter: Optional[Splitter] = None
         self._plans = bool(chief.team or chief.explains)
-        self.private_graph = self._private.graph if self._plans else graph
+        self._copies = self._plans or chief.reaches_variables
+        self.private_graph = self._private.graph if self._copies else graph
         self.config, lean_pool = chief.tuning.session_settings(config)
         self._pool = PoolChoice(None if self._is_remote else lean_pool)
 
@@ -63,11 +65,11 @@ class SplitSession(StandIn):
             self._splitter = Splitter(team, self._replica, self._wished_config, self._chief)
 
     def catch_up(self) -> None:
-        if self._plans and self._copied_version != self._graph.version:
+        if self._copies and self._copied_version != self._graph.version:
             with self._growing:
                 version = self._graph.version
                 graph_def = self._graph.as_graph_def()
-                if not self._is_remote:
+                if self._plans and not self._is_remote:
                     self._streams.redirect_seeded(graph_def)
                 self._private.add(graph_def)
                 self._streams.start()
@@ -105,6 +107,18 @@ class SplitSession(StandIn):
             values = unsplit()
         self._chief.report.count_single(route.trains, 0)
         return values
+
+    def read_variables(self, names: Sequence[str]) -> Dict[str, Any]:
+        self.catch_up()
+        return self._replica.variables.read(self._replica.reach(self._graph, names))
+
+    def write_variables(self, values: Dict[str, Any]) -> None:
+        self.catch_up()
+        self._replica.reach(self._graph, list(values))
+        self._replica.variables.restore(values)
+        if self._splitter:
+            nodes = (self._graph.get_operation_by_name(name).node_def for name in values)
+            self._splitter.mirror.written(map(storage, nodes))
 
     def close(self) -> None:
         if self._splitter and self._chief.team:

@@ -1,0 +1,1 @@
+"""`--checkpoint-dir`: saves any script's variables, and gives them back at its next start."""

@@ -1,0 +1,66 @@
+"""The variables of a script's graph, and what its runs do to them."""
+
+import re
+from typing import Collection, Dict, Optional
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.checkpoints.manifest import Entry
+from din_parallel.compat.seam import Run
+from din_parallel.graph import ops
+from din_parallel.graph.effects import Effects, is_optimizer
+from din_parallel.graph.starts import find_starts
+from din_parallel.graph.subgraph import Subgraph
+
+_COUNTER = re.compile(r"(^|/)global_?step$", re.IGNORECASE)
+
+
+class Purpose:
+    """Of all runs with one key. Variables go by the names of their nodes."""
+
+    def __init__(self, graph: tf.Graph, run: Run) -> None:
+        subgraph = Subgraph(
+            graph, [*run.fetches], [*run.targets], {*run.feeds}, (), dict(run.connections)
+        )
+        effects = Effects(subgraph)
+        self.trains = effects.trains or any(map(is_optimizer, effects.writers))
+        self.writes = effects.writes & entries(graph).keys() if effects.writes else set()
+        self.initialised, self.restored, _ = find_starts(subgraph, effects)
+        self.starts = (self.initialised | self.restored) & self.writes
+        self.reads_variables = bool(effects.reads)
+
+
+def entries(graph: tf.Graph) -> Dict[str, Entry]:
+    """What `tf.train.Saver` would save. Local variables hold metrics and input state."""
+    trainable = graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
+    trainable_names = {variable.op.name for variable in trainable}
+    found = {}
+    for variable in (*graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES), *trainable):
+        name, shape = variable.op.name, variable.shape
+        part = getattr(variable, "_save_slice_info", None)
+        if variable.op.type in ops.VARIABLES:
+            found[name] = Entry(
+                part.full_name if part else name,
+                part.spec if part else "",
+                tf.as_dtype(variable.op.get_attr("dtype")).name,
+                None if shape.rank is None else shape.as_list(),
+                name in trainable_names,
+            )
+    return found
+
+
+def counter(graph: tf.Graph, among: Dict[str, Entry], trained: Collection[str]) -> Optional[str]:
+    """The global step, or else an integer that training writes, as a Keras optimizer's does."""
+    declared = [step.op.name for step in graph.get_collection(tf.GraphKeys.GLOBAL_STEP)]
+    scalars = [name for name, entry in among.items() if entry.shape == [] and not entry.trainable]
+    candidates = (
+        *(name for name in declared if name in scalars),
+        *filter(_COUNTER.search, scalars),
+        *(name for name in scalars if name in trained and among[name].dtype.startswith("int")),
+    )
+    return next(iter(candidates), None)
+
+
+def has_other_state(graph: tf.Graph) -> bool:
+    """Whether a Saver would also save mutable tables or iterators."""
+    return bool(graph.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS))

@@ -1,0 +1,58 @@
+"""What is known about a checkpoint besides its values."""
+
+import json
+from typing import Dict, List, NamedTuple, Optional
+
+from din_parallel.errors import UsageError
+
+FORMAT_VERSION = 1
+
+
+class Entry(NamedTuple):
+    """One variable."""
+
+    # Its name and, for a part of a partitioned variable, its slice, as `tf.train.Saver` has them.
+    key: str
+    slice: str
+    dtype: str
+    # None where the graph leaves it open.
+    shape: Optional[List[Optional[int]]]
+    trainable: bool
+
+    def fits(self, other: Optional["Entry"]) -> bool:
+        return other is not None and other._replace(trainable=self.trainable) == self
+
+
+class Manifest(NamedTuple):
+    """Variables go by the names of their nodes."""
+
+    variables: Dict[str, Entry]
+    # Those that training steps write.
+    trained: List[str]
+    # The variable that counts the steps, if there is one, and its value or else our own count.
+    counter: Optional[str]
+    step: int
+    # The steps of the script's own checkpoints that it has started from.
+    started_from: List[int]
+    # How many models the script has begun to train from scratch.
+    trainings: int
+    # For each suffix of a file's name: its size and its CRC-32.
+    files: Dict[str, List[int]] = {}  # noqa: RUF012
+
+    def to_json(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **self._asdict()})
+
+    @classmethod
+    def from_json(cls, text: bytes, source: str) -> "Manifest":
+        """Raises `ValueError` for one that is damaged."""
+        try:
+            fields = json.loads(text)
+            if fields["version"] > FORMAT_VERSION:
+                raise UsageError(
+                    f"{source} has format {fields['version']}, from a later din-parallel. This one "
+                    f"reads up to {FORMAT_VERSION}: upgrade it."
+                )
+            entries = {name: Entry(*entry) for name, entry in fields["variables"].items()}
+            return cls(*(fields[name] for name in cls._fields))._replace(variables=entries)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError(error) from None

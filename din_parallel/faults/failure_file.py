@@ -1,0 +1,45 @@
+"""The file that `--failure-file` names. The first cause stays: later ones are its consequences."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Optional
+
+from din_parallel.errors import UsageError
+
+
+class FailureFile:
+    """With no path, it does nothing."""
+
+    def __init__(self, path: Optional[str]) -> None:
+        self.path = path and os.path.abspath(path)  # The script may change directory.
+
+    def clear(self, script: str) -> None:
+        """Remove an earlier run's cause."""
+        if not self.path:
+            return
+        path = Path(self.path)
+        try:
+            if path.exists() and os.path.exists(script) and path.samefile(script):
+                self.path = None
+                raise UsageError(f"--failure-file {path} would overwrite the script.")
+            path.write_text("")
+            if path.is_file() and not path.is_symlink():
+                path.unlink()
+        except OSError as error:
+            raise UsageError(f"cannot write the failure file {path}: {error.strerror}.") from None
+
+    def write(self, cause: str) -> None:
+        if not self.path:
+            return
+        # The cause is on standard error too, so a full disk need not add a second error.
+        with contextlib.suppress(OSError), open(self.path, "ab") as file:
+            if not os.fstat(file.fileno()).st_size:
+                file.write(_headed(cause.rstrip()).encode(errors="replace") + b"\n")
+
+
+def _headed(cause: str) -> str:
+    """Platforms show only the beginning, and a traceback has its point at the end."""
+    _, found, last = cause.rpartition("Traceback (most recent call last):\n")
+    errors = [line for line in last.splitlines() if line and not line[0].isspace()]
+    return f"{errors[0]}\n\n{cause}" if found and errors else cause

@@ -1,0 +1,94 @@
+"""A rank's safeguards together: the watch, the checkpoints and the failure file."""
+
+import _thread
+import contextlib
+import signal
+import threading
+from typing import TYPE_CHECKING, Callable, NoReturn, Optional
+
+from din_parallel.errors import EXIT_FAILED, ToolkitError, say
+from din_parallel.faults.failure_file import FailureFile
+from din_parallel.faults.watch import Watch
+from din_parallel.launch.job import Job, Safeguards
+from din_parallel.launch.joining import abandon_script, exit_with_children
+from din_parallel.runtime import interrupts
+from din_parallel.runtime.world import World
+
+if TYPE_CHECKING:
+    from din_parallel.checkpoints.checkpointer import Checkpointer
+    from din_parallel.checkpoints.resume import Sharing
+
+_LEAVE_SECONDS = 5.0
+
+
+class Guard:
+    def __init__(
+        self, safeguards: Safeguards, world: World, watch: Watch, failure_file: FailureFile
+    ) -> None:
+        """Collective."""
+        self._world = world
+        self.failure_file = failure_file
+        self.watch = watch
+        self._checkpointer: Optional[Checkpointer] = None
+        self._ending = threading.Lock()
+        if world.size > 1 or safeguards.checkpoint_dir:
+            self.watch.start(world, safeguards.timeout, failure_file.path)
+
+    def prepare(
+        self, job: Job, refuse: Callable[[str], NoReturn], sharing: Optional["Sharing"] = None
+    ) -> None:
+        """Before the script starts. With `sharing` it is collective. Raises `UsageError`."""
+        directory, seconds = job.safeguards.checkpoint_dir, job.safeguards.checkpoint_every
+        if directory:
+            from din_parallel.checkpoints import checkpointer
+
+            self._checkpointer = checkpointer.install(directory, seconds, refuse, sharing)
+        self.failure_file.clear(job.script)
+
+    def stop_with(self, finish: Callable[[], None]) -> None:
+        """On SIGTERM, rank 0 saves, lets `finish` dismiss the other ranks, and dies of it."""
+        if self._world.rank == 0:
+            self.watch.stop = lambda: self._stop(finish)
+
+    def script_has_ended(self) -> int:
+        """Take the last checkpoint, and return a status for that. Waits for ever during a stop."""
+        self._ending.acquire()
+        return 0 if self._save() else EXIT_FAILED
+
+    def _save(self, halts: bool = False) -> bool:
+        try:
+            if self._checkpointer:
+                self._checkpointer.finish(halts)
+        except ToolkitError as error:
+            say(f"error: {error}")
+            self.failure_file.write(str(error))
+            return False
+        return True
+
+    def _stop(self, finish: Callable[[], None]) -> None:
+        if not self._ending.acquire(blocking=False):
+            return
+        if self.watch.has_lost_a_rank:  # The signal is then the launcher's clearing up.
+            exit_with_children(EXIT_FAILED)
+        try:
+            with contextlib.suppress(OSError):
+                say("stopping, as SIGTERM asks.")
+            self._save(halts=True)
+            self.failure_file.write("stopped by SIGTERM.")
+            # The other ranks may be gone already, or busy.
+            finished = threading.Event()
+            _thread.start_new_thread(_attempt, (finish, finished))
+            finished.wait(_LEAVE_SECONDS)
+        finally:
+            self.watch.farewell()
+            abandon_script()
+            interrupts.die_of(signal.SIGTERM)
+
+
+def _attempt(work: Callable[[], None], done: threading.Event) -> None:
+    try:
+        work()
+    except ToolkitError as error:
+        say(f"error: {error}")
+    finally:
+        done.set()
