@@ -184,7 +184,7 @@ def test_lost_rank_is_relaunched_and_a_warning_signal_stops_the_job(slurm, tmp_p
     deploying.assert_saved_last_step(tmp_path / "saved", job.log())
 
 
-@pytest.mark.parametrize("status, starts", [(1, 3), (3, 1)])
+@pytest.mark.parametrize("status, starts", [(143, 3), (3, 1)])
 def test_restarts_are_counted_and_a_refusal_gets_none(slurm, tmp_path, status, starts):
     script = write(tmp_path / "a.py", f"print('started'); raise SystemExit({status})")
 

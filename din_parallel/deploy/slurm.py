@@ -51,8 +51,9 @@ done
 exit {stopped}
 """
 _STOPPED = 128 + signal.SIGTERM
-# Another try would change nothing, or is not wanted.
-_FINAL_STATUSES = (0, EXIT_USAGE, EXIT_REFUSED, _STOPPED)
+# Another try would change nothing. Not `_STOPPED`: srun may end with that after a lost rank too,
+# as it sends the others SIGTERM.
+_FINAL_STATUSES = (0, EXIT_USAGE, EXIT_REFUSED)
 
 
 def script(submission: Submission, launcher: str, gpus: bool, cpus_per_slot: Optional[int]) -> str:
