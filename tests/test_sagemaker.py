@@ -8,7 +8,7 @@ import time
 import launching
 import numpy as np
 import pytest
-from deploying import AWKWARD, deploy
+from deploying import AWKWARD, deploy, saved_step
 from sagemaker_hosts import HOSTS, ROWS, SCRIPT, TrainingJob, needs_toolkit, require_hosts, result
 
 from din_parallel.deploy.sagemaker_request import channels_seen
@@ -114,8 +114,6 @@ def test_the_cause_reaches_the_failure_file(tmp_path, mode, host):
 
 @pytest.mark.parametrize("mode, hosts", [("split", [0, 1]), ("replicate", [1])])
 def test_sigterm_saves_and_stops_every_host(tmp_path, mode, hosts):
-    import tensorflow as tf
-
     with deployed(tmp_path, [f"--mode={mode}", "--spot", "--max-restarts=1"], ENDLESS) as job:
         job.hosts[0].wait_for("step 5")
         start = time.monotonic()
@@ -123,10 +121,7 @@ def test_sigterm_saves_and_stops_every_host(tmp_path, mode, hosts):
         assert failure(job, 143).startswith("stopped by SIGTERM")
         assert time.monotonic() - start < 30
         last_printed = int(re.findall(r"step (\d+)", job.hosts[0].finish().stdout)[-1])
-    # Its index may name the directory as the container saw it.
-    *_, newest = sorted((job.bases[0] / "checkpoints").rglob("*.index"), key=lambda p: p.stat()[8])
-    saved_step = tf.train.load_variable(str(newest.with_suffix("")), "global_step")
-    assert saved_step - last_printed in (0, 1)
+    assert saved_step(job.bases[0] / "checkpoints") - last_printed in (0, 1)
     assert job.files(1, "checkpoints") == []
 
 
@@ -163,4 +158,5 @@ def test_a_lost_rank_is_started_again(successes, plain_weights):
     job = successes["restarted"]
     outcomes, _ = assert_one_model_as_plain(job, plain_weights)
     assert (job.bases[1] / "code/died").exists()
+    assert "rank 1 on algo-2 died" in outcomes[0].stderr
     assert "Starting again (1 of 1)" in outcomes[0].stderr

@@ -19,6 +19,11 @@ from din_parallel.sagemaker.layout import Layout
 
 _PR_SET_CHILD_SUBREAPER = 36
 _RANK_TAG = re.compile(r"\[\d+,\d+\]<stderr>:")
+# How rank 0's sentinel tells of a lost rank.
+_LOSS = re.compile(r"rank \d+ on \S+ (died|is lost|has been frozen|has not answered)")
+# A script that exits by itself, as argparse does, has given its reason on standard error.
+_BARE_EXIT = re.compile(r"the script ended with status -?\d+( on rank 0)?\.")
+_UNEXPLAINED = "the job ended with status"
 _KEPT_LINES = 200
 _SHOWN_LINES = 6
 # For a rank's side process to write down what it saw.
@@ -31,7 +36,9 @@ class Verdict(NamedTuple):
     cause: str = ""
 
     def has_lost_a_rank(self) -> bool:
-        return self.status > 128 and self.status - 128 not in (signal.SIGINT, signal.SIGTERM)
+        """mpirun's status is that of the first rank to go, which may be one that only noticed."""
+        was_killed = self.status > 128 and self.status - 128 not in (signal.SIGINT, signal.SIGTERM)
+        return bool(_LOSS.match(self.cause) or (was_killed and self.cause.startswith(_UNEXPLAINED)))
 
 
 class Attempt:
@@ -86,11 +93,12 @@ class Attempt:
     def _cause(self, status: int) -> str:
         path = self._layout.cause
         cause = path.read_text(encoding="utf-8", errors="replace").strip() if path.exists() else ""
-        if cause:
+        if cause and not _BARE_EXIT.fullmatch(cause):
             return cause
         of_ranks = [_RANK_TAG.sub("", line) for line in self._errors if _RANK_TAG.match(line)]
         lines = [line for line in of_ranks or self._errors if line.strip("- ")]
-        return "\n".join([f"the job ended with status {status}, after:", *lines[-_SHOWN_LINES:]])
+        heading = cause.rstrip(".") or f"{_UNEXPLAINED} {status}"
+        return "\n".join([f"{heading}, after:", *lines[-_SHOWN_LINES:]])
 
     def _copy_errors(self) -> None:
         assert self._runner.stderr

@@ -104,7 +104,12 @@ class _Supervisor:
                     time.sleep(_POLL_SECONDS)
         finally:
             verdict = attempt.end()
-        return self.stop if self.stop and verdict.status else verdict
+        if not self.stop or not verdict.status:
+            return verdict
+        if self._layout.cause.exists() and not verdict.cause.startswith("stopped by"):
+            # Such as a last checkpoint that could not be written.
+            return self.stop._replace(cause=f"{self.stop.cause}\n{verdict.cause}")
+        return self.stop
 
     def _follow(self) -> Verdict:
         """The first host decides. Left alone, AWS's runner would wait on and report success."""
