@@ -11,7 +11,7 @@ from din_parallel.compat import tf1_names
 tf1_names.install()
 import tensorflow as tf  # noqa: E402
 
-tf.keras.layers, getattr(tf, "estimator", None)  # noqa: B018
+tf.keras.layers, getattr(tf, "estimator", None)
 
 for line in sys.stdin:
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
