@@ -5,6 +5,8 @@ from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (ROOT / "din_parallel/__init__.py").read_text())
+# boto3 submits a job. The rest is for AWS's runner: see requirements/sagemaker.txt.
+SAGEMAKER = ["boto3>=1.28.57", "inotify_simple==1.2.1", "paramiko>=2.4.2", "retrying>=1.3.3", "six"]
 
 setup(
     name="din-parallel",
@@ -19,11 +21,8 @@ setup(
     install_requires=["psutil>=5.6", "pyyaml>=5.1", "wrapt>=1.11"],
     extras_require={
         "contrib": ["tf-slim>=1.1"],
-        # To submit a job.
-        "sagemaker": ["boto3>=1.28"],
-        # To run one. Later releases need a protobuf that TensorFlow 1.15 and 2.15 reject.
-        "sagemaker-training": ["sagemaker-training==4.9.0", "protobuf==3.20.3"],
-        "test": ["pytest>=7", "boto3>=1.28"],
+        "sagemaker": SAGEMAKER,
+        "test": ["pytest>=7", *SAGEMAKER],
     },
     entry_points={"console_scripts": ["din-parallel = din_parallel.commands.main:main"]},
 )

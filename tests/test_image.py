@@ -44,8 +44,9 @@ def test_cpu_image_installs_the_stack_and_runs_setup(base, venv, stack):
     assert (ROOT / "requirements" / f"{stack}.txt").read_text() in printed
     assert printed.endswith("setup --device cpu \n")
     extras = re.search(r" \.\[(.+)\]", printed)[1].split(",")
-    assert all(f'"{extra}": [' in (ROOT / "setup.py").read_text() for extra in extras)
-    assert ("sagemaker-training" in extras) == (stack != "tf2.21")
+    assert all(f'"{extra}": ' in (ROOT / "setup.py").read_text() for extra in extras)
+    has_runner = "--no-deps -r requirements/sagemaker.txt" in printed
+    assert ("sagemaker" in extras) == has_runner == (stack != "tf2.21")
 
 
 @pytest.mark.parametrize("stack", STACKS)

@@ -145,8 +145,8 @@ def require_toolkit() -> None:
     if not importlib.util.find_spec("sagemaker_training"):
         raise ToolkitError(
             "AWS's training toolkit is not installed. On TensorFlow 1.15 or 2.15, run "
-            "`pip install 'din-parallel[sagemaker-training]'`. Its protobuf is too old for later "
-            "ones."
+            "`pip install 'din-parallel[sagemaker]'` and then "
+            "`pip install --no-deps sagemaker-training==4.9.0`."
         )
 
 

@@ -7,9 +7,8 @@ cd "$(dirname "$0")/../.."
 fail() { printf 'error: %s\n' "$1" >&2; exit 1; }
 
 case $stack in
-  tf1.15) extras=sagemaker-training ;;
-  tf2.15) extras=contrib,sagemaker-training ;;
-  # SageMaker's toolkit needs an older protobuf than this TensorFlow does.
+  tf1.15) extras=sagemaker ;;
+  tf2.15) extras=contrib,sagemaker ;;
   tf2.21) extras=contrib ;;
   *) fail "unknown stack '$stack'. Choose tf1.15, tf2.15 or tf2.21." ;;
 esac
@@ -30,6 +29,7 @@ fi
 python3 -m venv "$venv"
 "$venv/bin/python" -m pip install --upgrade pip
 "$venv/bin/python" -m pip install -r "$requirements" ".[$extras]"
+[ "$stack" = tf2.21 ] || "$venv/bin/python" -m pip install --no-deps -r requirements/sagemaker.txt
 
 # Two NCCLs cannot share a process, so Horovod takes TensorFlow's rather than the base image's.
 for nccl in "$venv"/lib/python*/site-packages/nvidia/nccl; do
