@@ -130,6 +130,10 @@ def test_last_batches_of_a_fixed_size_are_dropped_and_counted(ranks):
         ("mean_in_the_pipeline", "use a value that differs between hosts left and right"),
         ("mean_in_the_model", "is a constant that differs between hosts left and right"),
         ("vocabulary", "is a constant that differs between hosts left and right"),
+        ("vocabulary_of_addresses", "is a constant that differs"),
+        ("vocabulary_file", "is a constant that differs"),
+        ("zipped_files", "pairs the rows of different files"),
+        ("paired_iterators", "pairs the rows of different files"),
         ("adapter_rows", "Shard the list of files"),
         ("adapter_dataset", "Pass it the list of files"),
     ],
@@ -145,6 +149,7 @@ def test_what_would_train_on_the_wrong_data_is_refused_on_every_rank(ranks, name
     [
         "host right has no file in rare",
         "a rank of host left has 19% of the bytes",
+        "gets that part's count",
         "counts in each host's own part",
         "an evaluation reads part or rare",
     ],

@@ -4,7 +4,9 @@ A vocabulary or a mean that the script works out in Python becomes a constant of
 it different on each host, the replicas would stay equal and still learn nonsense.
 """
 
+import hashlib
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Iterable, List, Sequence
 
 import numpy as np
@@ -27,7 +29,8 @@ def require_alike_in_step(crew: "Crew", body: Subgraph) -> None:
     tables = Subgraph(graph, [], [getattr(start, "op", start).name for start in starts], ())
     nodes = {node.name: node for node in (*body, *tables) if node.op == "Const"}
     names = sorted(nodes, key=lambda name: nodes[name].operation._id)
-    values = (tf.make_ndarray(nodes[name].operation.get_attr("value")) for name in names)
+    constants = {n: tf.make_ndarray(nodes[n].operation.get_attr("value")) for n in names}
+    values = (_with_contents(v) if n in tables.nodes else v for n, v in constants.items())
     require_alike(crew, names or list(body.nodes), values, "is a constant that differs")
 
 
@@ -49,10 +52,20 @@ def require_alike(
             )
 
 
+def _with_contents(value: np.ndarray) -> np.ndarray:
+    """A table's file stands for what is in it, wherever it lies."""
+    if value.dtype != object or value.size != 1 or b"\0" in value.item():
+        return value
+    path = Path(os.fsdecode(value.item()))
+    if not os.path.isfile(path):
+        return value
+    return np.frombuffer(hashlib.sha256(path.read_bytes()).digest(), "B")
+
+
 def _essence(crew: "Crew", value: np.ndarray) -> str:
-    """Names of files are left out. They are meant to differ."""
+    """Names of local files are left out. They are meant to differ."""
     if value.dtype == object and value.size:
         found = crew.host_parts.sight([[os.fsencode(value.flat[0])]])
-        if found.own or found.common or found.points_inside:
+        if found.own or found.points_inside or any(map(os.path.isfile, found.common)):
             return "files"
     return digest(value)

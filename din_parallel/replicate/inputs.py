@@ -12,6 +12,7 @@ from din_parallel.graph.replicated.pipelines import Pipeline
 from din_parallel.graph.replicated.rows import find_rows
 from din_parallel.graph.replicated.spread import USE_SPLIT_MODE
 from din_parallel.graph.subgraph import Node, Unsplittable
+from din_parallel.replicate import origins
 from din_parallel.replicate.host_parts import GIVE_ALL_DATA
 from din_parallel.replicate.route import ITERATOR_READS, Route
 from din_parallel.replicate.sharding import Sharder
@@ -75,7 +76,7 @@ class Inputs:
 
     def share(self, route: Route, feeds: Dict[str, Any]) -> None:
         """Get the input of a training step ready. Collective. Raises `Unsplittable`."""
-        ways = set()
+        ways: Dict[int, bool] = {}
         for node in route.reads:
             current = self._pass(node, feeds)
             if self._crew.shards_input and self._crew.size > 1:
@@ -91,10 +92,12 @@ class Inputs:
                     current.is_by_host, current.is_traced = by_host, True
             if current:
                 current.is_shared = True
-                ways.add(current.is_by_host)
+                ways[id(current)] = current.is_by_host
             if self._crew.host_parts:
                 self._trace(current, evaluates=False)
-        if len(ways) > 1:
+        if len(ways) > 1 and all(ways.values()):
+            raise origins.unpaired(self._crew, route.reads[0].name)
+        if len(set(ways.values())) > 1:
             raise Unsplittable(
                 route.reads[0].name,
                 f"is one of several inputs, of which only some are from {self._crew.host_parts}. "

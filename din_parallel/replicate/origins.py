@@ -33,6 +33,8 @@ class Origin(NamedTuple):
     is_mixed: bool
     # Whether it may read those directories in a way that cannot be seen.
     is_hidden: bool
+    # Whether it zips different files of those directories.
+    pairs_files: bool = False
 
 
 def trace(
@@ -64,7 +66,9 @@ def trace(
     if own:
         # With no reader, the rows are numbered, and merely look something up in a file.
         is_mixed = bool(common) or has_other_rows or not (named or pipeline.has_reader)
-        return Origin(own, common, is_mixed, False)
+        lists = {frozenset(sighting.own) for sighting in everything if sighting.own}
+        pairs_files = pipeline.has("Zip") and (len(lists) > 1 or len(inner.own) > 1)
+        return Origin(own, common, is_mixed, False, pairs_files)
     is_hidden = (
         any(sighting.points_inside for sighting in everything)
         or (pipeline.calls_python and (has_other_rows or not named))
@@ -78,8 +82,8 @@ def is_by_host(crew: "Crew", reader: str, pipeline: Pipeline, origin: Origin) ->
     parts = crew.host_parts
     leads = crew.rank == parts.neighbours[0]
     labels = [label(path) for path in origin.own] if leads else []
-    own = (bool(origin.own), origin.is_mixed, origin.is_hidden, labels)
-    has_files, is_mixed, is_hidden, listings = zip(*crew.meet(_TOPIC, own))
+    own = (bool(origin.own), origin.is_mixed, origin.is_hidden, origin.pairs_files, labels)
+    has_files, is_mixed, is_hidden, pairs_files, listings = zip(*crew.meet(_TOPIC, own))
     if not any(has_files):
         if any(is_hidden):
             raise Unsplittable(
@@ -104,9 +108,20 @@ def is_by_host(crew: "Crew", reader: str, pipeline: Pipeline, origin: Origin) ->
             "No one way of sharding suits both",
             f"Divide all its data among the hosts. {GIVE_ALL_DATA}",
         )
+    if any(pairs_files):
+        raise unpaired(crew, reader)
     _require_disjoint(crew, reader, origin.own if leads else set(), listings)
     _warn_of_departures(crew, pipeline, listings)
     return True
+
+
+def unpaired(crew: "Crew", reader: str) -> Unsplittable:
+    return Unsplittable(
+        reader,
+        f"pairs the rows of different files in {crew.host_parts}, and a host need not have been "
+        "given the files that belong together",
+        f"Keep each row's features and label in one file. {GIVE_ALL_DATA}",
+    )
 
 
 def _require_copies(crew: "Crew", reader: str, files: Set[bytes]) -> None:
@@ -145,6 +160,10 @@ def _require_disjoint(crew: "Crew", reader: str, files: Set[bytes], listings: An
 
 def _warn_of_departures(crew: "Crew", pipeline: Pipeline, listings: Any) -> None:
     parts = crew.host_parts
+    crew.warn_once(
+        f"each host sees only its part of {parts}. If the script counts the records there, for a "
+        "schedule, a weight or its steps per epoch, it gets that part's count and not the total."
+    )
     loads = {
         parts.hosts[rank]: sum(size for _, size in listing) / len(parts.ranks_beside(rank))
         for rank, listing in enumerate(listings)

@@ -216,6 +216,41 @@ def vocabulary():
     return passes(lines(own()).map(tf.lookup.StaticHashTable(pairs, 0).lookup).batch(4))
 
 
+def looked_up(entries):
+    table = tf.lookup.StaticHashTable(entries, 0)
+    return passes(tf.data.TextLineDataset(own()).map(table.lookup).batch(4))
+
+
+@case
+def vocabulary_of_addresses():
+    words = [f"site://{row}" for row in loaded(own())[:5]]
+    return looked_up(tf.lookup.KeyValueTensorInitializer(words, np.arange(5)))
+
+
+@case
+def vocabulary_file():
+    index = tf.lookup.TextFileIndex
+    return looked_up(
+        tf.lookup.TextFileInitializer(
+            own()[0], tf.string, index.WHOLE_LINE, tf.int64, index.LINE_NUMBER
+        )
+    )
+
+
+@case
+def zipped_files():
+    pairs = tf.data.Dataset.zip((lines(own()), lines(own("part/even"))))
+    return passes(pairs.map(tf.add).batch(4))
+
+
+@case
+def paired_iterators():
+    datasets = (lines(names).batch(2) for names in (own(), own("part/even")))
+    first, second = (tf.data.make_one_shot_iterator(d).get_next() for d in datasets)
+    update = model(first + second)
+    start().run(update)
+
+
 def adapter():
     """From here on the script shards for itself, so these cases come last."""
     import din_parallel
