@@ -125,7 +125,8 @@ def test_ctrl_c_reaches_a_script_on_another_host(tmp_path, cluster):
         import time
         try:
             print("ready", flush=True)
-            time.sleep(600)
+            while True:  # Python overlooks a signal that comes just before a sleep begins.
+                time.sleep(0.05)
         except KeyboardInterrupt:
             print("went on")
         """,

@@ -128,7 +128,8 @@ def test_ctrl_c_interrupts_the_script_once_and_it_can_go_on(tmp_path):
         import time
         try:
             print("ready", flush=True)
-            time.sleep(600)
+            while True:  # Python overlooks a signal that comes just before a sleep begins.
+                time.sleep(0.05)
         except KeyboardInterrupt:
             time.sleep(0.5)
             print("went on")

@@ -18,6 +18,7 @@ from din_parallel.launch import mpirun
 from din_parallel.runtime import interrupts
 from din_parallel.runtime.world import World
 
+_START_SECONDS = 30.0
 _FLUSH_SECONDS = 2.0
 # A script may wait for all its children, and a scheduler signals every process of a job.
 _AS_ORPHAN = ("/bin/sh", "-c", 'trap "" TERM USR1; "$@" &', "sh")
@@ -55,17 +56,21 @@ class Watch:
             os._exit, os.abort = self._with_farewell(os._exit), self._with_farewell(os.abort)
         # Unknown to `threading`, since scripts join every thread that it lists.
         _thread.start_new_thread(self._listen, (self._line,))
+        self._flush(_START_SECONDS)  # A rank that died before its sentinel ran would go unnamed.
 
     def was_signalled(self) -> bool:
         """Whether Ctrl-C or SIGTERM has come, whichever handler took it."""
-        if self._line:
-            self._flushed.clear()
-            self._tell(protocol.FLUSH)
-            self._flushed.wait(_FLUSH_SECONDS)
+        self._flush(_FLUSH_SECONDS)
         return self._was_signalled
 
     def farewell(self) -> None:
         self._tell(protocol.FAREWELL)
+
+    def _flush(self, patience: float) -> None:
+        self._flushed.clear()
+        if self._line:
+            self._tell(protocol.FLUSH)
+            self._flushed.wait(patience)
 
     def _listen(self, line: socket.socket) -> None:
         poller = select.poll()
@@ -77,6 +82,7 @@ class Watch:
                 byte = b""
             if not byte:
                 self._line = None
+                self._flushed.set()
                 return
             if byte == protocol.FLUSH:
                 self._flushed.set()
