@@ -75,6 +75,12 @@ def require_hosts(directory):
     done = subprocess.run([*_UNSHARE, "sh", "-c", probe, "-", directory], capture_output=True)
     if done.returncode:
         pytest.skip(f"cannot make namespaces with overlays: {done.stderr.decode().strip()}")
+    # An overlay hides the mounts below it, and a host does not start in the project's directory.
+    probe = _ISOLATE + 'exec "$2" -c "import din_parallel"'
+    command = [*_UNSHARE, "sh", "-c", probe, "-", directory, sys.executable]
+    done = subprocess.run(command, cwd="/", capture_output=True, timeout=60)
+    if done.returncode:
+        pytest.skip(f"a host cannot import din_parallel: {done.stderr.decode().strip()}")
 
 
 def describe(base, hyperparameters, channels=(), host=HOSTS[0], hosts=HOSTS):

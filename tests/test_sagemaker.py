@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import sys
 import time
 
 import launching
@@ -57,22 +58,48 @@ def from_sdk(directory, options, data=SHARDS, **flags):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def successes(tmp_path_factory):
-    """Started first and examined last, since the runner sleeps for 30 s after a success."""
+def hosts_are_possible(tmp_path_factory):
+    require_hosts(tmp_path_factory.mktemp("probe"))
+
+
+@pytest.fixture(scope="module")
+def successes(request, tmp_path_factory):
+    """The jobs of the selected tests, side by side, since the runner sleeps 30 s after a success.
+
+    All have ended before any test goes on, so they never slow one that watches the clock.
+    """
     new = tmp_path_factory.mktemp
-    require_hosts(new("probe"))
     split = ["--batch=8", "--negate", "--double=", f"--note={NOTE}", *AWKWARD]
     sharded = {"batch": 4, "negate": True, "double": False, "note": NOTE}
     dying = ["--batch=4", "--negate", "--double=", "--die_on=algo-2"]
     starts = {
-        "split": lambda: deployed(new("split"), ["--flag=extra_dir=other"], split),
-        "sharded": lambda: from_sdk(new("sharded"), "--mode replicate", **sharded),
-        "restarted": lambda: deployed(
+        "split_job": lambda: deployed(new("split"), ["--flag=extra_dir=other"], split),
+        "sharded_job": lambda: from_sdk(new("sharded"), "--mode replicate", **sharded),
+        "restarted_job": lambda: deployed(
             new("again"), ["--mode=replicate", "--max-restarts=1"], dying
         ),
     }
     with contextlib.ExitStack() as stack:
-        yield {name: stack.enter_context(start()) for name, start in starts.items()}
+        selected = {name for test in request.session.items for name in test.fixturenames}
+        jobs = {name: stack.enter_context(starts[name]()) for name in starts if name in selected}
+        for job in jobs.values():
+            job.finish()
+        yield jobs
+
+
+@pytest.fixture
+def split_job(successes):
+    return successes["split_job"]
+
+
+@pytest.fixture
+def sharded_job(successes):
+    return successes["sharded_job"]
+
+
+@pytest.fixture
+def restarted_job(successes):
+    return successes["restarted_job"]
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +119,12 @@ def failure(job, status):
     first, second = job.failures()
     assert first == second
     return first[:1024]
+
+
+def test_hosts_that_cannot_import_the_toolkit_are_skipped(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "false")
+    with pytest.raises(pytest.skip.Exception, match="cannot import din_parallel"):
+        require_hosts(tmp_path)
 
 
 def test_split_mode_refuses_a_sharded_channel(tmp_path):
@@ -138,24 +171,24 @@ def assert_one_model_as_plain(job, weights):
     return outcomes, found
 
 
-def test_split_mode_trains_as_plain_with_the_arguments_as_typed(successes, plain_weights):
-    outcomes, found = assert_one_model_as_plain(successes["split"], plain_weights)
+def test_split_mode_trains_as_plain_with_the_arguments_as_typed(split_job, plain_weights):
+    outcomes, found = assert_one_model_as_plain(split_job, plain_weights)
     assert "Starting MPI run as worker node" in outcomes[1].stderr
     assert found["others"] == AWKWARD
     assert found["flags"]["note"] == NOTE
     assert found["flags"]["extra_dir"] == "/opt/ml/input/data/other"
 
 
-def test_replicate_mode_reads_each_row_of_a_sharded_channel(successes, plain_weights):
-    job = successes["sharded"]
+def test_replicate_mode_reads_each_row_of_a_sharded_channel(sharded_job, plain_weights):
+    job = sharded_job
     _, found = assert_one_model_as_plain(job, plain_weights)
     assert (found["flags"]["note"], found["others"]) == (NOTE, [])
     aside = result(job.bases[1] / "output/data/algo-2/model")
     assert [found["names"], aside["names"]] == [[host] * 3 for host in HOSTS]
 
 
-def test_a_lost_rank_is_started_again(successes, plain_weights):
-    job = successes["restarted"]
+def test_a_lost_rank_is_started_again(restarted_job, plain_weights):
+    job = restarted_job
     outcomes, _ = assert_one_model_as_plain(job, plain_weights)
     assert (job.bases[1] / "code/died").exists()
     assert "rank 1 on algo-2 died" in outcomes[0].stderr

@@ -34,7 +34,13 @@ ARGPARSE = """
         parser.add_argument(name)
     print(json.dumps(vars(parser.parse_args())))
 """
-KINDS = ("action='store_true'", "type=bool, default=True", "type=lambda text: text == 'True'")
+KINDS = (
+    "action='store_true'",
+    "action='store_true', default=0",
+    "action='store_false'",
+    "type=bool, default=True",
+    "type=lambda text: text == 'True'",
+)
 
 
 @pytest.mark.parametrize("encode", [json.dumps, str])
@@ -48,6 +54,38 @@ def test_hyperparameters_keep_their_meaning(tmp_path, source, encode):
     given.update(sagemaker_region="x", _tuning_objective_metric="auc")
     words = flags.from_hyperparameters(given, script)
     assert launching.python(script, *words).json() == {**meant, "k": "-3", "sizes": "[1, 2]"}
+
+
+@pytest.mark.parametrize(
+    "declaration, name, for_true, for_false",
+    [
+        ("'--on', action='store_true', default=None", "on", ["--on"], []),
+        ("'--on', action='store_true', default=True", "on", ["--on"], ["--on=False"]),
+        ("'--on', action='store_true', default=config.x", "on", ["--on"], ["--on=False"]),
+        ("'--fixed', action='store_false', dest='shuffle'", "fixed", ["--fixed"], []),
+        ("'--no_shuffle', action='store_false'", "no_shuffle", ["--no_shuffle"], []),
+        ("'--mix', action=argparse.BooleanOptionalAction", "mix", ["--mix"], ["--no-mix"]),
+        ("'-m', '--mix', action=BooleanOptionalAction", "m", ["-m"], ["--no-mix"]),
+    ],
+)
+def test_switches(tmp_path, declaration, name, for_true, for_false):
+    script = launching.write(tmp_path / "train.py", f"parser.add_argument({declaration})")
+    assert flags.from_hyperparameters({name: "true"}, script) == for_true
+    assert flags.from_hyperparameters({name: "false"}, script) == for_false
+
+
+@pytest.mark.parametrize("text", ["true", "false", "null"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "parser.add_argument('--note', default='false')",
+        "parser.add_argument('--note', type=str)",
+        "tf.flags.DEFINE_string('note', None, '')",
+    ],
+)
+def test_text_stays_as_sent(tmp_path, source, text):
+    script = launching.write(tmp_path / "train.py", source)
+    assert flags.from_hyperparameters({"note": text}, script) == [f"--note={text}"]
 
 
 def make(tmp_path, hyperparameters, hosts=2, **channel):
@@ -107,6 +145,15 @@ def test_links_replace_nothing_but_an_empty_directory(tmp_path):
         places.link({"sample": layout.channel("train")}, layout)
     with pytest.raises(UsageError, match="the channel has no"):
         places.link({"test": layout.channel("train") / "test"}, layout)
+
+
+def test_a_place_that_is_at_its_path_already_is_left_alone(tmp_path):
+    links = {"../model": "@model", "../checkpoints/own": "@checkpoints/own"}
+    job, layout = make(tmp_path, {"sagemaker_din_parallel_links": links}), Layout(tmp_path)
+    layout.model.mkdir()
+    places.link(job.links, layout)
+    for path in (layout.model, layout.checkpoints / "own"):
+        assert path.is_dir() and not path.is_symlink()
 
 
 def test_only_a_host_of_the_job_is_trusted(monkeypatch):

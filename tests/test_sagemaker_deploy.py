@@ -4,6 +4,7 @@ import http.server
 import io
 import json
 import os
+import sys
 import tarfile
 import threading
 
@@ -85,6 +86,31 @@ def test_spot_sets_up_checkpoints():
 
 
 @pytest.mark.parametrize(
+    "options",
+    [
+        ["--flag=model_dir=@checkpoints"],
+        ["--link=saved=@checkpoints/model"],
+        ["--spot", "--checkpoint-dir=/opt/ml/checkpoints/toolkit", "--flag=d=@checkpoints/model"],
+    ],
+)
+def test_what_lands_in_checkpoints_is_kept(options):
+    kept = {"S3Uri": "s3://bucket/jobs/job/checkpoints", "LocalPath": "/opt/ml/checkpoints"}
+    assert request("--name=job", *options)["CheckpointConfig"] == kept
+
+
+def test_links_beside_sagemakers_directories_are_taken():
+    links = ["../input/a.csv=data/a.csv", "../output/b.csv=@output/b.csv", "../checkpoints=@model"]
+    assert "CheckpointConfig" not in request(DATA, *(f"--link={link}" for link in links))
+
+
+def test_a_missing_script_is_warned_of(capfd):
+    request()
+    assert "warning" not in capfd.readouterr().err
+    request(command=["trian.py"])
+    assert "warning: cannot find the script" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
     "options, command, script, source",
     [
         (
@@ -125,6 +151,11 @@ def test_where_the_script_comes_from(options, command, script, source):
         ([DATA, "--link=d=data/../x"], "is not in a channel"),
         ([DATA, "--link=.=data"], "would hide the script"),
         ([DATA, "--link=d=data", "--link=d/e=@model"], "lies within the link d"),
+        ([DATA, "--link=../input=data"], "would hide /opt/ml/input/data"),
+        (["--link=../output=@output"], "would hide /opt/ml/output/data"),
+        (["--link=../model=@model/inner"], "would hide /opt/ml/model"),
+        (["--spot", "--link=../checkpoints=@model"], "would hide /opt/ml/checkpoints"),
+        (["--checkpoint-dir=/state", "--flag=d=@checkpoints"], "keeps only one directory"),
         (["--checkpoint-dir=state"], "absolute path"),
         (["--failure-file=why"], "SageMaker reads the cause from /opt/ml/output/failure"),
         (["--spot-wait=60"], "needs --spot"),
@@ -157,6 +188,8 @@ class Stub(http.server.BaseHTTPRequestHandler):
         name = asked["TrainingJobName"]
         if self.headers["X-Amz-Target"].endswith("CreateTrainingJob"):
             self.server.jobs[name] = asked
+        elif name == "secret":
+            return self._reply(400, json.dumps({"__type": "AccessDeniedException"}))
         if name in self.server.jobs:
             return self._reply(200, json.dumps({"TrainingJobArn": f"arn:of:{name}"}))
         self._reply(400, json.dumps({"__type": "ValidationException", "message": "not found"}))
@@ -190,12 +223,14 @@ def test_submit_uploads_the_source_and_sends_the_request(aws, project, capfd):
     for name in (
         "lib/model.py",
         ".env",
+        "logs/.gitkeep",
         ".git/HEAD",
         "venv/pyvenv.cfg",
         "data/part-0",
         "../far.py",
     ):
         launching.write(project / name, name)
+    (project / "save/best").mkdir(parents=True)
     (project / "near.py").symlink_to("../far.py")
     (project / "lib/loop").symlink_to(project)
     options = ["--name=job", DATA, "--link=data=data", "--region=us-east-1"]
@@ -203,7 +238,7 @@ def test_submit_uploads_the_source_and_sends_the_request(aws, project, capfd):
     assert aws.jobs == {"job": request(*options)}
     archive = aws.objects.pop("/bucket/jobs/job/sourcedir.tar.gz")
     with tarfile.open(fileobj=io.BytesIO(archive), mode="r:gz") as source:
-        assert source.getnames() == ["lib/model.py", "near.py", "train.py"]
+        assert source.getnames() == ["lib/model.py", "logs", "near.py", "save/best", "train.py"]
         assert source.extractfile("near.py").read() == b"../far.py"
 
     capfd.readouterr()
@@ -216,6 +251,29 @@ def test_a_failed_upload_starts_no_job(aws, capfd):
     assert main(["deploy", *NEEDED, *options, "--", "train.py"]) == 1
     assert "cannot upload the source to s3://absent/train-" in capfd.readouterr().err
     assert aws.jobs == {}
+
+
+def test_nothing_is_uploaded_while_the_job_may_exist(aws, capfd):
+    options = ["--name=secret", "--region=us-east-1", "--submit"]
+    assert main(["deploy", *NEEDED, *options, "--", "train.py"]) == 1
+    assert "cannot look for an earlier job secret" in capfd.readouterr().err
+    assert (aws.objects, aws.jobs) == ({}, {})
+
+
+@needs_toolkit
+@pytest.mark.parametrize(
+    "given, used, is_told",
+    [("/state", "checkpoints", True), ("/opt/ml/checkpoints/own", "checkpoints/own", False)],
+)
+def test_a_rehearsals_checkpoint_directory(project, monkeypatch, capfd, given, used, is_told):
+    monkeypatch.setattr(os, "execve", lambda *_: sys.exit())
+    options = ["--local", "--name=job", "--output=out", f"--checkpoint-dir={given}"]
+    with pytest.raises(SystemExit):
+        main(["deploy", "sagemaker", *options, "--", "train.py"])
+    assert ("with --checkpoints" in capfd.readouterr().err) == is_told
+    sent = json.loads((project / "out/job/input/config/hyperparameters.json").read_text())
+    expected = [f"--checkpoint-dir={project}/out/job/{used}"]
+    assert json.loads(sent["sagemaker_din_parallel_options"]) == expected
 
 
 def rehearse(*words):

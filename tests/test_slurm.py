@@ -211,8 +211,10 @@ def test_missing_environment_is_named(tmp_path):
     assert outcome.status == 127 and "Activate its environment" in outcome.stderr
 
 
-@pytest.mark.parametrize(
-    "option, cause", [("--image=din:1", "Drop --image"), ("--name=a\nb", "names the log")]
-)
-def test_bad_input_is_refused(capfd, option, cause):
-    assert cause in refusal(capfd, "slurm", option, "a.py")
+def test_an_image_is_accepted_with_a_note(capfd):
+    assert deploy("slurm", "--image=din:1", "a.py") == deploy("slurm", "a.py")
+    assert capfd.readouterr().err.count("--image is not used") == 1
+
+
+def test_a_bad_name_is_refused(capfd):
+    assert "names the log" in refusal(capfd, "slurm", "--name=a\nb", "a.py")

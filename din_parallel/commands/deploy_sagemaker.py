@@ -104,6 +104,8 @@ def execute(arguments: argparse.Namespace, submission: Submission) -> int:
         print(json.dumps(request, indent=2))
         if source.directory:
             say(f"the job expects {source.directory} at {upload}. --submit uploads it.")
+            if not (source.directory / source.script).is_file():
+                say(f"warning: cannot find the script {source.directory / source.script}.")
         return 0
     with tempfile.TemporaryFile() as archive:
         if source.directory:

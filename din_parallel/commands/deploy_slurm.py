@@ -11,7 +11,7 @@ import argparse
 from din_parallel.commands import options
 from din_parallel.deploy import slurm
 from din_parallel.deploy.submission import Submission
-from din_parallel.errors import UsageError
+from din_parallel.errors import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace, submission: Submission) -> int:
     if submission.image is not None:
-        raise UsageError("a Slurm job runs in the environment that submits it. Drop --image.")
+        say("--image is not used: a Slurm job runs in the environment that submits it.")
     script = slurm.script(submission, arguments.launcher, arguments.gpus, arguments.cpus_per_slot)
     print(script, end="")
     return 0

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Collection, Mapping, NoReturn, Optional
 
 from din_parallel.deploy import sagemaker_request, sagemaker_source
-from din_parallel.deploy.sagemaker_request import Request
+from din_parallel.deploy.sagemaker_request import CONTAINER, Request
 from din_parallel.deploy.sagemaker_source import Source
 from din_parallel.errors import UsageError, say
 from din_parallel.launch import launcher
-from din_parallel.sagemaker import settings, supervisor
+from din_parallel.sagemaker import places, settings, supervisor
 from din_parallel.sagemaker.layout import BASE_VARIABLE, CONTAINER_BASE, Layout
 
 _IN_THE_CONTAINER = re.compile(rf"(?<![\w./-]){CONTAINER_BASE}(?![\w.-])")
@@ -82,10 +82,17 @@ def _describe(request: Request, layout: Layout, archive: Path) -> None:
     def moved(word: str) -> str:
         return _IN_THE_CONTAINER.sub(lambda _: str(layout.base), word)
 
-    options = [
-        f"--checkpoint-dir={layout.checkpoints}" if word.startswith("--checkpoint-dir=") else word
-        for word in map(moved, own.options)
-    ]
+    def moved_option(word: str) -> str:
+        option, _, path = word.partition("=")
+        if option != "--checkpoint-dir" or places.lies_in(path, CONTAINER.checkpoints):
+            return moved(word)
+        say(
+            f"--checkpoint-dir {path} is a path in the container, so the rehearsal uses "
+            f"{layout.checkpoints}. Name a directory of this machine with --checkpoints."
+        )
+        return f"{option}={layout.checkpoints}"
+
+    options = [moved_option(word) for word in own.options]
     own = own._replace(options=options, arguments=[moved(word) for word in own.arguments])
     ranks = int(given[settings.SLOTS]) * request["ResourceConfig"]["InstanceCount"]
     files = {

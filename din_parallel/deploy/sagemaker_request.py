@@ -7,7 +7,7 @@ from typing import Any, Collection, Dict, Mapping, NamedTuple, Optional
 
 from din_parallel.deploy.submission import Submission
 from din_parallel.errors import UsageError
-from din_parallel.sagemaker import plan, settings
+from din_parallel.sagemaker import places, plan, settings
 from din_parallel.sagemaker.layout import CONTAINER_BASE, Layout
 
 Request = Dict[str, Any]
@@ -35,7 +35,7 @@ class Order(NamedTuple):
 
 def build(submission: Submission, order: Order, script: str, source: Optional[str]) -> Request:
     """`script` counts from `source`, an archive on S3. Without one, it is in the image."""
-    options, directory = submission.run_options, submission.job.safeguards.checkpoint_dir
+    options = submission.run_options
     own = settings.Settings(options, submission.job.arguments, order.flags, order.links)
     framework = {
         settings.PROGRAM: script,
@@ -64,14 +64,10 @@ def build(submission: Submission, order: Order, script: str, source: Optional[st
     if order.max_spot_seconds:
         request["EnableManagedSpotTraining"] = True
         request["StoppingCondition"]["MaxWaitTimeInSeconds"] = order.max_spot_seconds
-    if directory is not None:
-        if not posixpath.isabs(directory):
-            raise UsageError(
-                f"--checkpoint-dir takes an absolute path in the container, such as "
-                f"{CONTAINER.checkpoints}. SageMaker copies that directory to S3."
-            )
+    synced = _synced_directory(submission.job.safeguards.checkpoint_dir, order)
+    if synced:
         kept = order.checkpoints or beside_output(order.output, submission.name, "checkpoints")
-        request["CheckpointConfig"] = {"S3Uri": kept, "LocalPath": directory}
+        request["CheckpointConfig"] = {"S3Uri": kept, "LocalPath": synced}
     plan.make(request["HyperParameters"], channels_seen(request), submission.hosts, CONTAINER)
     return request
 
@@ -90,6 +86,30 @@ def channels_seen(request: Request) -> Dict[str, Dict[str, str]]:
         }
         for channel in request.get("InputDataConfig", ())
     }
+
+
+def _synced_directory(checkpoint_dir: Optional[str], order: Order) -> Optional[str]:
+    """SageMaker keeps one directory, which must hold the toolkit's checkpoints and the script's."""
+    standard = CONTAINER.checkpoints
+    is_named = any(
+        places.lies_in(places.locate(place, order.channels, CONTAINER), standard)
+        for place in (*order.flags.values(), *order.links.values())
+    )
+    if checkpoint_dir is None:
+        return str(standard) if is_named else None
+    if not posixpath.isabs(checkpoint_dir):
+        raise UsageError(
+            f"--checkpoint-dir takes an absolute path in the container, such as {standard}. "
+            "--checkpoints says where that directory is kept: on S3, or with --local here."
+        )
+    if places.lies_in(checkpoint_dir, standard):
+        return str(standard)
+    if is_named:
+        raise UsageError(
+            f"SageMaker keeps only one directory, so either @checkpoints or --checkpoint-dir "
+            f"{checkpoint_dir} would be lost. Choose a --checkpoint-dir within {standard}."
+        )
+    return checkpoint_dir
 
 
 def _channel(name: str, order: Order) -> Dict[str, Any]:

@@ -62,8 +62,14 @@ def _exists(sagemaker: Any, name: str) -> bool:
 
     try:
         sagemaker.describe_training_job(TrainingJobName=name)
-    except ClientError:
-        return False  # Or the caller may not ask, and CreateTrainingJob will tell.
+    except ClientError as error:
+        # SageMaker's usual answer is a ValidationException: "Requested resource not found."
+        code = error.response.get("Error", {}).get("Code")
+        if code == "ResourceNotFound" or (
+            code == "ValidationException" and "not found" in str(error).lower()
+        ):
+            return False
+        raise
     return True
 
 

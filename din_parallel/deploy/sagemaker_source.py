@@ -48,7 +48,7 @@ def pack(source: Source, archive: IO[bytes], without: Collection[Path]) -> None:
         files = {source.directory / source.script, *_files(source.directory, without, ())}
         with tarfile.open(fileobj=archive, mode="w:gz", dereference=True) as packed:
             for file in sorted(files):
-                packed.add(str(file), str(file.relative_to(source.directory)))
+                packed.add(str(file), str(file.relative_to(source.directory)), recursive=False)
     except OSError as error:
         raise UsageError(f"cannot pack the source: {error}.") from None
     say(f"packed {len(files)} file(s) of {source.directory}: {archive.tell() / 1e6:.1f} MB.")
@@ -56,11 +56,14 @@ def pack(source: Source, archive: IO[bytes], without: Collection[Path]) -> None:
 
 
 def _files(directory: Path, without: Collection[Path], above: Collection[Path]) -> Iterator[Path]:
-    """Follows symbolic links, whose targets the container would not have."""
+    """Files and empty directories. Follows links, whose targets the container would not have."""
     if directory.resolve() in above:
         return
-    for path in directory.iterdir():
-        if path.name.startswith(".") or path.name == "__pycache__" or path in without:
+    visible = [path for path in directory.iterdir() if not path.name.startswith(".")]
+    if above and not visible:
+        yield directory  # A script may count on it to write there.
+    for path in visible:
+        if path.name == "__pycache__" or path in without:
             continue
         if path.is_file():
             yield path

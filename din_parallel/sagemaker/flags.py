@@ -7,16 +7,19 @@ script's own declaration needs them.
 
 import ast
 import json
+import re
 from pathlib import Path
-from typing import Any, Dict, Iterator, List, Mapping, Set
+from typing import Any, Dict, Iterator, List, Mapping, Optional, Set, Tuple
 
 from din_parallel.sagemaker.settings import decode
 
 _NOT_FOR_THE_SCRIPT = ("sagemaker_", "_tuning_objective_metric")
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
-# What follows the flag's name, by the value. Without an entry, the flag is left out.
-_STORE_TRUE = {True: ""}
-_TYPE_BOOL = {True: "=True", False: "="}
+_TEXT_DEFINITIONS = ("DEFINE_string", "DEFINE_enum", "DEFINE_list", "DEFINE_multi_string")
+_NEGATIVE_NAME = re.compile(r"-+(no|disable|skip|without)[-_]")
+
+# The word that means each value. Without an entry, the flag is left out.
+_Spellings = Dict[bool, str]
 
 
 def flag(name: str) -> str:
@@ -28,41 +31,72 @@ def flag(name: str) -> str:
 def from_hyperparameters(hyperparameters: Mapping[str, Any], script: Path) -> List[str]:
     """`{"note": '"a b"', "shuffle": "false"}` gives `["--note=a b", "--shuffle=False"]`."""
     names = sorted(name for name in hyperparameters if not name.startswith(_NOT_FOR_THE_SCRIPT))
-    switches = _switches(script) if names else {}
+    switches, texts = _declarations(script) if names else ({}, set())
     words = []
     for name in names:
-        text = _text(hyperparameters[name])
+        text = _text(hyperparameters[name], flag(name) in texts)
         spellings, truth = switches.get(flag(name)), _TRUTHS.get(text.lower())
         if spellings is None or truth is None:
             words.append(f"{flag(name)}={text}")
         elif truth in spellings:
-            words.append(flag(name) + spellings[truth])
+            words.append(spellings[truth])
     return words
 
 
-def _text(given: Any) -> str:
+def _text(given: Any, takes_text: bool) -> str:
     value = decode(given)
-    if isinstance(value, (str, bool)):
-        return str(value)
-    if value is None:
-        return ""
+    if isinstance(value, str):
+        return value
+    if not takes_text and (value is None or isinstance(value, bool)):
+        return "" if value is None else str(value)
     # As it was sent, or the version 1.10 would become 1.1.
     return given if isinstance(given, str) else json.dumps(given)
 
 
-def _switches(script: Path) -> Dict[str, Dict[bool, str]]:
-    """The argparse flags that cannot take `=False`, in the script and the files it imports."""
-    switches = {}
+def _declarations(script: Path) -> Tuple[Dict[str, _Spellings], Set[str]]:
+    """The flags that cannot take `=False`, and those that take text, in the script and imports."""
+    switches, texts = {}, set()
     for node in _nodes(script, script.parent, set()):
-        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "add_argument":
-            keywords = {keyword.arg: keyword.value for keyword in node.keywords}
-            is_off = "default" not in keywords or _literal(keywords["default"]) is False
-            for name in map(_literal, node.args):
-                if _literal(keywords.get("action")) == "store_true" and is_off:
-                    switches[str(name)] = _STORE_TRUE
-                elif getattr(keywords.get("type"), "id", None) == "bool":
-                    switches[str(name)] = _TYPE_BOOL
-    return switches
+        if not isinstance(node, ast.Call):
+            continue
+        keywords = {keyword.arg: keyword.value for keyword in node.keywords}
+        if _name(node.func) in _TEXT_DEFINITIONS:
+            texts.add(flag(str(_literal(node.args[0] if node.args else keywords.get("name")))))
+        elif _name(node.func) == "add_argument":
+            names = [str(_literal(argument)) for argument in node.args]
+            for name in names:
+                spellings = _spellings(name, names, keywords)
+                if spellings:
+                    switches[name] = spellings
+                elif _takes_text(keywords):
+                    texts.add(name)
+    return switches, texts
+
+
+def _spellings(name: str, names: List[str], keywords: Mapping[Any, Any]) -> Optional[_Spellings]:
+    """For `name`, one of the `names` of an `add_argument` call. None unless it is a boolean."""
+    action = _literal(keywords.get("action")) or _name(keywords.get("action"))
+    long_name = next((other for other in names if other.startswith("--")), name)
+    if action == "BooleanOptionalAction":
+        return {True: name, False: f"--no-{long_name.lstrip('-')}"}
+    if action == "store_true":
+        # Where nothing turns it off, argparse had better reject the flag than train with it on.
+        is_on = "default" in keywords and _literal(keywords["default"], unknown=True)
+        return {True: name, False: f"{name}=False"} if is_on else {True: name}
+    if action == "store_false":
+        own = long_name.lstrip("-").replace("-", "_")
+        sets_another = (_literal(keywords.get("dest")) or own) != own
+        # `no_shuffle: true` asks for the switch, and so does `shuffle: false`.
+        return {sets_another or bool(_NEGATIVE_NAME.match(long_name)): name}
+    if _name(keywords.get("type")) == "bool":
+        return {True: f"{name}=True", False: f"{name}="}
+    return None
+
+
+def _takes_text(keywords: Mapping[Any, Any]) -> bool:
+    if "type" in keywords:
+        return _name(keywords["type"]) == "str"
+    return not isinstance(_literal(keywords.get("default")), bool)
 
 
 def _nodes(file: Path, root: Path, seen: Set[Path]) -> Iterator[ast.AST]:
@@ -84,8 +118,13 @@ def _nodes(file: Path, root: Path, seen: Set[Path]) -> Iterator[ast.AST]:
                     yield from _nodes(candidate, root, seen)
 
 
-def _literal(node: Any) -> Any:
+def _name(node: Any) -> Optional[str]:
+    """`b`, of both `b` and `a.b`."""
+    return getattr(node, "attr", None) or getattr(node, "id", None)
+
+
+def _literal(node: Any, unknown: Any = None) -> Any:
     try:
         return ast.literal_eval(node)
     except ValueError:
-        return None
+        return unknown

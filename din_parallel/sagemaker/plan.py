@@ -68,11 +68,13 @@ def make(
     options.report = layout.output_data / (options.report or _REPORT)
     if sharded:
         options.host_sharded = [*job.host_sharded, *map(layout.channel, sharded)]
-    places.check_links(own.links, layout)
-    paths = [
-        f"{flags.flag(name)}={places.locate(place, channels, layout)}"
-        for name, place in own.flags.items()
-    ]
+    links = {name: places.locate(place, channels, layout) for name, place in own.links.items()}
+    named = {name: places.locate(place, channels, layout) for name, place in own.flags.items()}
+    in_use = [*map(layout.channel, channels), *named.values()]
+    if job.safeguards.checkpoint_dir:
+        in_use.append(Path(job.safeguards.checkpoint_dir))
+    places.check_links(links, in_use, layout)
+    paths = [f"{flags.flag(name)}={path}" for name, path in named.items()]
     # After a `--`, the script would not take them for flags.
     end = own.arguments.index("--") if "--" in own.arguments else len(own.arguments)
     return Plan(
@@ -80,7 +82,7 @@ def make(
         training.words(options, without={"max_restarts"}),
         [*own.arguments[:end], *paths, *own.arguments[end:]],
         hyperparameters,
-        {name: places.locate(place, channels, layout) for name, place in own.links.items()},
+        links,
         [layout.channel(name) for name in sharded],
         job.safeguards.max_restarts,
         slots,
