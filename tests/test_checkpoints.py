@@ -12,6 +12,9 @@ import numpy as np
 import pytest
 from launching import DIN_PARALLEL, Launch, Outcome, write
 
+from din_parallel.checkpoints.manifest import Manifest
+from din_parallel.checkpoints.store import Store
+
 SCRIPTS = Path(__file__).parent / "scripts"
 RESUMABLE = SCRIPTS / "resumable.py"
 
@@ -55,6 +58,9 @@ def assert_same(outcome, expected):
         "own_saver",
         "fine_tuned",
         "best_restored",
+        "accumulating",
+        "averages_swapped_in",
+        "without_gradients",
         "estimator",
         "keras",
     ],
@@ -72,7 +78,7 @@ def test_resumed_run_ends_as_an_unbroken_one(train, case):
     assert "warning:" not in resumed.stderr
 
 
-@pytest.mark.parametrize("case", ["own_saver", "own_saver_uncounted"])
+@pytest.mark.parametrize("case", ["own_saver", "own_saver_uncounted", "own_arrays"])
 def test_scripts_own_restore_of_a_later_step_wins(train, case):
     train(case, 4).succeeded()
     train(case, 7, saving=False).succeeded()
@@ -81,6 +87,27 @@ def test_scripts_own_restore_of_a_later_step_wins(train, case):
 
     assert resumed.json()["first"] == 6 and "goes on from its own" in resumed.stderr
     assert_same(resumed, train(case, 8, saving=False, own="plain"))
+
+
+def test_later_checkpoint_that_the_script_only_looks_at_does_not_win(train):
+    train("baseline_first", 4).succeeded()
+    train("own_saver", 7, saving=False).succeeded()
+
+    assert train("baseline_first", 8).json()["first"] == 4
+
+
+def test_spare_checkpoints_make_room_on_a_full_disk(tmp_path):
+    def write_if_there_is_room(prefix):
+        if len(list(tmp_path.glob("*.index"))) >= 2:
+            raise OSError("No space left on device")
+        for suffix in (".index", ".data-00000-of-00001"):
+            Path(prefix + suffix).write_text(prefix)
+
+    store = Store(str(tmp_path))
+    for step in range(5):
+        store.add(Manifest({}, [], None, step, [], {}, [], 1), write_if_there_is_room)
+
+    assert store.find_latest().manifest.step == 4
 
 
 def test_checkpoint_is_an_ordinary_one_and_three_are_kept(train, tmp_path):
@@ -144,9 +171,10 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone(train, tmp_path):
     for path in directory.glob("*.json"):
         path.unlink()
     assert "none is complete" in refusal("dropped_session", 2)
-    shutil.rmtree(directory)
-    assert "a second model from scratch" in train("folds", 2).succeeded().stderr
-    assert "model number 2" in refusal("folds", 2)
+    for case in ("folds", "folds_by_assignment"):
+        shutil.rmtree(directory)
+        assert "a second model from scratch" in train(case, 2).succeeded().stderr
+        assert "model number 2" in refusal(case, 2)
 
 
 def test_half_applied_step_is_not_saved(train):

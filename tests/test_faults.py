@@ -203,8 +203,8 @@ def test_full_disk_leaves_the_last_checkpoint(tmp_path, mode, assert_unbroken):
     disk.mkdir()
     if subprocess.run(["unshare", "--mount", "mount", "-t", "tmpfs", "none", disk]).returncode:
         pytest.skip("cannot mount a small file system")
-    # Room for two checkpoints of 4 MB. It is gone with the namespace, so it is copied out.
-    shell = f'mount -t tmpfs -o size=10m none {disk} && "$@"; s=$?; cp -r {disk} {kept}; exit $s'
+    # Room for one checkpoint of 4 MB. It is gone with the namespace, so it is copied out.
+    shell = f'mount -t tmpfs -o size=6m none {disk} && "$@"; s=$?; cp -r {disk} {kept}; exit $s'
     run = on_two(mode, "--checkpoint-dir", disk, "--checkpoint-every=0")
     script = [SCRIPT, "--ballast=1000000"]
 
@@ -214,9 +214,9 @@ def test_full_disk_leaves_the_last_checkpoint(tmp_path, mode, assert_unbroken):
 
     assert full.status == 1 and '"global_step": 5' in full.stdout
     assert "No space left" in full.stderr and "no checkpoint was taken at the end" in full.stderr
-    assert checkpoints(kept) == [1, 2] and len(list(kept.glob("resume-*"))) == 6
+    assert checkpoints(kept) == [1] and len(list(kept.glob("resume-*"))) == 3
     resuming = [*DIN_PARALLEL, "run", "--checkpoint-dir", kept, *script, f"--steps={STEPS}"]
-    assert_unbroken(launching.execute(resuming), first=[2])
+    assert_unbroken(launching.execute(resuming), first=[1])
 
 
 def test_lost_workers_use_up_the_restarts_and_a_failing_script_uses_none(tmp_path):
@@ -248,7 +248,10 @@ def test_restarts_are_refused_under_another_launcher():
     assert outcome.status == 2 and "Drop either --max-restarts" in outcome.stderr
 
 
-def test_scripts_own_handler_hears_a_stop_once_and_its_children_keep_their_signals(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
+def test_scripts_own_handler_hears_a_stop_once_and_its_children_keep_their_signals(
+    tmp_path, number
+):
     script = write(
         tmp_path / "handling.py",
         """
@@ -265,14 +268,16 @@ def test_scripts_own_handler_hears_a_stop_once_and_its_children_keep_their_signa
         while not heard:
             time.sleep(0.01)
         time.sleep(1)
-        print(len(heard))
+        print(f"heard {len(heard)}\\n", end="")
         """,
     )
-    with Launch([*under_mpirun("split"), script]) as launch:
+    horovodrun = [launching.BIN / "horovodrun", "-np", 2, *DIN_PARALLEL, "run"]
+    start = horovodrun if number == signal.SIGTERM else under_mpirun("split")
+    with Launch([*start, script]) as launch:
         launch.wait_for("ready")
-        launch.process.send_signal(signal.SIGUSR1)
+        launch.process.send_signal(number)
 
-        assert launch.finish().succeeded().stdout == "ready\n1\n"
+        assert "heard 1\n" in launch.finish().stdout
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The variables of a script's graph, and what its runs do to them."""
 
 import re
+import zlib
 from typing import Collection, Dict, Optional
 
 import tensorflow.compat.v1 as tf
@@ -23,11 +24,25 @@ class Purpose:
             graph, [*run.fetches], [*run.targets], {*run.feeds}, (), dict(run.connections)
         )
         effects = Effects(subgraph)
-        self.trains = effects.trains or any(map(is_optimizer, effects.writers))
-        self.writes = effects.writes & entries(graph).keys() if effects.writes else set()
+        variables = entries(graph) if effects.writes else {}
+        # The same in the script's next start.
+        self.name = f"{zlib.crc32(repr((run.fetches, run.targets)).encode()):08x}"
+        self.writes = effects.writes & variables.keys()
+        self.weights = {name for name in self.writes if variables[name].trainable}
         self.initialised, self.restored, _ = find_starts(subgraph, effects)
         self.starts = (self.initialised | self.restored) & self.writes
         self.reads_variables = bool(effects.reads)
+        # Training needs no gradient, as k-means shows.
+        counts = (
+            len(self.writes) > 1 and counter(graph, variables, ()) in self.writes & effects.reads
+        )
+        self.trains = (
+            effects.trains
+            or any(map(is_optimizer, effects.writers))
+            or (counts and not self.starts)
+        )
+        # The weights that get values from Python.
+        self.loads = set() if self.starts or self.reads_variables else self.weights
 
 
 def entries(graph: tf.Graph) -> Dict[str, Entry]:

@@ -34,6 +34,10 @@ class Manifest(NamedTuple):
     step: int
     # The steps of the script's own checkpoints that it has started from.
     started_from: List[int]
+    # The weights that the first run loaded from Python before it trained, with their CRC-32.
+    loaded: Dict[str, int]
+    # The runs that have written variables between training steps.
+    loop_runs: List[str]
     # How many models the script has begun to train from scratch.
     trainings: int
     # For each suffix of a file's name: its size and its CRC-32.

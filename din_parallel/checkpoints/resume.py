@@ -5,9 +5,19 @@ of the earlier run too: initial values, pretrained ones, or an older checkpoint 
 such write is followed by the checkpoint's values, and the script reads the right global step.
 """
 
-import re
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, List, NoReturn, Optional, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    Iterable,
+    List,
+    NoReturn,
+    Optional,
+    Set,
+    TypeVar,
+)
 
+from din_parallel.checkpoints.history import checksums
 from din_parallel.checkpoints.store import Saved
 from din_parallel.errors import say
 
@@ -17,7 +27,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_NUMBERED = re.compile(rb".*-(\d+)")
 _START_AFRESH = "Give it another --checkpoint-dir, or empty this one to train from the start."
 
 
@@ -39,24 +48,23 @@ class Resume:
         self._prefix, self.manifest = saved
         self._refuse = refuse
         self._sharing = sharing
-        self.is_overruled = self.has_restored = False
+        self._said: Set[str] = set()
 
-    def after_setting_up(self, model: "Model", purpose: "Purpose", own_step: Optional[int]) -> None:
-        """`own_step` is that of the script's own checkpoint, if the run has restored one."""
+    def after_setting_up(self, model: "Model", purpose: "Purpose") -> None:
         saved = self.manifest.variables
         # Another graph may be of another network, which has some of the same names.
-        weights = (name for name, entry in saved.items() if entry.trainable)
-        if self.is_overruled or not all(saved[n].fits(model.entries.get(n)) for n in weights):
+        weights = {name for name, entry in saved.items() if entry.trainable}
+        if not all(saved[name].fits(model.entries.get(name)) for name in weights):
             return
-        if own_step is not None and self._is_later(own_step):
-            self.is_overruled = True
-            self._say(
-                f"the script has restored its own checkpoint of step {own_step}, which is later "
-                f"than {self._prefix}, so it goes on from its own."
-            )
+        if weights <= purpose.initialised:
+            model.keeps_own = False
+        own = self._own_progress(model, purpose)
+        if own:
+            model.keeps_own = True
+            self._say(f"the script has {own}, so it goes on from its own.")
+        if model.keeps_own or self._is_part_of_the_loop(purpose):
             return
-        if purpose.restored:
-            self._say(f"what the script has restored itself gives way to {self._prefix}.")
+        self._tell_what_gives_way(model, purpose)
         overwritten = {n for n in purpose.writes if n in purpose.starts or not self._is_setting(n)}
         model.resumed -= overwritten
         # What is computed from the model, as when averages are swapped in, stands until a step.
@@ -64,7 +72,7 @@ class Resume:
             self._restore(model, overwritten)
 
     def before_first_step(self, model: "Model", purpose: "Purpose") -> None:
-        if self.is_overruled:
+        if model.keeps_own:
             return
         saved, present = self.manifest.variables, model.entries
         for name, entry in present.items():
@@ -84,12 +92,31 @@ class Resume:
 
     def after_initialising(self, model: "Model", purpose: "Purpose") -> None:
         """Keras makes an optimizer's variables at its first step, which may follow another's."""
-        if not self.is_overruled:
+        if not model.keeps_own:
             self._restore(model, purpose.initialised - model.resumed)
 
-    def _is_later(self, own_step: int) -> bool:
-        # The earlier run went on from that one, so its number is only that of a pretrained model.
-        return own_step > self.manifest.step and own_step not in self.manifest.started_from
+    def _own_progress(self, model: "Model", purpose: "Purpose") -> Optional[str]:
+        """What shows that the script resumes by itself, from further on."""
+        manifest, step = self.manifest, model.own_step if purpose.restored else None
+        # If an earlier run went on from that step, it is only that of a pretrained model.
+        if step is not None and step > manifest.step and step not in manifest.started_from:
+            return f"restored its own checkpoint of step {step}, later than {self._prefix}"
+        if purpose.loads.intersection(manifest.trained) - manifest.loaded.keys():
+            return "loaded weights that its first run did not load"
+        return None
+
+    def _is_part_of_the_loop(self, purpose: "Purpose") -> bool:
+        """Such as clearing accumulated gradients, or counting the step to come."""
+        return purpose.name in self.manifest.loop_runs and not (purpose.starts or purpose.loads)
+
+    def _tell_what_gives_way(self, model: "Model", purpose: "Purpose") -> None:
+        if purpose.restored:
+            self._say(f"what the script has restored itself gives way to {self._prefix}.")
+        elif not checksums(model, purpose.loads).items() <= self.manifest.loaded.items():
+            self._say(
+                "warning: the script has loaded other weights than in its first run. They give way "
+                f"to {self._prefix}. If they are its own progress, drop --checkpoint-dir."
+            )
 
     def _is_setting(self, name: str) -> bool:
         """A number that the script steers by hand, such as a learning rate."""
@@ -115,16 +142,15 @@ class Resume:
             )
         model.write(dict(zip(names, values)))
         model.resumed.update(names)
-        if not self.has_restored:
-            self.has_restored = True
-            self._say(
-                f"resuming from {self._prefix}, at step {self.manifest.step}.\n  Variables and "
-                "optimizer state carry over. The script's Python counters and its place in the "
-                "data do not: unless it counts by the global step, it trains its full length again."
-            )
+        self._say(
+            f"resuming from {self._prefix}, at step {self.manifest.step}.\n  Variables and "
+            "optimizer state carry over. The script's Python counters and its place in the "
+            "data do not: unless it counts by the global step, it trains its full length again."
+        )
 
     def _say(self, message: str) -> None:
-        if self._sharing.is_chief:
+        if self._sharing.is_chief and message not in self._said:
+            self._said.add(message)
             say(message)
 
 
@@ -136,18 +162,3 @@ def require_one_training(saved: Saved) -> Optional[str]:
         f"{saved.prefix} is of model number {saved.manifest.trainings} that the script trained "
         f"from scratch, and its first model would get those values. {_START_AFRESH}"
     )
-
-
-def step_restored(model: "Model", purpose: "Purpose", feeds: Dict[str, Any]) -> Optional[int]:
-    """By the counter that the run has restored, or else by the checkpoint's name."""
-    from din_parallel.checkpoints import inventory
-
-    if not purpose.restored:
-        return None
-    counter = inventory.counter(model.graph, model.entries, purpose.restored)
-    if counter in purpose.restored:
-        return int(model.read([counter])[counter])
-    paths = (value.item() for value in feeds.values() if value.shape == () and not counter)
-    names = (path.encode() if isinstance(path, str) else path for path in paths)
-    numbers = (_NUMBERED.fullmatch(name) for name in names if isinstance(name, bytes))
-    return next((int(number[1]) for number in numbers if number), None)

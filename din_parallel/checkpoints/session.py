@@ -1,8 +1,9 @@
 """A layer over a session's stand-in, which shows the checkpointer each run that writes."""
 
 import os
+import re
 import weakref
-from typing import TYPE_CHECKING, Any, Dict, List, Set
+from typing import TYPE_CHECKING, Any, Dict, List, Optional, Set
 
 import tensorflow.compat.v1 as tf
 import wrapt
@@ -14,6 +15,8 @@ from din_parallel.runtime import interrupts
 
 if TYPE_CHECKING:
     from din_parallel.checkpoints.checkpointer import Checkpointer
+
+_NUMBERED = re.compile(r".*-(\d+)")
 
 
 class Model:
@@ -29,6 +32,9 @@ class Model:
         self.trained: Set[str] = set()
         # Those that have been given the values of the checkpoint.
         self.resumed: Set[str] = set()
+        # The step of the script's own checkpoint, and whether the script goes on from its own.
+        self.own_step: Optional[int] = None
+        self.keeps_own = False
         self._entries: Dict[str, Entry] = {}
         self._version = -1
 
@@ -37,6 +43,21 @@ class Model:
         if self._version != self.graph.version:
             self._version, self._entries = self.graph.version, inventory.entries(self.graph)
         return self._entries
+
+    def note_setting_up(self, purpose: inventory.Purpose, feeds: Dict[str, Any]) -> None:
+        if purpose.restored:
+            self.own_step = self._step_restored(purpose, feeds)
+        elif purpose.initialised & purpose.weights:
+            self.own_step = None
+
+    def _step_restored(self, purpose: inventory.Purpose, feeds: Dict[str, Any]) -> Optional[int]:
+        """By the counter that the run has restored, or else by the checkpoint's name."""
+        counter = inventory.counter(self.graph, self.entries, purpose.restored)
+        if counter:
+            return int(self.read([counter])[counter]) if counter in purpose.restored else None
+        paths = (value.item() for value in feeds.values() if value.shape == ())
+        names = (os.fsdecode(path) for path in paths if isinstance(path, (str, bytes)))
+        return next((int(match[1]) for match in map(_NUMBERED.fullmatch, names) if match), None)
 
 
 class CheckpointedSession(wrapt.ObjectProxy):

@@ -70,6 +70,16 @@ class Store:
 
     def add(self, manifest: Manifest, write: Callable[[str], None]) -> str:
         """`write` makes TensorFlow's files for a prefix. Raises `OSError`, leaving no trace."""
+        try:
+            return self._add(manifest, write)
+        except OSError:
+            if len(self._names()) < 2:
+                raise
+        # The disk may be full, and a new checkpoint is worth more than the spare ones.
+        self._remove(lambda number: number < self._number)
+        return self._add(manifest, write)
+
+    def _add(self, manifest: Manifest, write: Callable[[str], None]) -> str:
         self.directory.mkdir(parents=True, exist_ok=True)  # Scripts clear their output.
         self._remove(lambda number: number > self._number)
         name = f"resume-{self._number + 1:06}.ckpt-{manifest.step}"

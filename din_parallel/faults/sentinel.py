@@ -126,6 +126,8 @@ class _Sentinel:
     def _tick(self, seconds: float) -> None:
         self._tell_peers("alive")
         self._ward.count_children()
+        if self._ward.is_abandoned():
+            self._ask_to_stop()
         for rank in self._absent:
             self._absent[rank] += seconds
         if not self._ward.is_frozen():
@@ -151,7 +153,7 @@ class _Sentinel:
         elif self._peers:
             self._tell_peers("stop")
         else:
-            self._kill_at = time.monotonic() + _SIGNAL_SECONDS
+            self._kill_at = min(self._kill_at, time.monotonic() + _SIGNAL_SECONDS)
 
     def _report(self, cause: str) -> None:
         """Of a loss that this sentinel is the first to see."""

@@ -109,6 +109,74 @@ def best_restored():
     return result
 
 
+def accumulating():
+    """Clears its sums and counts the step before it trains, as it will on resuming too."""
+    model = Linear(counted=False)
+    step = tf.Variable(0, trainable=False, name="global_step")
+    total = tf.Variable([0.0, 0.0], trainable=False, name="total")
+    before = [total.assign([0.0, 0.0]), step.assign_add(1)]
+    add = total.assign_add(tf.gradients(model.loss, model.bias)[0])
+    apply = tf.train.GradientDescentOptimizer(0.1).apply_gradients([(total.value(), model.bias)])
+    session = model.start()
+    first = int(session.run(step))
+    while session.run(step) < STEPS:
+        now = [session.run(op) for op in before][1]
+        session.run(add, {model.rows: batch(now)})
+        session.run(apply)
+    return first, model.fit(STEPS)[1]
+
+
+def averages_swapped_in():
+    model = Linear()
+    swap = model.bias.assign(model.bias * 0.5)
+    model.start()
+    result = model.fit()
+    model.session.run(swap)
+    return result
+
+
+def without_gradients():
+    step, centre = tf.train.get_or_create_global_step(), tf.Variable([0.0, 0.0], name="centre")
+    rows = tf.placeholder(tf.float32, [None, 2])
+    update = [centre.assign((centre + tf.reduce_mean(rows, 0)) / 2), step.assign_add(1)]
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        first = int(session.run(step))
+        for now in range(first, STEPS):
+            session.run(update, {rows: batch(now)})
+        return first, {"centre": session.run(centre)}
+
+
+def own_arrays():
+    """Keeps its weights and its counter in a file of its own, as with Keras's HDF5 files."""
+    model = Linear(counted=False)
+    session, path, first = model.start(), f"{DIRECTORY}/own.json", 0
+    variables = tf.global_variables()
+    if os.path.exists(path):
+        with open(path) as file:
+            first, values = json.load(file)
+        for variable, value in zip(variables, values):
+            variable.load(value, session)
+
+    def save(step):
+        if step % 3 == 0:
+            with open(path, "w") as file:
+                json.dump([step, [value.tolist() for value in session.run(variables)]], file)
+
+    return model.fit(first, save)
+
+
+def baseline_first():
+    """Looks at a later checkpoint of its own, and then trains from its initialiser."""
+    model = Linear()
+    session, saver = model.start(), tf.train.Saver()
+    latest = tf.train.latest_checkpoint(DIRECTORY)
+    if latest:
+        saver.restore(session, latest)
+    model.start()
+    return model.fit()
+
+
 def estimator():
     firsts = []
 
@@ -152,6 +220,17 @@ def folds():
     for _ in range(2):
         model.start()
         result = model.fit()
+    return result
+
+
+def folds_by_assignment():
+    model = Linear()
+    session = model.start()
+    start = {variable: session.run(variable) for variable in tf.global_variables()}
+    for _ in range(2):
+        result = model.fit()
+        for variable, value in start.items():
+            variable.load(value, session)
     return result
 
 
