@@ -81,7 +81,9 @@ def _resident_bytes(first: int, mark: str) -> Counter[str]:
             if environment.get(_MARK) == mark:
                 rank = environment.get("OMPI_COMM_WORLD_RANK", "0")
                 is_rank = process.pid == first or rank != "0"
-                held[f"rank {rank}" if is_rank else _OTHERS] += process.memory_info().rss
+                # Without the pages of files, which the kernel drops and reads again as it likes.
+                memory = process.memory_info()
+                held[f"rank {rank}" if is_rank else _OTHERS] += memory.rss - memory.shared
     return held
 
 
