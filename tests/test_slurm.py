@@ -144,6 +144,23 @@ def test_job_trains_as_a_plain_run(slurm, tmp_path, launcher, mode, batch):
     deploying.assert_trained_as_plain(job.log(), weights)
 
 
+def test_array_runs_each_job_of_a_queue_file(slurm, tmp_path):
+    jobs = "jobs: [{name: j, command: [mktemp, '{dir}/{x}XXX'], grid: {x: [a, b]}, slices: 2}]"
+    write(tmp_path / "my jobs.yaml", jobs)
+    (tmp_path / "array.sbatch").write_text(
+        deploy("slurm", "--queue", tmp_path / "my jobs.yaml", "--at-once=2")
+    )
+
+    number = slurm.call("sbatch", "--parsable", "array.sbatch", cwd=tmp_path)
+    until(
+        lambda: not slurm.call("squeue", "--noheader", f"--jobs={number}"),
+        lambda: [log.read_text() for log in tmp_path.glob("*.out")],
+    )
+
+    made = sorted((p.parent.name, p.name[0]) for p in tmp_path.glob("my jobs.runs/jobs/*/*"))
+    assert made == [("j-xa", "a")] * 2 + [("j-xb", "b")] * 2
+
+
 def test_scancel_saves_and_the_next_job_resumes(slurm, tmp_path):
     options = ["--slots=2", "--checkpoint-dir=saved", "--max-restarts=1", "--", TRAINER]
     job = slurm.submit(tmp_path, *options, 10**6, 8)

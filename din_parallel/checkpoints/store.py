@@ -15,6 +15,7 @@ from typing import Callable, Dict, List, NamedTuple, Optional
 
 from din_parallel.checkpoints.manifest import Manifest
 from din_parallel.errors import UsageError, say
+from din_parallel.files import write_whole
 
 KEPT = 3
 # The first number gives the order: a script may take its step back. The second is the step.
@@ -87,7 +88,7 @@ class Store:
         try:
             write(prefix)
             files = {suffix: _fingerprint(prefix + suffix, sync=True) for suffix in _SUFFIXES}
-            _write_whole(Path(f"{prefix}.json"), manifest._replace(files=files).to_json())
+            write_whole(Path(f"{prefix}.json"), manifest._replace(files=files).to_json())
         except BaseException:
             self._remove(lambda number: number > self._number)
             raise
@@ -112,7 +113,7 @@ class Store:
         pointer = self.directory / _POINTER
         first_line = pointer.read_bytes().partition(b"\n")[0] if pointer.exists() else b""
         if not first_line or _NAME.search(os.fsdecode(first_line)):
-            _write_whole(pointer, f'model_checkpoint_path: "{name}"\n')
+            write_whole(pointer, f'model_checkpoint_path: "{name}"\n')
 
 
 def _read(prefix: str) -> Manifest:
@@ -140,16 +141,3 @@ def _fingerprint(path: str, sync: bool = False) -> List[int]:
         for block in iter(lambda: file.read(1 << 20), b""):
             checksum = zlib.crc32(block, checksum)
         return [file.tell(), checksum]
-
-
-def _write_whole(path: Path, text: str) -> None:
-    draft = path.with_name(f"{path.name}.draft")
-    with open(draft, "w") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-    directory = os.open(path.parent, os.O_RDONLY)
-    with contextlib.suppress(OSError):  # Some mounts cannot.
-        os.fsync(directory)
-    os.close(directory)

@@ -3,6 +3,7 @@
   din-parallel deploy kubernetes --image IMAGE --hosts 2 --slots 4 -- train.py --data_dir /data
   din-parallel deploy slurm --hosts 2 --slots 4 -- train.py --data_dir DIR
   din-parallel deploy sagemaker --image IMAGE --role ARN --output S3_URI --hosts 2 -- train.py
+  din-parallel deploy slurm --queue jobs.yaml
 
 The script gets everything after its name untouched. `deploy TARGET --help` has the options.
 """
@@ -10,6 +11,7 @@ The script gets everything after its name untouched. `deploy TARGET --help` has 
 import argparse
 import re
 from pathlib import PurePath
+from typing import List
 
 from din_parallel.commands import (
     deploy_kubernetes,
@@ -18,7 +20,10 @@ from din_parallel.commands import (
     options,
     training,
 )
+from din_parallel.deploy.arrays import Array
 from din_parallel.deploy.submission import Submission
+from din_parallel.errors import UsageError
+from din_parallel.jobs import sweep
 
 _TARGETS = (deploy_sagemaker, deploy_kubernetes, deploy_slurm)
 # Leaves room for what platforms append, within their 63 characters.
@@ -38,14 +43,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
         _add_shared_options(subparser)
         target.add_arguments(subparser)
+        if hasattr(target, "execute_queue"):
+            _add_queue_options(subparser)
+            subparser.set_defaults(deploy_queue=target.execute_queue)
         training.add_options(subparser)
         options.add_script(subparser)
         subparser.set_defaults(target=name, deploy=target.execute)
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    if getattr(arguments, "queue", None) is not None:
+        return int(arguments.deploy_queue(arguments, _array(arguments)))
+    if getattr(arguments, "at_once", None):
+        raise UsageError("--at-once needs --queue.")
     script, words = options.script(arguments, f"deploy {arguments.target} --")
-    submission = Submission(
+    return int(arguments.deploy(arguments, _submission(arguments, script, words)))
+
+
+def _array(arguments: argparse.Namespace) -> Array:
+    if arguments.command or training.words(arguments) or arguments.hosts * arguments.slots > 1:
+        raise UsageError(
+            "with --queue, the file gives each job's command and devices. Leave out the script, "
+            "--hosts, --slots and the options of `run`."
+        )
+    trainings = sweep.read(arguments.queue)
+    slots = max(job.devices for job in trainings)
+    submission = _submission(arguments, arguments.queue, [])._replace(slots=slots)
+    return Array(submission, len(trainings), arguments.at_once)
+
+
+def _submission(arguments: argparse.Namespace, script: str, words: List[str]) -> Submission:
+    return Submission(
         _name_after(script) if arguments.name is None else arguments.name,
         arguments.image,
         arguments.hosts,
@@ -53,7 +81,15 @@ def execute(arguments: argparse.Namespace) -> int:
         training.job(arguments, script, words),
         training.words(arguments),
     )
-    return int(arguments.deploy(arguments, submission))
+
+
+def _add_queue_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--queue", metavar="FILE", help="no script, but a task for each job of FILE"
+    )
+    parser.add_argument(
+        "--at-once", type=options.count_of("jobs"), metavar="N", help="of those (default: all)"
+    )
 
 
 def _add_shared_options(parser: argparse.ArgumentParser) -> None:

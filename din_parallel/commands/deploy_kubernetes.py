@@ -11,7 +11,7 @@ import posixpath
 import re
 from pathlib import PurePosixPath
 
-from din_parallel.deploy import mpijob, multiworker, pods
+from din_parallel.deploy import arrays, mpijob, multiworker, pods
 from din_parallel.deploy.submission import Submission
 from din_parallel.errors import UsageError, say
 
@@ -41,12 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace, submission: Submission) -> int:
-    gpus = submission.slots if arguments.gpus else 0
-    needs = pods.Needs(gpus, arguments.cpus, arguments.memory, arguments.mount, arguments.workdir)
-    paths = [mount.path for mount in needs.mounts]
-    for path in paths:
-        if paths.count(path) > 1:
-            raise UsageError(f"--mount names {path} twice.")
+    needs = _needs(arguments, submission)
     if arguments.kind == "multiworker":
         manifests = multiworker.manifests(submission, needs)
     else:
@@ -59,6 +54,29 @@ def execute(arguments: argparse.Namespace, submission: Submission) -> int:
         )
     print(pods.to_yaml(manifests), end="")
     return 0
+
+
+def execute_queue(arguments: argparse.Namespace, array: arrays.Array) -> int:
+    needs, path = _needs(arguments, array.submission), array.submission.job.script
+    if arguments.kind != "mpijob":
+        raise UsageError("--kind does not go with --queue.")
+    if not _outlives_the_pod(path, needs):
+        raise UsageError(
+            f"the pods keep their models beside {path}, so it must be on a writable --mount. "
+            "Name its place there with --workdir."
+        )
+    print(pods.to_yaml([arrays.indexed_job(array, needs)]), end="")
+    return 0
+
+
+def _needs(arguments: argparse.Namespace, submission: Submission) -> pods.Needs:
+    gpus = submission.slots if arguments.gpus else 0
+    needs = pods.Needs(gpus, arguments.cpus, arguments.memory, arguments.mount, arguments.workdir)
+    paths = [mount.path for mount in needs.mounts]
+    for path in paths:
+        if paths.count(path) > 1:
+            raise UsageError(f"--mount names {path} twice.")
+    return needs
 
 
 def _outlives_the_pod(directory: str, needs: pods.Needs) -> bool:

@@ -9,7 +9,7 @@ Submit it from the script's working directory, with `din-parallel` on the PATH.
 import argparse
 
 from din_parallel.commands import options
-from din_parallel.deploy import slurm
+from din_parallel.deploy import arrays, slurm
 from din_parallel.deploy.submission import Submission
 from din_parallel.errors import say
 
@@ -28,8 +28,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace, submission: Submission) -> int:
-    if submission.image is not None:
-        say("--image is not used: a Slurm job runs in the environment that submits it.")
+    _ignore_image(submission)
     script = slurm.script(submission, arguments.launcher, arguments.gpus, arguments.cpus_per_slot)
     print(script, end="")
     return 0
+
+
+def execute_queue(arguments: argparse.Namespace, array: arrays.Array) -> int:
+    _ignore_image(array.submission)
+    print(arrays.slurm_script(array, arguments.gpus, arguments.cpus_per_slot), end="")
+    return 0
+
+
+def _ignore_image(submission: Submission) -> None:
+    if submission.image is not None:
+        say("--image is not used: a Slurm job runs in the environment that submits it.")

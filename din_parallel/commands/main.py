@@ -4,7 +4,7 @@ import argparse
 from typing import Optional, Sequence
 
 from din_parallel import __version__
-from din_parallel.commands import bench, deploy, doctor, explain, run, setup, verify
+from din_parallel.commands import bench, deploy, doctor, explain, queue, run, setup, verify
 from din_parallel.errors import ToolkitError, say
 
 
@@ -16,7 +16,7 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"din-parallel {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, verify, explain, bench, deploy, setup, doctor):
+    for command in (run, verify, explain, bench, queue, deploy, setup, doctor):
         subparser = commands.add_parser(
             command.__name__.rpartition(".")[2],
             help=(command.__doc__ or "").splitlines()[0],

@@ -12,7 +12,6 @@ from din_parallel.deploy.submission import Submission
 from din_parallel.errors import UsageError
 
 PORT = 2222
-_INDEX_FIELD = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
 
 
 def manifests(submission: Submission, needs: Needs) -> List[Manifest]:
@@ -61,8 +60,7 @@ def _container(submission: Submission, needs: Needs, workers: int) -> Manifest:
         "args": pods.literal([job.script, *job.arguments]),
         "env": [
             *pods.environment(needs),
-            # Kubernetes adds its own variable for the index too late for `$(...)` to see it.
-            {"name": "WORKER_INDEX", "valueFrom": {"fieldRef": {"fieldPath": _INDEX_FIELD}}},
+            pods.index_variable("WORKER_INDEX"),
             {"name": "TF_CONFIG", "value": config},
         ],
         "ports": [{"containerPort": PORT}],

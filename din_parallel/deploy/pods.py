@@ -83,6 +83,12 @@ def environment(needs: Needs) -> List[Manifest]:
     return variables
 
 
+def index_variable(name: str) -> Manifest:
+    """Kubernetes adds its own for a pod's index too late for `$(...)` to see it."""
+    field = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
+
+
 def to_yaml(manifests: Sequence[Manifest]) -> str:
     return yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, width=2**30)
 

@@ -2,7 +2,7 @@
 
 import re
 import signal
-from typing import Optional
+from typing import Mapping, Optional
 
 from din_parallel.deploy import shell
 from din_parallel.deploy.submission import Submission
@@ -56,23 +56,27 @@ _STOPPED = 128 + signal.SIGTERM
 _FINAL_STATUSES = (0, EXIT_USAGE, EXIT_REFUSED)
 
 
-def script(submission: Submission, launcher: str, gpus: bool, cpus_per_slot: Optional[int]) -> str:
-    if not re.fullmatch(r"\w[\w.-]*", submission.name, re.ASCII):
+def header(name: str, directives: Mapping[str, object]) -> str:
+    """A directive with no value is left out."""
+    if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise UsageError(
-            f"--name {submission.name!r} will not do for Slurm, where it also names the log. "
+            f"--name {name!r} will not do for Slurm, where it also names the log. "
             "Use letters, digits, dots, hyphens and underscores."
         )
+    # A job that is requeued keeps its id.
+    everything = {"job-name": name, **directives, "open-mode": "append"}
+    lines = "".join(f"#SBATCH --{key}={value}\n" for key, value in everything.items() if value)
+    return f"#!/bin/bash\n{lines}\n"
+
+
+def script(submission: Submission, launcher: str, gpus: bool, cpus_per_slot: Optional[int]) -> str:
     directives = {
-        "job-name": submission.name,
         "nodes": submission.hosts,
         "ntasks-per-node": submission.slots,
         "cpus-per-task": cpus_per_slot,
         "gres": f"gpu:{submission.slots}" if gpus else None,
         "output": "%x-%j.out",
-        # A job that is requeued keeps its id.
-        "open-mode": "append",
     }
-    header = "".join(f"#SBATCH --{name}={value}\n" for name, value in directives.items() if value)
     body = _BODY.format(
         rank=shell.join(shell.run_words(submission)),
         restarts=submission.job.safeguards.max_restarts,
@@ -80,4 +84,4 @@ def script(submission: Submission, launcher: str, gpus: bool, cpus_per_slot: Opt
         final_statuses=" | ".join(map(str, _FINAL_STATUSES)),
         stopped=_STOPPED,
     )
-    return f"#!/bin/bash\n{header}\n{body}"
+    return header(submission.name, directives) + body

@@ -8,7 +8,7 @@ from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, ToolkitError, UsageEr
 from din_parallel.launch.guard import Guard
 from din_parallel.launch.job import Job
 from din_parallel.launch.joining import exit_at_once, exit_with_children
-from din_parallel.launch.report_file import ReportFile
+from din_parallel.launch.report_file import ReportFile, tell_queue
 from din_parallel.launch.script import Script, on_exec
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.runtime.world import World
@@ -43,6 +43,7 @@ def run(
 
     def finish() -> None:
         report = chief.close()
+        tell_queue(report.train_steps)
         try:
             if not job.explains:
                 say(report.summary())

@@ -9,7 +9,7 @@ from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, ToolkitError, UsageEr
 from din_parallel.launch.guard import Guard
 from din_parallel.launch.job import Job
 from din_parallel.launch.joining import exit_at_once, exit_with_children
-from din_parallel.launch.report_file import ReportFile
+from din_parallel.launch.report_file import ReportFile, tell_queue
 from din_parallel.launch.script import Script
 from din_parallel.replicate import lifetime, one_writer
 from din_parallel.replicate.crew import Crew
@@ -54,6 +54,7 @@ def run(
         exit_with_children(0 if endings else EXIT_FAILED)
 
     def publish() -> None:
+        tell_queue(crew.report.train_steps)
         say(crew.report.summary())
         if report_file:
             report_file.write(crew.report.to_json())

@@ -1,10 +1,21 @@
-"""The file that `--report` names."""
+"""The file that `--report` names, and the count of steps that a queue asks for."""
 
+import contextlib
 import json
+import os
 from pathlib import Path
 from typing import Any, Mapping
 
 from din_parallel.errors import ToolkitError, UsageError
+
+STEPS_FILE = "DIN_PARALLEL_STEPS_FILE"
+
+
+def tell_queue(train_steps: Mapping[str, int]) -> None:
+    """A line for each run, since a job's command may make several."""
+    if os.environ.get(STEPS_FILE):
+        with contextlib.suppress(OSError), open(os.environ[STEPS_FILE], "a") as file:
+            print(sum(train_steps.values()), file=file)
 
 
 class ReportFile:

@@ -1,0 +1,113 @@
+"""Run many trainings, one a device, so that all advance together.
+
+  din-parallel queue jobs.yaml --devices gpu:0,gpu:1
+  din-parallel queue status jobs.yaml --sort eval/loss
+
+  jobs:
+    - name: din-lr{lr}
+      command: [din-parallel, run, --checkpoint-dir, "{dir}", train.py, "--lr={lr}"]
+      grid: {lr: [0.1, 1.0]}
+      slices: 3
+
+Stop or kill it at any time, and run it again to go on. The exit status is 1 if a job has failed.
+"""
+
+import argparse
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, List
+
+from din_parallel.commands import options
+from din_parallel.errors import ToolkitError, UsageError, show
+
+if TYPE_CHECKING:
+    from din_parallel.jobs.ledger import Ledger
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [status] FILE [options]"
+    add = parser.add_argument
+    add("words", nargs="+", metavar="[status] FILE", help="the jobs, as YAML")
+    add("--devices", help="as gpu:0,gpu:1 or cpu:0,cpu:1 (default: all GPUs, or else all cores)")
+    add("--out", metavar="DIR", help="for the jobs' files (default: jobs.runs, beside jobs.yaml)")
+    add(
+        "--task",
+        type=options.count_of("jobs", least=0),
+        metavar="K",
+        help="run only the K-th job, counted from 0, on all the devices",
+    )
+    add("--retry-failed", action="store_true", help="give the jobs that have failed another try")
+    add("--sort", metavar="TAG", help="for status: order the jobs by this scalar, least first")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from din_parallel.jobs import sweep
+    from din_parallel.jobs.ledger import Ledger, default_root
+
+    *action, source = arguments.words
+    if action not in ([], ["status"]) or (source == "status" and not os.path.exists(source)):
+        raise UsageError("write `din-parallel queue FILE` or `din-parallel queue status FILE`.")
+    trainings = sweep.read(source)
+    if arguments.task is not None:
+        if arguments.task >= len(trainings):
+            raise UsageError(f"--task counts from 0, and {source} has {len(trainings)} job(s).")
+        trainings = [trainings[arguments.task]]
+    root = Path(arguments.out).absolute() if arguments.out else default_root(source)
+    ledgers = [Ledger(root, training) for training in trainings]
+    return _status(arguments, ledgers) if action else _run(arguments, source, ledgers)
+
+
+def _status(arguments: argparse.Namespace, ledgers: List["Ledger"]) -> int:
+    from din_parallel.jobs import board, scalars
+    from din_parallel.jobs.ledger import Standing
+
+    if arguments.devices or arguments.retry_failed:
+        raise UsageError("--devices and --retry-failed are for running the queue, not for status.")
+    values = [scalars.last_values(ledger.directory) for ledger in ledgers]
+    show(board.final([Standing.of(ledger) for ledger in ledgers], values, arguments.sort))
+    return 0
+
+
+def _run(arguments: argparse.Namespace, source: str, ledgers: List["Ledger"]) -> int:
+    from din_parallel.jobs import board, devices
+    from din_parallel.jobs.ledger import Standing
+    from din_parallel.jobs.scheduler import Scheduler
+
+    if arguments.sort:
+        raise UsageError("--sort is for `din-parallel queue status`.")
+    chosen = devices.choose(arguments.devices)
+    workdir = Path(source).absolute().parent
+    for ledger in ledgers:
+        _require_runnable(ledger, source, len(chosen), workdir)
+    try:
+        for ledger in ledgers if arguments.retry_failed else ():
+            ledger.forget_failures()
+    except OSError as error:
+        raise ToolkitError(f"cannot reset the failed jobs: {error}.") from None
+    live = board.Live()
+    status = Scheduler(ledgers, chosen, workdir, arguments.task is not None).run(live.show)
+    live.clear()
+    show(board.final([Standing.of(ledger) for ledger in ledgers]))
+    return status
+
+
+def _require_runnable(ledger: "Ledger", source: str, devices: int, workdir: Path) -> None:
+    from din_parallel.jobs.slices import can_start
+
+    training, record = ledger.training, ledger.read()
+    where = f"{source}, line {training.line}: {training.name}"
+    # A job that has finished no slice may be mended.
+    if record.slices and record.command != training.recipe:
+        raise UsageError(
+            f"{where} has run with another command, {record.command}, and would go on from that "
+            f"model. Give it a new name, or delete {ledger.record} and {ledger.directory}."
+        )
+    if ledger.is_done(record):
+        return
+    if training.devices > devices:
+        raise UsageError(
+            f"{where} asks for {training.devices} devices, and the queue has {devices}."
+        )
+    program = training.command(str(ledger.directory))[0]
+    if not can_start(program, workdir):
+        raise UsageError(f"{where} starts {program!r}, which is no program here.")

@@ -1,0 +1,221 @@
+"""`din-parallel queue` on real processes, most of them small shell scripts."""
+
+import importlib.util
+import json
+import os
+import pty
+import signal
+import subprocess
+import time
+
+import launching
+import pytest
+import yaml
+from deploying import deploy, refusal
+from launching import DIN_PARALLEL, Launch, write_program
+
+BOTH = "--devices=cpu:0,cpu:1"
+
+pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+
+
+@pytest.fixture
+def queue(tmp_path):
+    """Writes the jobs and `./work`, a shell script. Returns the command that runs them."""
+
+    def prepare(work, *jobs):
+        write_program(tmp_path / "work", work)
+        listed = [{"command": ["./work", "{name}", "{dir}"], **job} for job in jobs]
+        (tmp_path / "jobs.yaml").write_text(json.dumps({"jobs": listed}))
+        return [*DIN_PARALLEL, "queue", tmp_path / "jobs.yaml"]
+
+    return prepare
+
+
+def events(tmp_path):
+    path = tmp_path / "events"
+    return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def wait_for_events(tmp_path, count):
+    deadline = time.monotonic() + launching.TIMEOUT
+    while len(events(tmp_path)) < count:
+        assert time.monotonic() < deadline, events(tmp_path)
+        time.sleep(0.02)
+
+
+def record(tmp_path, name):
+    return json.loads((tmp_path / "jobs.runs" / "state" / f"{name}.json").read_text())
+
+
+def test_least_advanced_job_goes_first(queue, tmp_path):
+    command = queue("echo $1 >>events", {"name": "a", "slices": 2}, {"name": "b", "slices": 4})
+
+    outcome = launching.execute([*command, "--devices=cpu:1"]).succeeded()
+
+    assert "".join(name for (name,) in events(tmp_path)) == "abbabb"
+    assert outcome.stdout.endswith("2 done\n")
+
+
+def test_free_device_does_the_slices_that_a_slow_one_cannot(queue, tmp_path):
+    work = """
+        echo $1 $(grep Cpus_allowed_list /proc/self/status | cut -f2) >>events
+        [ $1 != slow ] || until [ $(wc -l <events) -ge 5 ]; do sleep 0.05; done
+        """
+    jobs = [{"name": "slow"}, {"name": "a", "slices": 2}, {"name": "b", "slices": 2}]
+
+    launching.execute([*queue(work, *jobs), BOTH]).succeeded()
+
+    first, second = map(str, sorted(os.sched_getaffinity(0))[:2])
+    assert sorted(events(tmp_path)) == [*[["a", second]] * 2, *[["b", second]] * 2, ["slow", first]]
+
+
+def test_jobs_get_their_gpus_and_a_large_one_is_not_starved(queue, tmp_path, three_gpus):
+    work = "echo $1 $CUDA_VISIBLE_DEVICES >>events"
+    command = queue(work, {"name": "a", "slices": 2}, {"name": "large", "devices": 2})
+
+    launching.execute(command, env={**three_gpus, "CUDA_VISIBLE_DEVICES": "2,0"}).succeeded()
+
+    assert events(tmp_path) == [["a", "2"], ["large", "2,0"], ["a", "2"]]
+
+
+def test_failing_job_is_retried_and_the_others_go_on(queue, tmp_path):
+    work = 'echo $1 >>events; [ $1 = good ] || [ -e mended ] || { echo "no data"; exit 7; }'
+    command = queue(work, {"name": "bad", "retries": 2}, {"name": "good", "slices": 2})
+
+    outcome, again = launching.execute(command), launching.execute(command)
+
+    assert (outcome.status, again.status) == (1, 1)
+    assert sorted(events(tmp_path)) == [["bad"]] * 3 + [["good"]] * 2
+    assert "bad: ended with status 7" in outcome.stdout and "1 failed, 1 done" in outcome.stdout
+    assert (tmp_path / "jobs.runs/logs/bad.log").read_text().count("no data") == 3
+    (tmp_path / "mended").touch()
+    launching.execute([*command, "--retry-failed"]).succeeded()
+
+
+def test_queue_that_is_killed_again_and_again_runs_each_slice_once(queue, tmp_path):
+    work = "echo $1 begin >>events; sleep 0.2; echo $1 end >>events"
+    command = [*queue(work, *({"name": name, "slices": 4} for name in "abc")), BOTH]
+    for count in (1, 4, 7, 12, 15):
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as doomed:
+            try:
+                wait_for_events(tmp_path, count)
+            finally:
+                doomed.kill()
+
+    launching.execute(command).succeeded()
+
+    for name in "abc":
+        assert [what for job, what in events(tmp_path) if job == name] == ["begin", "end"] * 4
+    running = 0
+    for _, what in events(tmp_path):
+        running += 1 if what == "begin" else -1
+        assert running <= 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_stopped_slice_is_neither_finished_nor_failed(queue, tmp_path, number):
+    work = """
+        trap 'echo $1 saved >>events; exit 143' TERM
+        echo $1 begin >>events
+        until [ -e go ]; do sleep 0.05; done
+        """
+    command = queue(work, {"name": "a"})
+    with Launch(command) as launch:
+        wait_for_events(tmp_path, 1)
+        if number == signal.SIGKILL:  # As when the machine goes down.
+            for process in sorted(launch.processes(), key=lambda one: len(one.parents())):
+                subprocess.run(["kill", "-KILL", str(process.pid)], capture_output=True)
+            launch.finish()
+        else:
+            os.killpg(launch.process.pid, number)
+            assert launch.finish().status == 128 + number
+            assert events(tmp_path)[-1] == ["a", "saved"]
+
+    assert (record(tmp_path, "a")["slices"], record(tmp_path, "a")["failures"]) == (0, 0)
+    (tmp_path / "go").touch()
+    launching.execute(command).succeeded()
+    assert record(tmp_path, "a")["slices"] == 1
+
+
+def test_what_cannot_run_is_refused_before_anything_does(queue, tmp_path):
+    def complaint(job, *options):
+        outcome = launching.execute([*queue("echo >>events", {"name": "new"}, job), *options])
+        assert outcome.status == 2 and len(events(tmp_path)) == 1
+        return outcome.stderr
+
+    launching.execute(queue("echo >>events", {"name": "old"})).succeeded()
+
+    assert "another command" in complaint({"name": "old", "command": ["./work", "more"]})
+    assert "line 1: b asks for 3" in complaint({"name": "b", "devices": 3}, BOTH)
+    assert "no program here" in complaint({"name": "b", "command": ["./absent"]})
+    assert "cannot read '0'" in complaint({"name": "b"}, "--devices=0")
+    assert "names gpu:0, but 0" in complaint({"name": "b"}, "--devices=gpu:0")
+    assert "has 2 job(s)" in complaint({"name": "b"}, "--task=2")
+    (tmp_path / "jobs.runs/state/old.json").write_text('{"version": 2}')
+    assert "from a later din-parallel" in complaint({"name": "old"})
+
+
+def test_terminal_gets_a_table_that_is_redrawn(queue):
+    screen, terminal = pty.openpty()
+    command = [*queue("sleep 0.5", {"name": "模型", "slices": 2}), "--devices=cpu:0"]
+
+    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=terminal, check=True, timeout=60)
+
+    os.close(terminal)
+    with open(screen, "rb", buffering=0) as shown:
+        text = shown.read(1 << 16).decode(errors="replace")
+    assert "Job   State" in text and "\x1b[4F" in text and "模型  done" in text
+
+
+def test_indexed_job_runs_one_job_a_pod(queue, tmp_path, capfd, monkeypatch):
+    queue("echo $1 >>events", {"name": "a"}, {"name": "b", "slices": 2, "devices": 2})
+    monkeypatch.chdir(tmp_path)
+    words = ["kubernetes", "--queue=jobs.yaml", "--image=image", "--gpus", "--workdir=/work"]
+
+    assert "writable --mount" in refusal(capfd, *words)
+    spec = yaml.safe_load(deploy(*words, "--mount=claim:/work"))["spec"]
+
+    (container,) = spec["template"]["spec"]["containers"]
+    assert (spec["completionMode"], spec["completions"]) == ("Indexed", 2)
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": 2}
+    index = next(variable["name"] for variable in container["env"] if "valueFrom" in variable)
+    launching.execute(
+        [word.replace(f"$({index})", "1") for word in container["command"]]
+    ).succeeded()
+    assert events(tmp_path) == [["b"], ["b"]]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("tensorflow_estimator"), reason="needs Estimator")
+def test_sweep_goes_on_from_checkpoints_ends_at_max_steps_and_is_ranked(queue, tmp_path):
+    launching.write(
+        tmp_path / "train.py",
+        """
+        import sys
+        import tensorflow as tf
+
+        def model(features, mode):
+            loss = tf.square(tf.Variable(1.0) * features)
+            train = tf.train.GradientDescentOptimizer(float(sys.argv[1])).minimize(
+                loss, tf.train.get_global_step()
+            )
+            return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train)
+
+        estimator = tf.estimator.Estimator(model, sys.argv[2])
+        done = estimator.get_variable_value("global_step") if estimator.latest_checkpoint() else 0
+        estimator.train(lambda: tf.constant(1.0), max_steps=min(int(done) + 1, 2))
+        estimator.evaluate(lambda: tf.constant(1.0), steps=1)
+        """,
+    )
+    words = ["din-parallel", "run", "--checkpoint-dir", "{dir}", "train.py", "{lr}", "{dir}"]
+    command = queue(
+        "", {"name": "lr{lr}", "command": words, "grid": {"lr": [0.1, 0.25]}, "slices": 9}
+    )
+
+    outcome = launching.execute([*command, BOTH]).succeeded()
+    status = launching.execute([*command[:-1], "status", command[-1], "--sort=eval/loss"])
+
+    assert outcome.stdout.count("slice 3 trained no step") == 2
+    header, _, *rows = (line.split() for line in status.succeeded().stdout.splitlines()[:4])
+    found = [(row[0], row[2], float(row[header.index("eval/loss")])) for row in rows]
+    assert found == [("lr0.25", "2/9", 0.5**4), ("lr0.1", "2/9", pytest.approx(0.8**4, 1e-4))]
