@@ -40,18 +40,18 @@ class Training(NamedTuple):
 
     def baselines(self) -> list[Contender]:
         """The plain script, on the whole machine and on one device, and one tuned device."""
-        return contenders.line_up(self._command(self.batch), [self._here()], modes=[])
+        return contenders.line_up(self.command(self.batch), [self._here()], modes=[])
 
     def whole_machine(self) -> Contender:
         return contenders.of_script(
-            WHOLE_MACHINE, TUNED, self._command(self.batch), [Host("localhost", 1)], 1
+            WHOLE_MACHINE, TUNED, self.command(self.batch), [Host("localhost", 1)], 1
         )
 
     def ours(self, link: Link | None = None) -> list[Contender]:
         places = hosts.parse_list(link.hosts) if link else self._here()
         commands = {
-            SPLIT: self._command(self.batch),
-            REPLICATE: [*self._command(self.batch // self.ranks), "--input=wired"],
+            SPLIT: self.command(self.batch),
+            REPLICATE: [*self.command(self.batch // self.ranks), "--input=wired"],
         }
         made = (
             contenders.of_script(
@@ -71,7 +71,7 @@ class Training(NamedTuple):
         words = [sys.executable, str(HERE / "limit.py"), *["--lockstep"] * lockstep]
         # The script's own `{out}` is replaced too. It is shared, but nothing is saved there.
         words += [str(self.ranks), "{steps}", str(warm_up), "{out}"]
-        words += self._command(self.batch // self.ranks)
+        words += self.command(self.batch // self.ranks)
         return contenders.of_program(LOCKSTEP if lockstep else LIMIT, words, RIVAL)
 
     def horovod(self, link: Link | None = None) -> list[Contender]:
@@ -93,12 +93,12 @@ class Training(NamedTuple):
     def _here(self) -> list[Host]:
         return [Host("localhost", self.ranks)]
 
-    def _command(self, batch: int, script: Path | None = None) -> list[str]:
+    def command(self, batch: int, script: Path | None = None) -> list[str]:
         path = script or self.script
         return [str(path), *self.flags, "--model_dir={out}", f"--batch_size={batch}"]
 
     def _rival(self, name: str) -> list[str]:
-        return [sys.executable, *self._command(self.batch, HERE / "rivals" / name)]
+        return [sys.executable, *self.command(self.batch, HERE / "rivals" / name)]
 
 
 def _across(link: Link | None, contender: Contender) -> Contender:

@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import Any, Callable, Sequence
 
 import accuracy
+import merging
 import planning
 import targets
+import unequal
 from line_ups import CONVNET, DIN, LOOPS, STRATEGIES, Training
 from link import Unavailable, two_hosts
 
@@ -42,6 +44,8 @@ class Suite:
             "large-batch": self._large_batch,
             "convnet": self._convnet,
             "link": self._link,
+            "shares": self._shares,
+            "merging": self._merging,
             "accuracy": self._accuracy,
             "planning": self._planning,
         }
@@ -80,6 +84,16 @@ class Suite:
             line_up = [*din.baselines()[::2], *din.ours(link), *din.horovod(link)]
             title = f"DIN on products, across a link of {_LINK_MEGABITS} Mbit/s"
             self._compete(title, line_up, 30, 6, directory)
+
+    def _shares(self, directory: Path) -> None:
+        din = self._lookalike("complete-journey", 512)
+        line_up = unequal.line_up(din.command(din.batch))
+        with unequal.second_rank_at_half_speed():
+            self._compete("DIN on categories, one rank at half speed", line_up, 50, 20, directory)
+
+    def _merging(self, directory: Path) -> None:
+        data = self._data / "complete-journey-products"
+        _store({"ways": merging.measure(data, self._repeats, directory)}, directory)
 
     def _accuracy(self, directory: Path) -> None:
         runs = accuracy.measure(

@@ -6,6 +6,8 @@ import statistics
 from typing import Any, Iterator, Mapping, Sequence
 
 import line_ups
+import merging
+import unequal
 from accuracy import GOAL
 from planning import TARGET_RATIO
 
@@ -29,7 +31,34 @@ def summary(results: Results) -> str:
                 lines.append(f"| {run['name']} | {seconds} | {run['steps']} |")
             else:
                 lines.append(f"| {run['name']} | not reached | |")
+    if "merging" in results:
+        lines += ["", *_merging_table(results["merging"]["ways"])]
     return "\n".join(lines) + "\n"
+
+
+def _merging_table(ways: Results) -> Iterator[str]:
+    def spread(values: Sequence[float], style: str) -> str:
+        figures = statistics.median(values), min(values), max(values)
+        return "{} ({} to {})".format(*(format(figure, style) for figure in figures))
+
+    yield (
+        f"| Across {merging.MEGABITS} Mbit/s | Test AUC | Against synchronous | Training, s "
+        "| Whole run, s | Sent, MB |"
+    )
+    yield "| --- " * 6 + "|"
+    for name, rounds in ways.items():
+        gaps = [own["auc"] - base["auc"] for own, base in zip(rounds, ways[merging.WAYS[0].name])]
+        is_missed = max(map(abs, gaps)) > merging.AUC_TOLERANCE
+        cells = [
+            f"{statistics.median(own['auc'] for own in rounds):.4f}",
+            spread(gaps, "+.4f") + ", missed" * is_missed,
+            *(
+                spread([own[key] for own in rounds], ".0f")
+                for key in ("training_seconds", "seconds")
+            ),
+            f"{statistics.median(own['bytes'] for own in rounds) / 1e6:.0f}",
+        ]
+        yield f"| {' | '.join([name, *cells])} |"
 
 
 def _rows(results: Results) -> Iterator[Sequence[str]]:
@@ -56,6 +85,8 @@ def _rows(results: Results) -> Iterator[Sequence[str]]:
             _fastest(results["din"], "name", [n]) for n in (line_ups.WHOLE_MACHINE, PLAIN)
         )
         yield ["`-np 1` against the plain script", "1.0x", _speed(alone, plain, 1.0), ""]
+    if "shares" in results:
+        yield from _unequal_rows(results["shares"])
     if "link" in results:
         stock = _fastest(results["link"], "name", [line_ups.STOCK])
         runs = (_fastest(results["link"], "kind", [mode]) for mode in _MODES)
@@ -68,6 +99,21 @@ def _rows(results: Results) -> Iterator[Sequence[str]]:
             worst = (max(model[mode]["ratio"][figure] for model in models) for mode in _MODES)
             cells = [_at_most(ratio, TARGET_RATIO) for ratio in worst]
             yield [f"Planning {words} at 10 times the ops", f"{TARGET_RATIO}x at most", *cells]
+
+
+def _unequal_rows(part: Results) -> Iterator[Sequence[str]]:
+    names = unequal.FAST, unequal.SLOW, unequal.SHARES["equal"], unequal.SHARES["auto"]
+    fast, slow, equal, balanced = (_fastest(part, "name", [name]) for name in names)
+    both = None
+    if fast and slow:
+        rates = {r["round"]: r["rows_per_s"] for r in slow["repeats"]}
+        pairs = (r for r in fast["repeats"] if r["round"] in rates)
+        both = {
+            "repeats": [{**r, "rows_per_s": r["rows_per_s"] + rates[r["round"]]} for r in pairs]
+        }
+    measure = "With one rank at half speed, against"
+    yield [f"{measure} the sum of both alone", "0.9x", _speed(balanced, both, 0.9), ""]
+    yield [f"{measure} equal shares", "1.3x", _speed(balanced, equal, 1.3), ""]
 
 
 def _fastest(part: Results, key: str, wanted: Sequence[str]) -> Results | None:

@@ -23,6 +23,7 @@ TIMEOUT = 180
 BIN = Path(sys.executable).parent
 DIN_PARALLEL = [sys.executable, "-m", "din_parallel"]
 ON_TF1 = importlib.util.find_spec("tensorflow_core") is not None
+HAS_ESTIMATOR = importlib.util.find_spec("tensorflow_estimator") is not None
 
 # Marks a launch's processes, which mpirun scatters over sessions and process groups.
 MARK = "DIN_PARALLEL_TEST_LAUNCH"

@@ -3,17 +3,16 @@
 The import forms and the errors are in test_tf1_names.py.
 """
 
-import importlib.util
 from pathlib import Path
 
 import launching
 import numpy as np
 import pytest
+from launching import HAS_ESTIMATOR
 
 SURVEY = Path(__file__).parent / "scripts/contrib_survey.py"
 TF1 = Path(__file__).parents[1] / ".venv/tf1.15"
 CAN_COMPARE = not launching.ON_TF1 and (TF1 / ".ready").exists()
-HAS_ESTIMATOR = importlib.util.find_spec("tensorflow_estimator") is not None
 
 
 def under(scope, names):

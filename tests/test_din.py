@@ -78,7 +78,9 @@ def test_training_and_evaluation_were_split(split):
     assert report["mode"] == "split"
     assert report["train_steps"] == {"split": 50, "single": 0}
     assert report["other_runs"]["split"] == 3 * EPOCHS
-    assert report["rows_per_rank"] == by_rank[report["world_size"]]
+    equal = by_rank[report["world_size"]]
+    assert sum(report["rows_per_rank"]) == sum(equal)
+    assert report["rows_per_rank"] == equal or report["share_changes"]
     assert split.outcome.stderr.count("50 of 50 training steps") == 1
 
 

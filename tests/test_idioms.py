@@ -1,13 +1,11 @@
 """Many kinds of script on real ranks, against one process."""
 
-import importlib.util
-
 import pytest
 from conformance import assert_same, case_names, run_cases
+from launching import HAS_ESTIMATOR
 
 # Three ranks give uneven shares, but on two cores they are slow.
 RANKS = {"models.py": 3, "layers.py": 3, "inputs.py": 2, "updates.py": 2, "apis.py": 2}
-HAS_ESTIMATOR = importlib.util.find_spec("tensorflow_estimator") is not None
 # These are there to show that gathering is exact.
 GATHERING = {"loop_that_mixes_rows", "loop_over_rows", "reshape_that_sometimes_cuts_a_row_in_two"}
 SPLIT_EVALUATIONS = {

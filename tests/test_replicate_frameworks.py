@@ -1,7 +1,6 @@
 """MonitoredTrainingSession, Estimator and Keras scripts on replicas, against one process."""
 
 import csv
-import importlib.util
 import pickle
 import re
 from pathlib import Path
@@ -11,10 +10,10 @@ import launching
 import numpy as np
 import pytest
 from conformance import SCRIPTS, Results, assert_same, case_names
+from launching import HAS_ESTIMATOR
 
 SCRIPT = "replicated_frameworks.py"
 BATCH, TIMEOUT = 12, 600
-HAS_ESTIMATOR = importlib.util.find_spec("tensorflow_estimator") is not None
 CASES = [name for name in case_names(SCRIPT) if HAS_ESTIMATOR or "estimator" not in name]
 # Their results depend on the clock.
 TIMED = ["timers", "supervisor", "estimator_stops_early"]

@@ -10,6 +10,7 @@ from din_parallel.errors import UsageError
 from din_parallel.launch import mpirun
 from din_parallel.launch.hosts import Host
 from din_parallel.launch.job import Job, Measure
+from din_parallel.runtime.shares import AUTO
 
 PLAIN, PLAIN_ON_ONE, TUNED = "plain", "plain-one-device", "tuned"
 SPLIT, REPLICATE = "split", "replicate"
@@ -58,7 +59,12 @@ def line_up(
 
 
 def of_script(
-    name: str, kind: str, command: Sequence[str], hosts: Sequence[Host], devices: int
+    name: str,
+    kind: str,
+    command: Sequence[str],
+    hosts: Sequence[Host],
+    devices: int,
+    shares: str = AUTO,
 ) -> Contender:
     """`devices` is how many of them a host's cores make."""
     mode = {PLAIN: PLAIN, PLAIN_ON_ONE: PLAIN, TUNED: SPLIT}.get(kind, kind)
@@ -66,12 +72,13 @@ def of_script(
     def words(directory: Path, steps: int) -> List[str]:
         script, *arguments = command
         job = Job(script, [word.replace("{out}", str(directory)) for word in arguments], mode=mode)
-        job = job._replace(measure=Measure(steps, devices, str(directory)))
+        job = job._replace(measure=Measure(steps, devices, str(directory)), shares=shares)
         return mpirun.python_command(_LAUNCHER, job.encode(), json.dumps(hosts))
 
     options = ["--plain"] if mode == PLAIN else ["-np", str(_count(hosts)), "--mode", mode]
     if mode != PLAIN and [host.name for host in hosts] != ["localhost"]:
         options += ["-H", ",".join(f"{host.name}:{host.slots}" for host in hosts)]
+    options += [f"--shares={shares}"] * (shares != AUTO)
     shown = joined(["din-parallel", "run", *options, *command])
     return Contender(name, kind, _count(hosts), shown, words)
 

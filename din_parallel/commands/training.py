@@ -1,15 +1,16 @@
 """The options that say how a script is trained. `run` obeys them, and `deploy` passes them on."""
 
 import argparse
-from typing import Any, Container, Dict, Iterable, List
+from typing import Any, Container, Dict, Iterable, List, Optional
 
 from din_parallel.commands import options
 from din_parallel.errors import UsageError
 from din_parallel.launch.job import Job, Safeguards
 from din_parallel.replicate.options import COMPRESSIONS, LR_SCALES, Options
+from din_parallel.runtime import shares
 
 _OF_REPLICATE_MODE = (*Options._fields, "host_sharded")
-_ALL = ("mode", "unsplittable", "report", *_OF_REPLICATE_MODE, *Safeguards._fields)
+_ALL = ("mode", "unsplittable", "shares", "report", *_OF_REPLICATE_MODE, *Safeguards._fields)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +19,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--unsplittable",
         choices=["refuse", "single"],
         help="stop at a training step that cannot be split (default), or run it on rank 0",
+    )
+    parser.add_argument(
+        "--shares",
+        metavar="SHARES",
+        help="the proportion in which ranks take rows: auto follows their speeds (default), "
+        "equal does not, and 2,1 fixes it",
     )
     options.add_report(parser)
     _add_safeguards(parser.add_argument_group("faults"))
@@ -34,15 +41,17 @@ def job(arguments: argparse.Namespace, script: str, script_arguments: List[str])
             f"{_flag(name)} needs --mode replicate. Split mode keeps the script's own batch and "
             "its result."
         )
+    replicating = Options(**_given(arguments, Options._fields)).checked()
     return Job(
         script,
         script_arguments,
         arguments.unsplittable or "refuse",
         arguments.report,
         mode=mode,
-        options=Options(**_given(arguments, Options._fields)),
+        options=replicating,
         safeguards=_safeguards(_given(arguments, Safeguards._fields)),
         host_sharded=tuple(getattr(arguments, "host_sharded", None) or ()),
+        shares=_shares(getattr(arguments, "shares", None), mode, replicating),
     )
 
 
@@ -54,6 +63,21 @@ def words(arguments: argparse.Namespace, without: Container[str] = ()) -> List[s
         if name not in without
         for value in (given if isinstance(given, list) else [given])
     ]
+
+
+def _shares(given: Optional[str], mode: str, replicating: Options) -> str:
+    if given is None:
+        return shares.AUTO
+    if mode == "split":
+        shares.weights_of(given)
+    elif replicating.merge_every:
+        shares.batches_of(given)
+    elif given != shares.EQUAL:
+        raise UsageError(
+            "--shares needs split mode or --merge-every. Otherwise every replica takes one batch "
+            "a step."
+        )
+    return given
 
 
 def _safeguards(given: Dict[str, Any]) -> Safeguards:
@@ -125,6 +149,13 @@ def _add_replicate_options(replicate: Any) -> None:
         type=options.count_of("steps"),
         metavar="K",
         help="make one update of the gradients of K steps",
+    )
+    replicate.add_argument(
+        "--merge-every",
+        type=options.count_of("steps"),
+        metavar="K",
+        help="for slow links: train apart, and average the models every K steps. The result "
+        "differs from synchronous training",
     )
     replicate.add_argument(
         "--host-sharded",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
@@ -20,15 +20,27 @@ class Share(NamedTuple):
     active: bool = True
 
 
-def deal(rows: int, ranks: int) -> list[Share]:
+def deal(rows: int, ranks: int, weights: Sequence[float] | None = None) -> list[Share]:
+    """In proportion to `weights`, or equally. Each rank has a row, if there are enough."""
     each, extra = divmod(rows, ranks)
     counts = [each + (rank < extra) for rank in range(ranks)]
+    if weights and each and min(weights) < max(weights):
+        counts = _in_proportion(rows, weights)
     return [
         Share(sum(counts[:rank]), count, rows, rank == 0)
         if count
         else Share(0, 1, rows, first=False, active=False)
         for rank, count in enumerate(counts)
     ]
+
+
+def _in_proportion(rows: int, weights: Sequence[float]) -> list[int]:
+    """Each row goes to the rank that would finish it soonest."""
+    spare = rows - len(weights)
+    counts = [max(1, int(spare * (weight / sum(weights)))) for weight in weights]
+    for _ in range(rows - sum(counts)):
+        counts[min(range(len(counts)), key=lambda rank: (counts[rank] + 1) / weights[rank])] += 1
+    return counts
 
 
 class Fetch(NamedTuple):

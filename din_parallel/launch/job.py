@@ -5,6 +5,7 @@ import json
 from typing import List, NamedTuple, Optional, Sequence
 
 from din_parallel.replicate.options import Options
+from din_parallel.runtime.shares import AUTO
 
 
 class Measure(NamedTuple):
@@ -45,6 +46,7 @@ class Job(NamedTuple):
     safeguards: Safeguards = Safeguards()
     # Directories of which each host has its own part.
     host_sharded: Sequence[str] = ()
+    shares: str = AUTO
 
     def encode(self) -> str:
         """One word for a command line, since mpirun reads meaning into arguments such as `:`."""

@@ -10,6 +10,7 @@ from din_parallel.launch.job import Job
 from din_parallel.launch.joining import exit_at_once, exit_with_children
 from din_parallel.launch.report_file import ReportFile, tell_queue
 from din_parallel.launch.script import Script, on_exec
+from din_parallel.runtime import shares
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.runtime.world import World
 
@@ -22,6 +23,7 @@ def run(
     meter: Optional[Meter],
     guard: Guard,
 ) -> int:
+    from din_parallel.split.balance import Balance
     from din_parallel.split.chief import Chief
     from din_parallel.split.verification import Verification
 
@@ -30,6 +32,9 @@ def run(
     try:
         if verification and world.size == 1:
             raise UsageError("verify compares several ranks with one. Pass -np 2 or more.")
+        # A verdict should not depend on the ranks' speeds.
+        weights = shares.weights_of(shares.EQUAL if verification else job.shares, world.size)
+        chief.balance = Balance(world.size, weights)
         script = Script(job.script, job.arguments)
         report_file = None if job.report is None else ReportFile(job.report, job.script)
         guard.prepare(job, chief.refuse)

@@ -14,6 +14,7 @@ from din_parallel.launch.script import Script
 from din_parallel.replicate import lifetime, one_writer
 from din_parallel.replicate.crew import Crew
 from din_parallel.replicate.resuming import CrewSharing
+from din_parallel.runtime import shares
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.runtime.world import World
 
@@ -31,6 +32,7 @@ def run(
     failure = report_file = None
     try:
         guard.prepare(job, crew.refuse, CrewSharing(crew))
+        crew.fixed_batches = shares.batches_of(job.shares, world.size)
         script = Script(job.script, job.arguments)
         if job.report is not None and world.rank == 0:
             report_file = ReportFile(job.report, job.script)

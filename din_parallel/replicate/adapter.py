@@ -71,7 +71,9 @@ def DistributedOptimizer(
     options = Options(**given).checked()
     if isinstance(optimizer, type) or not hasattr(optimizer, "apply_gradients"):
         raise TypeError(f"DistributedOptimizer takes an optimizer, not {optimizer!r}.")
-    if active_crew():
+    crew = active_crew()
+    if crew:
+        crew.options._replace(**given).checked()
         marks.claim(optimizer, given)
     elif options.changes_rate or options.accumulate > 1:
         raise UsageError("this optimizer's options need `din-parallel run --mode replicate`.")

@@ -1,6 +1,6 @@
 """Keeps the replicas of a session's variables equal."""
 
-from typing import TYPE_CHECKING, Iterable, List, Sequence, Set, Tuple
+from typing import TYPE_CHECKING, Collection, Iterable, List, Sequence, Set, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -39,6 +39,11 @@ class Agreement:
         self._written.update(names)
         self._settled.difference_update(anew)
 
+    def excuse(self, names: Collection[str]) -> None:
+        """From being compared before the next step."""
+        self._settled.update(names)
+        self._written.difference_update(names)
+
     def doubts(self, used: Set[str]) -> Doubts:
         """Not collective: what this rank has to say before a step."""
         fresh = used - self._settled
@@ -61,7 +66,11 @@ class Agreement:
 
     def audit(self) -> None:
         self.can_audit = False
-        lists = self._crew.meet("a comparison of variables", sorted(self._settled - self.exempt))
+        merger = self._crew.merger
+        equal = self._settled.difference(
+            self.exempt, merger.unmerged(self._replica) if merger else ()
+        )
+        lists = self._crew.meet("a comparison of variables", sorted(equal))
         self._reconcile(sorted(set(lists[0]).intersection(*lists)), set())
 
     def read(self, names: Sequence[str]) -> dict:

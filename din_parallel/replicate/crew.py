@@ -1,6 +1,7 @@
 """What all of a rank's sessions share: the other ranks, the options and the report."""
 
 import _thread
+import collections
 import contextlib
 import hashlib
 import os
@@ -8,13 +9,26 @@ import pickle
 import socket
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any, Callable, Iterator, List, NoReturn, Optional, Sequence, Set
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    Dict,
+    Iterator,
+    List,
+    NoReturn,
+    Optional,
+    Sequence,
+    Set,
+    Tuple,
+)
 
 import numpy as np
 
 from din_parallel.errors import Refusal, say
 from din_parallel.replicate import chance
 from din_parallel.replicate.host_parts import HostParts
+from din_parallel.replicate.merger import Merger
 from din_parallel.replicate.options import Options
 from din_parallel.replicate.report import ReplicaReport
 from din_parallel.runtime import interrupts
@@ -39,6 +53,11 @@ class Crew:
         self.report = ReplicaReport(world.size)
         self.collectives = Collectives(world.comm)
         self.meetings = Meetings(world.comm)
+        self.merger = Merger(self) if options.merge_every and world.size > 1 else None
+        # For merging: how many batches each rank takes in a step, unless their speeds decide.
+        self.fixed_batches: Optional[List[int]] = None
+        # For merging: the passes that have begun, by the ops that read them, over all sessions.
+        self.passes: Dict[Tuple[str, ...], int] = collections.defaultdict(int)
         self.refusal: Optional[str] = None
         self.last_trained: Callable[[], Optional[Agreement]] = lambda: None
         # A thread that prefetches batches meets the other ranks' such threads.
@@ -110,6 +129,21 @@ class Crew:
                 yield
         finally:
             self._thread.aside = aside
+
+    @contextlib.contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """A turn at the training thread's meetings, for any thread."""
+        before = getattr(self._thread, "aside", None)
+        self._thread.aside = False
+        try:
+            with self.turn() if os.getpid() == self._process else contextlib.nullcontext():
+                yield
+        finally:
+            self._thread.aside = before
+
+    def summon(self, wish: Any) -> bool:
+        """Between steps, also for code that runs alone. False if the ranks cannot be reached."""
+        return os.getpid() == self._process and self.meetings.summon(wish)
 
     def meet(self, topic: str, value: Any = None) -> List[Any]:
         """Every rank's value. If they are not all at this topic, the run is refused."""

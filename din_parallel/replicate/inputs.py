@@ -37,6 +37,8 @@ class _Pass:
         self.is_shared = pipeline.is_sharded_by_script
         # Whether it is divided within each host only, and whether its origin has been looked at.
         self.is_by_host = self.is_traced = False
+        # Whether it is read once, or each repetition gives a rank another part of all the data.
+        self.is_dealt_again = False
 
 
 class Inputs:
@@ -50,6 +52,7 @@ class Inputs:
         # None for an iterator whose position has been restored.
         self._passes: Dict[str, Optional[_Pass]] = {}
         self._handles: Dict[bytes, tf.Operation] = {}
+        self.seconds_a_batch = 0.0
 
     def note(self, route: Route, feeds: Dict[str, Any], values: Sequence[Any]) -> None:
         """After any run."""
@@ -70,6 +73,10 @@ class Inputs:
         passes = [self._pass(node, feeds) for node in route.reads]
         return bool(passes) and all(current and current.is_by_host for current in passes)
 
+    def are_dealt_again(self, route: Route, feeds: Dict[str, Any]) -> bool:
+        passes = (self._pass(node, feeds) for node in route.reads)
+        return all(current and current.is_dealt_again for current in passes)
+
     def are_shared(self, route: Route, feeds: Dict[str, Any]) -> bool:
         passes = (self._pass(node, feeds) for node in route.reads)
         return any(current and current.is_shared for current in passes)
@@ -77,6 +84,9 @@ class Inputs:
     def share(self, route: Route, feeds: Dict[str, Any]) -> None:
         """Get the input of a training step ready. Collective. Raises `Unsplittable`."""
         ways: Dict[int, bool] = {}
+        # Iterators that are read together must move on together, or their rows would not match.
+        readers = tuple(sorted(node.name for node in route.reads))
+        turn = self._crew.passes[readers] if self._crew.merger else 0
         for node in route.reads:
             current = self._pass(node, feeds)
             if self._crew.shards_input and self._crew.size > 1:
@@ -88,8 +98,8 @@ class Inputs:
                 if current is None:
                     self._require_unreadable(node, feeds)
                 elif not current.is_shared:
-                    by_host = self._sharder.shard(node.name, current.pipeline, current.feeds)
-                    current.is_by_host, current.is_traced = by_host, True
+                    self._shard(node.name, current, turn)
+                    self._crew.passes[readers] = turn + 1
             if current:
                 current.is_shared = True
                 ways[id(current)] = current.is_by_host
@@ -106,8 +116,10 @@ class Inputs:
             )
 
     def next_batch(self, route: Route, feeds: Dict[str, Any]) -> Feeds:
+        began = time.monotonic()
         with self._crew.report.timing("input"):
             values = self._replica.evaluate(route.batch, [], feeds)
+        self.seconds_a_batch = time.monotonic() - began
         return dict(zip(route.batch, map(as_array, values)))
 
     def read(self, route: Route, feeds: Dict[str, Any], handed: Optional[Feeds] = None) -> Feeds:
@@ -130,6 +142,13 @@ class Inputs:
                 return rows, isinstance(error, tf.errors.OutOfRangeError)
             rows += (route.counter and route.counter.rows(batch)) or 1
         return rows, False
+
+    def _shard(self, reader: str, current: _Pass, turn: int) -> None:
+        pipeline = current.pipeline
+        current.is_by_host = self._sharder.shard(reader, pipeline, current.feeds, turn)
+        current.is_traced = True
+        rotates = pipeline.repetition() is not None and not current.is_by_host
+        current.is_dealt_again = pipeline.count_repetitions() == int(rotates)
 
     def _trace(self, current: Optional[_Pass], evaluates: bool) -> None:
         """For a pass that is not sharded here, which may yet read only this host's part."""

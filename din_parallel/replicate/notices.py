@@ -20,7 +20,7 @@ def give(crew: "Crew", study: Study) -> None:
         line = source_line(operation)
         return f"{operation.type} op '{name}'{f' ({line})' if line else ''} {what}"
 
-    for name, why in study.doubts().items():
+    for name, why in () if crew.merger else study.doubts().items():
         crew.warn_once(
             f"the result will not be that of one process at {crew.size} times the batch. The "
             f"{described(name, why)}, and each rank does that with its own rows. {USE_SPLIT_MODE}",

@@ -14,6 +14,8 @@ class Options(NamedTuple):
     warmup_steps: int = 0
     compression: str = "none"
     accumulate: int = 1
+    # The steps for which ranks train apart. With 0 they exchange the gradients of every step.
+    merge_every: int = 0
 
     def checked(self) -> "Options":
         for name, choices in (("lr_scale", tuple(LR_SCALES)), ("compression", COMPRESSIONS)):
@@ -21,10 +23,15 @@ class Options(NamedTuple):
                 raise UsageError(
                     f"{name} is {getattr(self, name)!r}, but must be one of {', '.join(choices)}."
                 )
-        for name, least in (("warmup_steps", 0), ("accumulate", 1)):
+        for name, least in (("warmup_steps", 0), ("accumulate", 1), ("merge_every", 0)):
             value = getattr(self, name)
             if not isinstance(value, numbers.Integral) or int(value) < least:
                 raise UsageError(f"{name} is {value!r}, but must be an integer, {least} or more.")
+        if self.merge_every and self.compression != "none":
+            raise UsageError(
+                "--merge-every exchanges no gradients, so there are none to compress. To send "
+                "less, merge less often."
+            )
         return self
 
     @property

@@ -11,6 +11,7 @@ from din_parallel.graph import draws
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.replicated.contraction import GROUPS
 from din_parallel.graph.replicated.exchange import Wire
+from din_parallel.graph.replicated.merging import Roles, find_roles
 from din_parallel.graph.replicated.rewrite import Recipe, ReplicaPlan, rewrite
 from din_parallel.graph.replicated.spread import SAME, USE_SPLIT_MODE
 from din_parallel.graph.replicated.stores import variable_shape
@@ -52,6 +53,8 @@ class Prepared(NamedTuple):
     # All that the ranks exchange and write, and a number for it.
     manifest: List[str]
     code: int
+    # For a step that the ranks take apart, to merge later.
+    roles: Optional[Roles] = None
 
 
 class Planner:
@@ -156,12 +159,14 @@ class Planner:
             topics = (crew.rank, number) if apart else written
             return crew.seed(self._session_name, name, topics)
 
+        roles = find_roles(study) if crew.merger and route.trains else None
         recipe = Recipe(
-            Wire(options.compression == "fp16", summing) if crew.size > 1 else None,
-            {label for label, is_dense in self._dense.items() if is_dense},
+            Wire(options.compression == "fp16", summing) if crew.size > 1 and not roles else None,
+            {label for label, is_dense in self._dense.items() if is_dense and not roles},
             seed,
             options.accumulate,
             updates=updates if options.changes_rate else (),
+            roles=roles,
         )
         applying = self._load(rewrite(f"din_parallel_{number}", study, recipe))
         accumulating = None
@@ -170,7 +175,7 @@ class Planner:
             accumulating = self._load(rewrite(name, study, recipe._replace(applies=False)))
         self._start_streams(study)
         notices.give(crew, study)
-        if route.trains:
+        if route.trains and not roles:
             crew.report.sparse_exchange.update(
                 (str(r.gradient.variable), "dense" if self._dense[r.label] else "sparse")
                 for r in study.reductions
@@ -190,6 +195,7 @@ class Planner:
             GROUPS in study.doubts().values(),
             manifest,
             zlib.crc32(repr(manifest).encode()),
+            roles,
         )
 
     def _load(self, written: ReplicaPlan) -> ReplicaPlan:

@@ -1,6 +1,7 @@
-"""Hands batches to ranks whose data have ended, since hosts' parts are seldom of one size.
+"""Hands batches to ranks whose data have ended before the others'.
 
-Otherwise every pass would drop the same end of the larger parts.
+Hosts' parts are seldom of one size, and ranks that merge read at their own speeds. Without this,
+every pass would drop the ends of the other shards.
 """
 
 from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, Sequence, Tuple
@@ -26,7 +27,28 @@ def even_out(
     read: Callable[[], Feeds],
 ) -> Tuple[Optional[Feeds], int]:
     """This rank's batch. Or None on all, with the rows that were too few for a step. Collective."""
-    needy = list(ended)
+    received, is_enough = _hand_on(crew, ended, read)
+    batch = received[0] if received else batch
+    return (batch, 0) if is_enough else _share_the_last(crew, route, batch)
+
+
+def further(crew: "Crew", wanted: int, read: Callable[[], Feeds]) -> List[Feeds]:
+    """So many more batches for this rank, or fewer if all the data end. Collective."""
+    own = [_another(read) for _ in range(wanted)]
+    batches = [batch for batch in own if not isinstance(batch, Exception)]
+    errors = crew.meet(_TOPIC, [error for error in own if isinstance(error, Exception)])
+    for error in (error for theirs in errors for error in theirs):
+        if not isinstance(error, tf.errors.OutOfRangeError):
+            raise error
+    needy = [rank for rank, theirs in enumerate(errors) for _ in theirs]
+    return batches + _hand_on(crew, needy, read)[0]
+
+
+def _hand_on(
+    crew: "Crew", wishes: Sequence[int], read: Callable[[], Feeds]
+) -> Tuple[List[Feeds], bool]:
+    """A batch for each mention of a rank. Returns this rank's, and whether all have got theirs."""
+    needy, received = list(wishes), []
     givers = [rank for rank in range(crew.size) if rank not in needy]
     while needy and givers:
         asked = givers[: len(needy)]
@@ -37,8 +59,8 @@ def even_out(
             elif isinstance(offers[giver], Exception):
                 raise offers[giver]
             elif needy.pop() == crew.rank:
-                batch = offers[giver]
-    return _share_the_last(crew, route, batch) if needy else (batch, 0)
+                received.append(offers[giver])
+    return received, not needy
 
 
 def _another(read: Callable[[], Feeds]) -> Any:

@@ -19,6 +19,8 @@ class ReplicaReport(Report):
         # The readers of data that the hosts have divided already.
         self.sharded_within_hosts: Set[str] = set()
         self.sparse_exchange: Dict[str, str] = {}
+        # All merges, those that a save or an evaluation called for, and what a rank put into them.
+        self.merges = self.early_merges = self.merged_bytes = 0
         self.warnings: List[str] = []
 
     def to_json(self) -> Dict[str, Any]:
@@ -31,6 +33,9 @@ class ReplicaReport(Report):
             "sharding": self.sharding,
             "sharded_within_hosts": sorted(self.sharded_within_hosts),
             "sparse_exchange": self.sparse_exchange,
+            "merges": self.merges,
+            "early_merges": self.early_merges,
+            "merged_bytes": self.merged_bytes,
             "warnings": self.warnings,
         }
 
@@ -43,6 +48,12 @@ class ReplicaReport(Report):
             text += ", ".join(map(str, self.rows_per_rank))
             if not steps:
                 text += ".\n  No training ran in a Session, so each rank did all the work"
+        if self.merges:
+            text += (
+                f".\n  They trained apart and merged {self.merges} time(s), {self.early_merges} of "
+                "them early for a save or an evaluation, so the result is not that of "
+                "synchronous training"
+            )
         if self.sharding:
             text += f".\n  Input was sharded by {' and '.join(sorted({*self.sharding.values()}))}"
         if self.sharded_within_hosts:

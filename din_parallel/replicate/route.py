@@ -45,6 +45,7 @@ class Route:
         self.iterator_starts = self._of_type("MakeIterator")
         initialised, restored, self.restores = find_starts(subgraph, effects)
         self.writes_anew = initialised | restored
+        self.saves = bool(self._of_type("Save", "SaveSlices", "SaveV2"))
         self.iterator_restores = self._of_type("DeserializeIterator")
         # The positions among the fetches of iterators' handles, each with its op.
         self.handles = [

@@ -1,9 +1,10 @@
 """Stands behind one of the script's sessions, and decides which runs the ranks take together."""
 
+import contextlib
 import threading
 import traceback
 import weakref
-from typing import Any, Callable, ContextManager, Dict, List, Sequence
+from typing import Any, Callable, Collection, ContextManager, Dict, List, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -16,6 +17,7 @@ from din_parallel.graph.replicated.spread import USE_SPLIT_MODE
 from din_parallel.graph.subgraph import Unsplittable
 from din_parallel.replicate import one_writer
 from din_parallel.replicate.agreement import Agreement
+from din_parallel.replicate.apart import ApartStepper
 from din_parallel.replicate.crew import Crew
 from din_parallel.replicate.inputs import Inputs
 from din_parallel.replicate.options import Options
@@ -54,7 +56,8 @@ class ReplicaSession(StandIn):
         self._inputs = Inputs(crew, self._private, self._replica)
         self._agreement = Agreement(crew, self._graph, self._replica)
         planner = Planner(crew, self._replica, self._name)
-        self._stepper = Stepper(crew, self._replica, self._inputs, self._agreement, planner)
+        parts = crew, self._replica, self._inputs, self._agreement, planner
+        self._stepper = ApartStepper(*parts, session=session) if crew.merger else Stepper(*parts)
 
     def catch_up(self) -> None:
         crew = self._crew
@@ -78,6 +81,15 @@ class ReplicaSession(StandIn):
             return self._run_alone(route, run)
         if route.trains:
             return self._run_together(route, run)
+        with contextlib.ExitStack() as no_steps:
+            no_steps.enter_context(self._merged(route.uses))
+            # It might be waiting for something that only a step brings.
+            if not (route.saves or route.effects.is_portable):
+                no_steps.close()
+            return self._run_between_steps(route, run)
+
+    def _run_between_steps(self, route: Route, run: Run) -> List[Any]:
+        crew = self._crew
         # An iterator's position cannot be fetched, so every rank must read that for itself.
         if route.restores and not route.iterator_restores and crew.in_company("a restore"):
             return self._run_alone(route, self._with_chiefs_checkpoint(route, run))
@@ -99,26 +111,35 @@ class ReplicaSession(StandIn):
 
     def broadcast(self, variables: Sequence[str]) -> None:
         self.catch_up()
-        with self._crew.turn():
+        with self._merged(variables), self._crew.turn():
             own = sorted(variables)
             self._agreement.settle(self._crew.meet("a broadcast of the variables", (own, own)))
 
     def read_variables(self, names: Sequence[str]) -> Dict[str, Any]:
         self.catch_up()
-        return self._agreement.read(names)
+        with self._merged(names):
+            return self._agreement.read(names)
 
     def write_variables(self, values: Dict[str, Any]) -> None:
         self.catch_up()
         self._replica.reach(self._graph, list(values))
-        self._replica.variables.restore(values)
-        self._agreement.written(values, anew=values)
+        with self._merged(values):
+            self._replica.variables.restore(values)
+            self._agreement.written(values, anew=values)
 
     def close(self) -> None:
         self._agreement.can_audit = False
+        if self._crew.merger:
+            self._crew.merger.closing(self._replica)
+
+    def _merged(self, used: Collection[str]) -> ContextManager[Any]:
+        merger = self._crew.merger
+        return merger.merged(self._replica, used) if merger and used else contextlib.nullcontext()
 
     def _has_options(self) -> bool:
         updates = marks.of(self._graph).updates
-        return self._crew.options != Options() or any(update.options for update in updates)
+        options = self._crew.options._replace(merge_every=0)
+        return options != Options() or any(update.options for update in updates)
 
     def _run_together(self, route: Route, run: Run) -> List[Any]:
         crew = self._crew

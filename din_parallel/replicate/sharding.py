@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.private_graph import PrivateGraph
+from din_parallel.graph.replicated import sharded_copy
 from din_parallel.graph.replicated.pipelines import Pipeline, Setting
 from din_parallel.graph.replicated.spread import USE_SPLIT_MODE
 from din_parallel.graph.subgraph import Unsplittable
@@ -33,7 +34,7 @@ class Sharder:
         self._crew = crew
         self._graph = graph
         self._replica = replica
-        self._starts: Dict[Tuple[int, str, int], str] = {}
+        self._starts: Dict[Tuple[int, str, int], Tuple[str, str]] = {}
         self._compared: Set[int] = set()
         self._constants: Dict[str, str] = {}
         self._size_of = functools.lru_cache(None)(lambda name: tf.io.gfile.stat(name).length)
@@ -42,10 +43,11 @@ class Sharder:
         self._graph.add(pipeline.inlined)
         return origins.trace(self._crew, pipeline, lambda tensors: self._values(tensors, given))
 
-    def shard(self, reader: str, pipeline: Pipeline, given: Dict[str, Any]) -> bool:
+    def shard(self, reader: str, pipeline: Pipeline, given: Dict[str, Any], turn: int = 0) -> bool:
         """Collective. Returns whether the input is divided within each host only.
 
-        `given` is what the script fed when it initialised the iterator.
+        `given` is what the script fed when it initialised the iterator. With each `turn`, a rank
+        gets the next shard.
         """
         crew = self._crew
         self._graph.add(pipeline.inlined)
@@ -79,10 +81,12 @@ class Sharder:
             self._compare_functions(reader, pipeline, feeds)
         key = id(pipeline), dataset, len(peers)
         if key not in self._starts:
-            graph_def, start = pipeline.sharded(dataset, peers.index(crew.rank), len(peers))
-            self._graph.add(graph_def)
-            self._starts[key] = start
-        self._replica.evaluate([], [self._starts[key]], feeds)
+            copy = sharded_copy.write(pipeline, dataset, len(peers), rotates=bool(crew.merger))
+            self._graph.add(copy.graph_def)
+            self._starts[key] = copy.start, copy.shard_input
+        start, shard_input = self._starts[key]
+        feeds[shard_input] = np.array(peers.index(crew.rank) + turn, np.int64)
+        self._replica.evaluate([], [start], feeds)
         crew.report.sharding[reader] = "file" if by_file else "record"
         if by_host:
             crew.report.sharded_within_hosts.add(reader)

@@ -2,14 +2,24 @@
 
 import time
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    Dict,
+    List,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Tuple,
+    Union,
+)
 
 import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.seam import Run
 from din_parallel.graph.batch import Feeds
-from din_parallel.graph.plan import deal
-from din_parallel.graph.replicated.rewrite import ReplicaPlan
+from din_parallel.graph.plan import Plan, deal
 from din_parallel.replicate import fetches, relay
 from din_parallel.replicate.agreement import Agreement, Doubts
 from din_parallel.replicate.crew import portable
@@ -26,6 +36,8 @@ if TYPE_CHECKING:
 _STEPS_BETWEEN_COMPARING_BATCHES = 100
 # A batch of fewer numbers may equal another by chance, and must do so several times in a row.
 _TELLING_SIZE, _TELLING_STEPS = 64, 5
+# A rank's fetches, or its error.
+_Outcome = Union[List[Any], Exception]
 
 
 class _Arrival(NamedTuple):
@@ -69,15 +81,18 @@ class Stepper:
         assert prepared
         self._refuse_identical(route, prepared, feeds, arrivals)
         self._agreement.settle([arrival.doubts for arrival in arrivals])
-        # The smallest share is not zero, since a sum is scaled by its inverse.
-        sizes = [max(count, 1e-9) for count in rows]
-        shares = [size / sum(sizes) for size in sizes]
         held = self._accumulated[prepared.gradients] if prepared.accumulating else []
         applies = len(held) + 1 >= prepared.options.accumulate
         plan = prepared.applying if applies else prepared.accumulating
         assert plan
-        factors = plan.factors(shares[crew.rank], crew.size, self._rate(prepared))
-        values = self._compute(route, prepared, plan, feeds, factors, shares, options, run.metadata)
+        rate = self._rate(prepared)
+
+        def compute(batch: Feeds, own_rows: int, is_seen: bool = True) -> _Outcome:
+            factors = plan.factors(_share(own_rows, rows), crew.size, rate)
+            speaks, metadata = is_seen and crew.rank == 0, run.metadata if is_seen else None
+            return self._compute(plan.plan, batch, factors, speaks, options, metadata)
+
+        values = self._step(route, run, feeds, rows, compute)
         if applies:
             crew.report.unapplied_rows -= sum(held)
             self._updates[prepared.gradients] += route.trains
@@ -86,12 +101,25 @@ class Stepper:
             crew.report.unapplied_rows += sum(rows)
             held.append(sum(rows))
         route.steps += 1
-        crew.report.count_split(route.trains, rows)
         if route.trains:
             crew.report.count_operations(*prepared.operations)
             crew.note_step(self._agreement)
-            self._agreement.after_step()
+            self._after_training()
         return values
+
+    def _step(
+        self, route: Route, run: Run, feeds: Feeds, rows: List[int], compute: Callable[..., Any]
+    ) -> List[Any]:
+        values, _ = self._conclude(route, compute(feeds, rows[self._crew.rank]), rows)
+        self._crew.report.count_split(route.trains, rows)
+        return values
+
+    def _after_training(self) -> None:
+        self._agreement.after_step()
+
+    def _hands_on(self, route: Route, run: Run) -> bool:
+        """Whether a rank whose shard has ended is given batches by the others."""
+        return self._inputs.are_by_host(route, run.feeds)
 
     def _read(
         self, route: Route, run: Run, handed: Optional[Feeds] = None
@@ -122,7 +150,7 @@ class Stepper:
         faults = [error for error in errors if not isinstance(error, tf.errors.OutOfRangeError)]
         if faults:
             raise faults[0]
-        if len(errors) < crew.size and self._inputs.are_by_host(route, run.feeds):
+        if len(errors) < crew.size and self._hands_on(route, run):
             handed, left_over = relay.even_out(
                 crew,
                 route,
@@ -188,48 +216,61 @@ class Stepper:
 
     def _compute(
         self,
-        route: Route,
-        prepared: Prepared,
-        written: ReplicaPlan,
+        plan: Plan,
         feeds: Feeds,
         factors: Dict[str, Any],
-        shares: Sequence[float],
+        speaks: bool,
         options: Any,
         metadata: Any,
-    ) -> List[Any]:
-        crew, plan = self._crew, written.plan
+    ) -> _Outcome:
+        crew = self._crew
         if plan.has_collectives:
             crew.start_collectives()
         (whole,) = deal(1, 1)
-        known = {**plan.feeds_for(whole, feeds), **plan.describe(whole, crew.rank == 0), **factors}
+        known = {**plan.feeds_for(whole, feeds), **plan.describe(whole, speaks), **factors}
         wanted = [fetch.tensor for fetch in plan.step.fetches]
         needed = sorted({*wanted, *filter(None, [plan.stopwatch])} - set(known))
-        values: List[Any] = []
-        failure = None
+        outcome: _Outcome
         began = time.monotonic()
         try:
             found = self._replica.evaluate(needed, plan.step.targets, known, options, metadata)
             known.update(zip(needed, found))
-            values = [known[name] for name in wanted]
+            outcome = [known[name] for name in wanted]
         except tf.errors.OpError as error:
             # This releases the ranks that wait for this one in a collective.
             crew.collectives.stop()
             message = error.message.replace(f"{plan.name}/", "")
-            failure = type(error)(None, None, f"{message}\n\t (on rank {crew.rank})")
+            outcome = type(error)(None, None, f"{message}\n\t (on rank {crew.rank})")
         waited = float(known.get(plan.stopwatch or "", 0.0))
         crew.report.add_seconds("compute", time.monotonic() - began - waited)
         crew.report.add_seconds("collectives", waited)
-        offered = failure or fetches.offer(prepared.fetches, values, crew.rank == 0)
-        offers = crew.meet("the end of a step", offered)
-        failures = [offer for offer in offers if isinstance(offer, Exception)]
-        if failures:
-            self._recover(route, prepared)
-            raise min(failures, key=lambda failure: RELEASED in str(failure))
-        return fetches.combine(prepared.fetches, values, offers, shares)
+        return outcome
 
-    def _recover(self, route: Route, prepared: Prepared) -> None:
+    def _conclude(
+        self, route: Route, outcome: _Outcome, rows: Sequence[int], note: Any = None
+    ) -> Tuple[List[Any], Sequence[Any]]:
+        """The fetches for the whole job, and every rank's `note`."""
+        crew = self._crew
+        assert route.prepared
+        wanted = route.prepared.fetches
+        values = outcome if isinstance(outcome, list) else None
+        offered = outcome if values is None else fetches.offer(wanted, values, crew.rank == 0)
+        offers, notes = zip(*crew.meet("the end of a step", (offered, note)))
+        failures = [offer for offer in offers if isinstance(offer, Exception)]
+        if failures or values is None:
+            self._recover(route)
+            raise min(failures, key=lambda failure: RELEASED in str(failure))
+        return fetches.combine(wanted, values, offers, [_share(n, rows) for n in rows]), notes
+
+    def _recover(self, route: Route) -> None:
         """As on one device, a failed step is not atomic. Ranks may have got unequally far."""
+        assert route.prepared
         self._crew.collectives.stop()
         self._agreement.written(route.effects.writes, anew=route.effects.writes)
-        self._replica.variables.restore(dict(prepared.applying.accumulators))
-        self._accumulated.pop(prepared.gradients, None)
+        self._replica.variables.restore(dict(route.prepared.applying.accumulators))
+        self._accumulated.pop(route.prepared.gradients, None)
+
+
+def _share(own: int, rows: Sequence[int]) -> float:
+    """It is never zero, since a sum is scaled by its inverse."""
+    return max(own, 1e-9) / sum(max(count, 1e-9) for count in rows)

@@ -9,7 +9,7 @@ import pickle
 import struct
 import threading
 import time
-from typing import Any, List, NamedTuple, Optional
+from typing import Any, Callable, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from din_parallel.runtime.channel import poll
 _ENVELOPE_BYTES = 1024
 _LENGTH = struct.Struct("q")
 PARTED = "the ranks have gone different ways"
+_SUMMONS = "a summons"
+# MPI counts in 32 bits.
+_PIECE_ELEMENTS = 1 << 26
 
 
 class Need(enum.IntEnum):
@@ -50,6 +53,8 @@ class Meetings:
         self.broken = False
         # Rank 0's time at the last meeting that all ranks came to.
         self.clock = time.time()
+        # Collective. It is given the wishes of the ranks that have summoned the others.
+        self.on_summons: Callable[[List[Any]], None] = lambda _: None
 
     def meet(
         self, topic: str, value: Any, need: Need, deadline: float = float("inf")
@@ -57,6 +62,8 @@ class Meetings:
         """Every rank's value. None if this rank is to go on alone. May raise `TimeoutError`."""
         while not self.broken:
             arrivals = self._exchange((topic, int(need), time.time(), value), deadline)
+            if self._answer_summons(arrivals):
+                continue
             if all(arrival.topic == topic for arrival in arrivals):
                 self.clock = arrivals[0].clock
                 return [arrival.value for arrival in arrivals]
@@ -70,9 +77,45 @@ class Meetings:
             "the script was interrupted while the ranks were talking, so it cannot go on."
         )
 
+    def summon(self, wish: Any) -> bool:
+        """Have all ranks call `on_summons`, at whichever meeting they come to next."""
+        if self.broken:
+            return False
+        arrival = _SUMMONS, int(Need.REQUIRED), time.time(), wish
+        return self._answer_summons(self._exchange(arrival, float("inf")))
+
+    def total(self, arrays: Sequence[np.ndarray]) -> List[np.ndarray]:
+        """The sums over the ranks, which must have just met. Booleans are or-ed."""
+        totals = list(arrays)
+        for dtype in sorted({array.dtype for array in arrays}, key=str):
+            places = [place for place, array in enumerate(arrays) if array.dtype == dtype]
+            fused = self._sum(np.concatenate([arrays[place].ravel() for place in places]))
+            ends = np.cumsum([arrays[place].size for place in places])
+            for place, part in zip(places, np.split(fused, ends)):
+                totals[place] = part.reshape(arrays[place].shape)
+        return totals
+
     def close(self) -> None:
         """Keep a daemon thread that still waits here away from MPI, which is about to end."""
         self._calling.acquire()
+
+    def _answer_summons(self, arrivals: List[_Arrival]) -> bool:
+        wishes = [arrival.value for arrival in arrivals if arrival.topic == _SUMMONS]
+        if wishes:
+            self.on_summons(wishes)
+        return bool(wishes)
+
+    def _sum(self, flat: np.ndarray) -> np.ndarray:
+        from mpi4py import MPI
+
+        are_flags = flat.dtype == bool
+        sent, operation = (np.packbits(flat), MPI.BOR) if are_flags else (flat, MPI.SUM)
+        self.broken = True
+        for start in range(0, sent.size, _PIECE_ELEMENTS):
+            with self._calling:
+                self._comm.Allreduce(MPI.IN_PLACE, sent[start : start + _PIECE_ELEMENTS], operation)
+        self.broken = False
+        return np.unpackbits(sent)[: flat.size].astype(bool) if are_flags else sent
 
     def _exchange(self, value: Any, deadline: float) -> List[_Arrival]:
         if self._comm is None:

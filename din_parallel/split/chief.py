@@ -11,6 +11,7 @@ from din_parallel.errors import EXIT_FAILED, Refusal, say, show
 from din_parallel.runtime.devices import forbid_tf32
 from din_parallel.runtime.memory import peak_memory_bytes
 from din_parallel.runtime.tuning import Tuning
+from din_parallel.split.balance import Balance
 from din_parallel.split.messages import ForbidTf32, WarmUp
 from din_parallel.split.report import Report
 from din_parallel.split.verification import Verification
@@ -40,6 +41,7 @@ class Chief:
         self._stopping = threading.Lock()
         self._explanation: Optional[str] = None
         self.report = Report(world.size)
+        self.balance = Balance(world.size)
         self.refusal: Optional[str] = None
         self.closed = False
         # Whether sessions need a private graph even with no workers, to reach their variables.
@@ -126,6 +128,7 @@ class Chief:
     def close(self) -> Report:
         self.closed = True
         workers = self._team.take_turn(self._team.dismiss) if self._team else []
+        self.report.shares, self.report.share_changes = self.balance.weights, self.balance.changes
         self.report.finish([peak_memory_bytes(), *workers])
         return self.report
 

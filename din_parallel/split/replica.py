@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+import time
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set
 
 import tensorflow.compat.v1 as tf
@@ -21,6 +22,7 @@ class Computed(NamedTuple):
     # One for each fetch. A worker gives None for those that rank 0 has whole.
     values: List[Any]
     seconds_in_collectives: float
+    seconds_computing: float = 0.0
 
 
 class Replica:
@@ -106,15 +108,14 @@ class Replica:
         # A fetch may be an update, which every rank must make.
         others = {f.tensor.partition(":")[0] for f in program.fetches if f.tensor not in wanted}
         others -= {name.partition(":")[0] for name in step.feeds}
-        stopwatch: Optional[str] = plan.stopwatch if leads else None
-        fetches = sorted((wanted | {stopwatch} if stopwatch else wanted) - set(step.feeds))
+        fetches = sorted({*wanted, *filter(None, [plan.stopwatch])} - set(step.feeds))
         speaks = leads and not step.trial
         feeds = {**step.feeds, **plan.describe(step.share, speaks, step.draws_apart)}
         targets = [*program.targets, *sorted(others)]
+        began = time.monotonic()
         values = self._graph.run(self._session, fetches, targets, feeds, options, metadata)
+        seconds = time.monotonic() - began
         found = {name: value for name, value in step.feeds.items() if name in wanted}
         found.update(zip(fetches, values))
-        return Computed(
-            [found.get(fetch.tensor) for fetch in program.fetches],
-            float(found.get(stopwatch or "", 0.0)),
-        )
+        waited = float(found.get(plan.stopwatch or "", 0.0))
+        return Computed([found.get(f.tensor) for f in program.fetches], waited, seconds - waited)

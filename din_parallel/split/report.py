@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from typing import Any, Dict, Iterator, List
+from typing import Any, Dict, Iterator, List, Sequence
 
 FORMAT_VERSION = 1
 
@@ -33,6 +33,9 @@ class Report:
         self.train_steps = {"split": 0, "single": 0}
         self.other_runs = {"split": 0, "single": 0}
         self.rows_per_rank = [0] * world_size
+        # The proportion in which rows were dealt at the end, and how often it had changed.
+        self.shares: Sequence[float] = [1] * world_size
+        self.share_changes = 0
         self.variables_sent: Dict[str, int] = {}
         self.drift_repairs = 0
         self.peak_memory_bytes: List[int] = []
@@ -98,6 +101,8 @@ class Report:
             "other_runs": self.other_runs,
             "divided_share": round(self.divided_share, 4),
             "rows_per_rank": self.rows_per_rank,
+            "shares": [round(share / sum(self.shares), 4) for share in self.shares],
+            "share_changes": self.share_changes,
             "seconds": {name: round(value, 4) for name, value in self._seconds.items()},
             "variable_bytes_sent": self.variables_sent,
             "drift_repairs": self.drift_repairs,
@@ -106,6 +111,9 @@ class Report:
 
     def summary(self) -> str:
         steps = self._describe_steps()
+        if self.share_changes:
+            shares = ", ".join(f"{share / sum(self.shares):.0%}" for share in self.shares)
+            steps += f".\n  Shares followed the ranks' speeds, and ended at {shares}"
         spent = sorted(self.activities, key=lambda name: -self._seconds[name])
         parts = [
             f"{self._seconds[name]:.1f} {self.activities[name]}"

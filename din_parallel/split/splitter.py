@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 from din_parallel.compat.seam import Run
 from din_parallel.errors import ToolkitError
 from din_parallel.graph.batch import Feeds
-from din_parallel.graph.plan import Plan, deal
+from din_parallel.graph.plan import Plan
 from din_parallel.graph.planner import POOR_SHARE, make_plan
 from din_parallel.graph.subgraph import Unsplittable
 from din_parallel.split.double_step import StepTest
@@ -88,7 +88,7 @@ class Splitter:
         self._chief = chief
         self._report = report = chief.report
         self._replica = replica
-        self._stepper = Stepper(number, team, self._replica, report)
+        self._stepper = Stepper(number, team, self._replica, report, chief.balance)
         self.mirror = Mirror(number, team, self._replica.variables, report)
         self._step_tests: Dict[str, StepTest] = {}
         self._most_rows = 2
@@ -138,8 +138,7 @@ class Splitter:
         return values
 
     def _count(self, route: Route, plan: Plan, rows: int) -> None:
-        counts = [share.rows * share.active for share in deal(rows, self._team.size)]
-        self._report.count_split(route.trains, counts)
+        self._report.count_split(route.trains, self._stepper.rows_dealt)
         if not route.trains:
             return
         work = plan.work.for_rows(rows)

@@ -2,7 +2,7 @@
 
 import re
 import time
-from typing import Any, List, Sequence
+from typing import Any, List, Optional, Sequence, Set
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -11,7 +11,9 @@ from din_parallel.compat import seam
 from din_parallel.errors import ToolkitError
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Plan, Share, deal
+from din_parallel.graph.planner import POOR_SHARE
 from din_parallel.runtime.collectives import RELEASED
+from din_parallel.split.balance import Balance
 from din_parallel.split.messages import Failure, LoadPlan, RunStep
 from din_parallel.split.replica import Replica
 from din_parallel.split.report import Report
@@ -19,7 +21,19 @@ from din_parallel.split.team import Team
 
 
 class Stepper:
-    def __init__(self, session: int, team: Team, replica: Replica, report: Report) -> None:
+    def __init__(
+        self,
+        session: int,
+        team: Team,
+        replica: Replica,
+        report: Report,
+        balance: Optional[Balance] = None,
+    ) -> None:
+        self._balance = balance or Balance(team.size)
+        # The plans whose first step, in which TensorFlow optimises them, is over.
+        self._warm: Set[str] = set()
+        # What each rank took of the latest step.
+        self.rows_dealt: List[int] = []
         self._session = session
         self._team = team
         self._replica = replica
@@ -46,7 +60,9 @@ class Stepper:
     ) -> List[Any]:
         """The fetches as one process would have them, or the error that it would raise."""
         started = time.monotonic()
-        shares = deal(plan.batch.rows(feeds) or 0, self._team.size)
+        # A trial needs several rows on every rank.
+        weights = None if trial else self._balance.weights
+        shares = deal(plan.batch.rows(feeds) or 0, self._team.size, weights)
         steps = [
             RunStep(
                 self._session, plan.name, share, plan.feeds_for(share, feeds), trial, draws_apart
@@ -78,7 +94,15 @@ class Stepper:
             self._report.add_seconds("compute", computed - dealt - waited)
             self._report.add_seconds("collectives", waited)
             self._report.add_seconds("dealing", dealt - started + time.monotonic() - computed)
+            self._learn(plan, shares, [reply.value.seconds_computing for reply in replies])
         return values
+
+    def _learn(self, plan: Plan, shares: Sequence[Share], seconds: Sequence[float]) -> None:
+        self.rows_dealt = [share.rows * share.active for share in shares]
+        # Where little is divided, a rank's time says little about its rows.
+        if plan.name in self._warm and plan.work.for_rows(shares[0].total).share >= POOR_SHARE:
+            self._balance.note(self.rows_dealt, seconds)
+        self._warm.add(plan.name)
 
 
 def _as_on_one_device(

@@ -1,4 +1,4 @@
-"""Finds where a tf.data pipeline can be sharded, and writes the sharded copy."""
+"""Finds where a tf.data pipeline can be sharded."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph import draws, functions, ops
-from din_parallel.graph.builder import Builder, Output, set_attr
 from din_parallel.graph.effects import is_data
 from din_parallel.graph.subgraph import Unsplittable
 
@@ -27,6 +26,7 @@ _ORDERING = _kinds("""
     Finalize Identity MaxIntraOpParallelism Model NonSerializable Optimize Options Prefetch
     PrivateThreadPool Repeat Shuffle ShuffleAndRepeat ThreadPool
 """)
+_REPEATING = _kinds("Repeat ShuffleAndRepeat")
 _MAPPING = _kinds("Map ParallelMap")
 # They treat each element by itself.
 _PARSING = _MAPPING | _kinds("Cache Filter IgnoreErrors ParseExample")
@@ -54,19 +54,19 @@ class Pipeline:
     def __init__(self, initialiser: tf.Operation, scope: str) -> None:
         self._graph = initialiser.graph
         self._initialiser = initialiser.name
-        self._scope = scope
+        self.scope = scope
         # The nodes that must be added to the graph before any of its tensors is read.
         self.inlined = tf.GraphDef(versions=self._graph.graph_def_versions)
         if initialiser.type == "OneShotIterator":
             factory = initialiser.node_def.attr["dataset_factory"].func.name
             body, (result,) = functions.inlined(factory, self._graph, f"{scope}/factory")
             self.inlined.node.extend(body)
-            self._iterator = initialiser.outputs[0].name
+            self.iterator = initialiser.outputs[0].name
         else:
-            result, self._iterator = (tensor.name for tensor in initialiser.inputs)
+            result, self.iterator = (tensor.name for tensor in initialiser.inputs)
         self._inlined = {node.name: node for node in self.inlined.node}
-        self._last = _producer(result)
-        self.datasets = {node.name: node for node in self._upstream(self._last)}
+        self.last = _producer(result)
+        self.datasets = {node.name: node for node in self.upstream(self.last)}
 
     @property
     def is_sharded_by_script(self) -> bool:
@@ -94,7 +94,7 @@ class Pipeline:
 
     def sources(self) -> list[tf.NodeDef]:
         """The datasets that follow no other."""
-        return [node for node in self.datasets.values() if len(self._upstream(node.name)) == 1]
+        return [node for node in self.datasets.values() if len(self.upstream(node.name)) == 1]
 
     def texts(self) -> list[str]:
         """The settings that are strings."""
@@ -108,7 +108,7 @@ class Pipeline:
 
     def by_record(self) -> str:
         """The dataset to shard: the last before any parsing, after all that reads or counts."""
-        chain = self._shardable_chain()
+        chain = self.shardable_chain()
         expanding = [i for i, node in enumerate(chain) if kind_of(node.op) in _EXPANDING]
         place = max([0, *expanding])
         # After a shuffle, the ranks' batches together are the very batch of one process.
@@ -118,7 +118,7 @@ class Pipeline:
 
     def by_file(self) -> tuple[str, str] | None:
         """The dataset of file names that could be sharded, and the tensor that lists them."""
-        chain = self._shardable_chain()
+        chain = self.shardable_chain()
         source = chain[0]
         if kind_of(source.op) != "TensorSlice":
             return None
@@ -134,7 +134,7 @@ class Pipeline:
         """Of a dataset and all before it. By default, of the whole pipeline."""
         return [
             Setting(kind_of(node.op), argument, _tensor(source))
-            for node in self._upstream(dataset or self._last)
+            for node in self.upstream(dataset or self.last)
             for argument, source, dtype in self._inputs(node)
             if is_data(dtype)
         ]
@@ -158,20 +158,20 @@ class Pipeline:
 
     def selects_at_random(self, dataset: str) -> bool:
         """Whether chance decides which elements come before this point, in a way no seed fixes."""
-        choosing = (n for n in self._upstream(dataset) if kind_of(n.op) in _EXPANDING | {"Filter"})
+        choosing = (n for n in self.upstream(dataset) if kind_of(n.op) in _EXPANDING | {"Filter"})
         return any(
             ops.is_sampler(inner.op) and "seed" in inner.attr and not draws.is_seeded(inner)
             for node in choosing
-            for earlier in self._upstream(node.name)
+            for earlier in self.upstream(node.name)
             for inner in self._called(earlier)
         )
 
     def is_shuffled(self, dataset: str) -> bool:
-        return any("Shuffle" in node.op for node in self._upstream(dataset))
+        return any("Shuffle" in node.op for node in self.upstream(dataset))
 
     def has_python_on_both_sides(self, dataset: str) -> bool:
         """Whether a generator makes the elements, and other Python code sees only a shard."""
-        earlier = {node.name for node in self._upstream(dataset)}
+        earlier = {node.name for node in self.upstream(dataset)}
         calling = {
             name
             for name, node in self.datasets.items()
@@ -179,44 +179,28 @@ class Pipeline:
         }
         return bool(calling & earlier and calling - earlier)
 
-    def sharded(self, dataset: str, rank: int, ranks: int) -> tuple[tf.GraphDef, str]:
-        """A copy that is sharded after `dataset`, and its op that initialises the iterator."""
-        scope = f"{self._scope}/one_of_{ranks}/after/{dataset}"
-        build = Builder(scope)
-        build.graph_def.versions.CopyFrom(self._graph.graph_def_versions)
-        in_order = {node.name for node in self._upstream(dataset)}
-        outputs = {name: f"{scope}/{name}" for name in self.datasets}
-        numbers = (build.constant(number, tf.int64).name for number in (ranks, rank))
-        shard = build.node("ShardDataset", [outputs[dataset], *numbers])
-        types, shapes = self._structure(dataset)
-        shard.attr["output_types"].CopyFrom(types)
-        shard.attr["output_shapes"].CopyFrom(shapes)
-        outputs[dataset] = shard.name
-        for original in self.datasets.values():
-            node = build.graph_def.node.add()
-            node.CopyFrom(original)
-            node.name = f"{scope}/{original.name}"
-            node.input[:] = [outputs.get(_producer(source), source) for source in original.input]
-            node.attr.pop("_class", None)
-            # Every rank must see the elements in one order, to take its own.
-            for attr, value in (("sloppy", False), ("deterministic", "true")):
-                if original.name in in_order and attr in node.attr:
-                    set_attr(node, attr, value)
-        handle = Output(self._iterator, tf.resource)
-        start = build.node("MakeIterator", [outputs[self._last], handle.name])
-        start.attr["_class"].list.s.append(f"loc:@{handle.node}".encode())
-        return build.graph_def, start.name
+    def repetition(self) -> tf.NodeDef | None:
+        """The last dataset that repeats its input, among those that a shard may follow."""
+        chain = self.shardable_chain()
+        return next((node for node in chain[::-1] if kind_of(node.op) in _REPEATING), None)
 
-    def _shardable_chain(self) -> list[tf.NodeDef]:
+    def count_repetitions(self) -> int:
+        return sum(kind_of(node.op) in _REPEATING for node in self._all_nodes())
+
+    def argument(self, node: tf.NodeDef, name: str) -> str:
+        """The tensor that a dataset is given under that name."""
+        return next(_tensor(s) for argument, s, _ in self._inputs(node) if argument == name)
+
+    def shardable_chain(self) -> list[tf.NodeDef]:
         """The datasets that a shard may follow, first to last.
 
         It starts at the last one that cares about positions. With a shard before a `take` or a
         `skip`, a script that cuts its validation set that way would train on it.
         """
-        if self._last not in self.datasets:
+        if self.last not in self.datasets:
             problem = "reads a dataset that a branch or a function picks, which cannot be sharded"
             raise Unsplittable(self._initialiser, problem, "Pick it in Python.")
-        chain = [self.datasets[self._last]]
+        chain = [self.datasets[self.last]]
         has_batched = False
         while True:
             node = chain[-1]
@@ -231,17 +215,17 @@ class Pipeline:
 
     def _makes_the_batch(self, node: tf.NodeDef) -> bool:
         """Not if its result is cut or folded afterwards, as a window of a text is."""
-        own, final = (self._structure(name)[1].list.shape for name in (node.name, self._last))
+        own, final = (self.structure(name)[1].list.shape for name in (node.name, self.last))
         sizes = [{shape.dim[0].size for shape in shapes if shape.dim} for shapes in (own, final)]
         return bool(sizes[0] & sizes[1]) or not all(sizes)
 
-    def _structure(self, dataset: str) -> tuple[tf.AttrValue, tf.AttrValue]:
+    def structure(self, dataset: str) -> tuple[tf.AttrValue, tf.AttrValue]:
         node = self.datasets[dataset]
         if "output_shapes" in node.attr:
             types = "output_types" if "output_types" in node.attr else "Toutput_types"
             return node.attr[types], node.attr["output_shapes"]
         if kind_of(node.op) not in _READERS:
-            return self._structure(_producer(node.input[0]))
+            return self.structure(_producer(node.input[0]))
         types, shapes = tf.AttrValue(), tf.AttrValue()
         types.list.type.append(tf.string.as_datatype_enum)
         shapes.list.shape.add()
@@ -271,7 +255,7 @@ class Pipeline:
             for dtype, source in zip(types, sources):
                 yield argument.name, source, tf.as_dtype(dtype)
 
-    def _upstream(self, dataset: str) -> list[tf.NodeDef]:
+    def upstream(self, dataset: str) -> list[tf.NodeDef]:
         found: dict[str, tf.NodeDef] = {}
         pending = [dataset]
         while pending:

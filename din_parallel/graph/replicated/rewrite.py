@@ -14,6 +14,7 @@ from din_parallel.graph.copier import Copier
 from din_parallel.graph.plan import Fetch, Plan, Program
 from din_parallel.graph.replicated.exchange import ReplicaExchange, Wire, labelled
 from din_parallel.graph.replicated.gradients import Accumulators, Reduced, Reducer
+from din_parallel.graph.replicated.merging import Roles
 from din_parallel.graph.replicated.spread import (
     AVERAGE,
     COUNT,
@@ -45,6 +46,9 @@ class Recipe(NamedTuple):
     applies: bool = True
     # The optimizers whose rates are scaled.
     updates: Sequence[Update] = ()
+    # For a rank that trains apart, with no wire. It steps by its own estimate of the job's
+    # gradient, so that the ranks' average after one step is the job's step.
+    roles: Roles | None = None
 
 
 class ReplicaPlan(NamedTuple):
@@ -147,9 +151,10 @@ class _Rewriter(Copier):
         return self._builder.op("Mul", x, self._builder.cast(factor, x.dtype))
 
     def _weight(self, reduction: Reduction) -> Output:
+        one, is_apart = self._builder.constant(1, tf.float64), self._recipe.roles is not None
         if self._study.losses.are_rows(reduction.derivation):
-            return self._builder.constant(1, tf.float64)
-        return self._times(self._factors[TO_SHARE], 1 / self._recipe.runs)
+            return self._factors[TO_JOB] if is_apart else one
+        return self._times(one if is_apart else self._factors[TO_SHARE], 1 / self._recipe.runs)
 
     def _own(self, tensor: str) -> Output:
         if tensor not in self._scales:
@@ -192,7 +197,7 @@ class _Rewriter(Copier):
             return
         for index in self._study.stores.combined.get(node.name, ()):
             inputs[index] = self._combine(node, index, inputs[index])
-        if node.name in self._study.stores.counters:
+        if node.name in self._study.stores.counters and not self._recipe.roles:
             inputs[1] = self._multiplied(inputs[1], self._factors[_RANKS])
         if node.op == "ScalarSummary":
             inputs[1] = self._of_one_run(node.inputs[1], inputs[1])
@@ -220,5 +225,8 @@ class _Rewriter(Copier):
         if form in (ROWS, SAME):
             return self._exchange.join(x, 0, 1, guard, cargo)
         if form == AVERAGE:
-            x = self._multiplied(self._of_one_run(node.inputs[index], x), self._factors[TO_SHARE])
+            x, roles = self._of_one_run(node.inputs[index], x), self._recipe.roles
+            # What is averaged in a merge gets its weight there.
+            if not roles or variables[0] in roles.tallies:
+                x = self._multiplied(x, self._factors[TO_SHARE])
         return self._exchange.reduce(x, "Sum" if form in (AVERAGE, COUNT) else form, guard, cargo)
