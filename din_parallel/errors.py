@@ -6,6 +6,8 @@ EXIT_FAILED = 1
 EXIT_USAGE = 2
 EXIT_REFUSED = 3
 
+OUR_FAULT = "That is a fault of din-parallel: please report it."
+
 
 class ToolkitError(Exception):
     """A problem whose message names the cause and the cure. Shown without a traceback."""

@@ -18,7 +18,7 @@ from din_parallel.runtime.world import World
 
 if TYPE_CHECKING:
     from din_parallel.bench.gauge import Gauge
-    from din_parallel.split.report import Report
+    from din_parallel.sessions.report import Report
 
 Execute = Callable[[seam.Run], List[Any]]
 

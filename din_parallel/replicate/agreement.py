@@ -6,8 +6,8 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.runtime.audits import AuditSchedule
-from din_parallel.split.replica import Replica
-from din_parallel.split.variables import as_array
+from din_parallel.sessions.replica import Replica
+from din_parallel.sessions.variables import as_array
 
 if TYPE_CHECKING:
     from din_parallel.replicate.crew import Crew

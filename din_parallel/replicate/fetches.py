@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 from din_parallel.graph import ops
 from din_parallel.graph.replicated.spread import AVERAGE, COUNT, EXTREMES, ROWS, SAME
 from din_parallel.graph.replicated.study import Study
-from din_parallel.split.variables import as_array
+from din_parallel.sessions.variables import as_array
 
 
 class Fetch(NamedTuple):

@@ -16,8 +16,8 @@ from din_parallel.replicate import origins
 from din_parallel.replicate.host_parts import GIVE_ALL_DATA
 from din_parallel.replicate.route import ITERATOR_READS, Route
 from din_parallel.replicate.sharding import Sharder
-from din_parallel.split.replica import Replica
-from din_parallel.split.variables import as_array
+from din_parallel.sessions.replica import Replica
+from din_parallel.sessions.variables import as_array
 
 if TYPE_CHECKING:
     from din_parallel.replicate.crew import Crew

@@ -11,7 +11,7 @@ from din_parallel.runtime.meetings import Need
 if TYPE_CHECKING:
     from din_parallel.graph.replicated.merging import Roles
     from din_parallel.replicate.crew import Crew
-    from din_parallel.split.replica import Replica
+    from din_parallel.sessions.replica import Replica
 
 _TOPIC = "a merge"
 _WHOLE = "iub"

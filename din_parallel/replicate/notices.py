@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from din_parallel.errors import say
 from din_parallel.graph.replicated.spread import USE_SPLIT_MODE
 from din_parallel.graph.replicated.study import Study
-from din_parallel.split.blame import source_line
+from din_parallel.sessions.blame import source_line
 
 if TYPE_CHECKING:
     from din_parallel.replicate.crew import Crew

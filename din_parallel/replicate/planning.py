@@ -23,8 +23,8 @@ from din_parallel.replicate.optimizers import options_of
 from din_parallel.replicate.options import Options
 from din_parallel.replicate.route import Route
 from din_parallel.runtime.horovod_graphs import summing
-from din_parallel.split.replica import Replica
-from din_parallel.split.variables import Parcel
+from din_parallel.sessions.replica import Replica
+from din_parallel.sessions.variables import Parcel
 
 if TYPE_CHECKING:
     from din_parallel.replicate.crew import Crew

@@ -2,7 +2,7 @@
 
 from typing import Any, Dict, List, Set
 
-from din_parallel.split.report import Report
+from din_parallel.sessions.report import Report
 
 
 class ReplicaReport(Report):

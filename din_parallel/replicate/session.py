@@ -1,6 +1,7 @@
 """Stands behind one of the script's sessions, and decides which runs the ranks take together."""
 
 import contextlib
+import functools
 import threading
 import traceback
 import weakref
@@ -11,7 +12,7 @@ import tensorflow.compat.v1 as tf
 from din_parallel.compat import marks
 from din_parallel.compat.private_graph import PoolChoice, PrivateGraph
 from din_parallel.compat.seam import Run, StandIn
-from din_parallel.errors import ToolkitError
+from din_parallel.errors import OUR_FAULT, ToolkitError
 from din_parallel.graph.replicated.seeds import share_seeds
 from din_parallel.graph.replicated.spread import USE_SPLIT_MODE
 from din_parallel.graph.subgraph import Unsplittable
@@ -26,10 +27,9 @@ from din_parallel.replicate.resuming import chiefs_arrays
 from din_parallel.replicate.route import Route
 from din_parallel.replicate.step import Stepper
 from din_parallel.runtime.meetings import Need
-from din_parallel.split.blame import explain
-from din_parallel.split.replica import Replica
-from din_parallel.split.splitter import OUR_FAULT
-from din_parallel.split.variables import as_array
+from din_parallel.sessions.blame import explain
+from din_parallel.sessions.replica import Replica
+from din_parallel.sessions.variables import as_array
 
 
 class ReplicaSession(StandIn):
@@ -52,7 +52,7 @@ class ReplicaSession(StandIn):
     def opened(self, session: Any) -> None:
         crew = self._crew
         # A session that the script drops must be freed at once.
-        self._replica = Replica(crew.rank, self._private, weakref.proxy(session), None, self._pool)
+        self._replica = Replica(self._private, weakref.proxy(session))
         self._inputs = Inputs(crew, self._private, self._replica)
         self._agreement = Agreement(crew, self._graph, self._replica)
         planner = Planner(crew, self._replica, self._name)
@@ -173,13 +173,9 @@ class ReplicaSession(StandIn):
             crew, "a restore", lambda: [*map(as_array, replica.evaluate(tensors, [], run.feeds))]
         )
         feeds = {**run.feeds, **dict(zip(tensors, values))}
-
-        def restore(options: Any) -> List[Any]:
-            unfed = [tensor for tensor in run.fetches if tensor not in feeds]
-            found = dict(zip(unfed, replica.evaluate(unfed, run.targets, feeds, options)))
-            return [{**feeds, **found}[tensor] for tensor in run.fetches]
-
-        return run._replace(unsplit=restore)
+        return run._replace(
+            unsplit=functools.partial(replica.fetch, run.fetches, run.targets, feeds)
+        )
 
     def _run_alone(self, route: Route, run: Run) -> List[Any]:
         options = run.options or (self._pool.buffer if route.effects.is_portable else None)

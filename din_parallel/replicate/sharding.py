@@ -15,8 +15,8 @@ from din_parallel.graph.replicated.spread import USE_SPLIT_MODE
 from din_parallel.graph.subgraph import Unsplittable
 from din_parallel.replicate import host_constants, origins
 from din_parallel.replicate.digests import digest
-from din_parallel.split.replica import Replica
-from din_parallel.split.variables import as_array
+from din_parallel.sessions.replica import Replica
+from din_parallel.sessions.variables import as_array
 
 if TYPE_CHECKING:
     from din_parallel.replicate.crew import Crew
@@ -104,9 +104,7 @@ class Sharder:
         self._compared.add(id(pipeline))
 
     def _values(self, tensors: Sequence[str], feeds: Dict[str, Any]) -> List[np.ndarray]:
-        unfed = sorted(set(tensors) - set(feeds))
-        found = dict(zip(unfed, self._replica.evaluate(unfed, [], feeds) if unfed else ()))
-        return [as_array(found[name] if name in found else feeds[name]) for name in tensors]
+        return [as_array(value) for value in self._replica.fetch(tensors, [], feeds)]
 
     def _are_enough(self, names: Optional[np.ndarray], shuffled: bool, ranks: int) -> bool:
         """Else the larger shards' ends would be dropped, or the smaller seen more often."""

@@ -28,7 +28,7 @@ from din_parallel.replicate.inputs import Inputs
 from din_parallel.replicate.planning import Planner, Prepared
 from din_parallel.replicate.route import Route
 from din_parallel.runtime.collectives import RELEASED
-from din_parallel.split.replica import Replica
+from din_parallel.sessions.replica import Replica
 
 if TYPE_CHECKING:
     from din_parallel.replicate.crew import Crew
@@ -229,11 +229,11 @@ class Stepper:
         (whole,) = deal(1, 1)
         known = {**plan.feeds_for(whole, feeds), **plan.describe(whole, speaks), **factors}
         wanted = [fetch.tensor for fetch in plan.step.fetches]
-        needed = sorted({*wanted, *filter(None, [plan.stopwatch])} - set(known))
+        needed = [*wanted, *filter(None, [plan.stopwatch])]
         outcome: _Outcome
         began = time.monotonic()
         try:
-            found = self._replica.evaluate(needed, plan.step.targets, known, options, metadata)
+            found = self._replica.fetch(needed, plan.step.targets, known, options, metadata)
             known.update(zip(needed, found))
             outcome = [known[name] for name in wanted]
         except tf.errors.OpError as error:

@@ -11,9 +11,9 @@ from din_parallel.errors import EXIT_FAILED, Refusal, say, show
 from din_parallel.runtime.devices import forbid_tf32
 from din_parallel.runtime.memory import peak_memory_bytes
 from din_parallel.runtime.tuning import Tuning
+from din_parallel.sessions.report import Report
 from din_parallel.split.balance import Balance
 from din_parallel.split.messages import ForbidTf32, WarmUp
-from din_parallel.split.report import Report
 from din_parallel.split.verification import Verification
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from din_parallel.graph.batch import Feeds
 from din_parallel.graph.effects import is_optimizer
 from din_parallel.graph.plan import Plan
 from din_parallel.graph.subgraph import Subgraph, producer_name
+from din_parallel.sessions.replica import Replica
+from din_parallel.sessions.report import Report
 from din_parallel.split.comparison import Difference, differences
-from din_parallel.split.replica import Replica
-from din_parallel.split.report import Report
 from din_parallel.split.route import Route
 from din_parallel.split.trial import BadFeeds, Trial
 from din_parallel.split.verification import Finding

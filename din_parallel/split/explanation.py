@@ -6,8 +6,8 @@ from typing import Dict, Iterator, List
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Cargo, Collective, Plan
 from din_parallel.graph.subgraph import producer_name
-from din_parallel.split.blame import source_line
-from din_parallel.split.report import most_gain
+from din_parallel.sessions.blame import source_line
+from din_parallel.sessions.report import most_gain
 from din_parallel.split.route import Route
 
 _RANKS = (2, 4, 8)

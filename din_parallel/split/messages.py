@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional, Tuple
 
 if TYPE_CHECKING:
     from din_parallel.graph.plan import Plan, Share
-    from din_parallel.split.variables import Parcel
+    from din_parallel.sessions.variables import Parcel
 
 
 class LoadPlan(NamedTuple):

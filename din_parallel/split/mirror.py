@@ -6,10 +6,10 @@ from typing import Dict, Iterable, List, Set, Tuple
 import numpy as np
 
 from din_parallel.runtime.audits import AuditSchedule
+from din_parallel.sessions.report import Report
+from din_parallel.sessions.variables import PARCEL_BYTES, Parcel, Variables, parcels_of
 from din_parallel.split.messages import Checksum, StoreVariables
-from din_parallel.split.report import Report
 from din_parallel.split.team import Team
-from din_parallel.split.variables import PARCEL_BYTES, Parcel, Variables, parcels_of
 
 # For each variable's node: the name of its memory.
 Storages = Dict[str, str]

@@ -1,10 +1,7 @@
-"""One rank's part in one of the script's sessions."""
+"""Computes one rank's rows of a split step."""
 
-import contextlib
-import itertools
-import threading
 import time
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set
+from typing import Any, Dict, List, NamedTuple, Optional
 
 import tensorflow.compat.v1 as tf
 
@@ -12,10 +9,8 @@ from din_parallel.compat.private_graph import PoolChoice, PrivateGraph
 from din_parallel.graph.plan import Plan
 from din_parallel.runtime.collectives import Collectives
 from din_parallel.runtime.tuning import Tuning
+from din_parallel.sessions.replica import Replica
 from din_parallel.split.messages import Failure, Reply, RunStep
-from din_parallel.split.variables import Variables
-
-_access_numbers = itertools.count()
 
 
 class Computed(NamedTuple):
@@ -25,7 +20,7 @@ class Computed(NamedTuple):
     seconds_computing: float = 0.0
 
 
-class Replica:
+class SplitReplica(Replica):
     def __init__(
         self,
         rank: int,
@@ -34,45 +29,24 @@ class Replica:
         collectives: Optional[Collectives],
         pool: PoolChoice,
     ) -> None:
+        super().__init__(graph, session)
         self._pool = pool
-        self.variables = Variables(self.evaluate)
         self._rank = rank
-        self._graph = graph
-        self._session = session
         self._collectives = collectives
-        self._adding = threading.Lock()
         self._plans: Dict[str, Plan] = {}
-        self._reachable: Set[str] = set()
 
     @classmethod
     def on_worker(
         cls, rank: int, tuning: Tuning, collectives: Collectives, wished: bytes
-    ) -> "Replica":
+    ) -> "SplitReplica":
         graph = PrivateGraph()
         config, lean_pool = tuning.session_settings(tf.ConfigProto.FromString(wished))
         session = tf.Session(graph=graph.graph, config=config)
         return cls(rank, graph, session, collectives, PoolChoice(lean_pool))
 
     def load(self, plan: Plan) -> None:
-        self.add_variables(tf.GraphDef.FromString(plan.variables), f"{plan.name}_variables")
-        self._graph.add(tf.GraphDef.FromString(plan.graph_def))
+        super().load(plan)
         self._plans[plan.name] = plan.without_graphs()
-
-    def add_variables(self, variables: tf.GraphDef, prefix: str) -> None:
-        with self._adding:
-            self._graph.add(variables)
-            self._graph.add(self.variables.access_ops(variables, prefix))
-
-    def reach(self, graph: tf.Graph, names: Sequence[str]) -> List[str]:
-        """Add the ops that reach these variables, and return those that `graph` has."""
-        new = tf.GraphDef(versions=graph.graph_def_versions)
-        for name in set(names) - self._reachable:
-            with contextlib.suppress(KeyError):
-                new.node.append(graph.get_operation_by_name(name).node_def)
-        if new.node:
-            self.add_variables(new, f"din_parallel_access_{next(_access_numbers)}")
-            self._reachable.update(node.name for node in new.node)
-        return [name for name in names if name in self._reachable]
 
     def run(self, step: RunStep, options: Any = None, metadata: Any = None) -> Reply:
         assert self._collectives
@@ -88,16 +62,6 @@ class Replica:
                 raise
             return Reply(failure=Failure(self._rank, int(error.error_code), error.message))
 
-    def evaluate(
-        self,
-        fetches: Sequence[str],
-        targets: Sequence[str],
-        feeds: Dict[str, Any],
-        options: Any = None,
-        metadata: Any = None,
-    ) -> List[Any]:
-        return self._graph.run(self._session, fetches, targets, feeds, options, metadata)
-
     def close(self) -> None:
         self._session.close()
 
@@ -108,14 +72,12 @@ class Replica:
         # A fetch may be an update, which every rank must make.
         others = {f.tensor.partition(":")[0] for f in program.fetches if f.tensor not in wanted}
         others -= {name.partition(":")[0] for name in step.feeds}
-        fetches = sorted({*wanted, *filter(None, [plan.stopwatch])} - set(step.feeds))
+        fetches = [*wanted, *filter(None, [plan.stopwatch])]
         speaks = leads and not step.trial
         feeds = {**step.feeds, **plan.describe(step.share, speaks, step.draws_apart)}
         targets = [*program.targets, *sorted(others)]
         began = time.monotonic()
-        values = self._graph.run(self._session, fetches, targets, feeds, options, metadata)
+        found = dict(zip(fetches, self.fetch(fetches, targets, feeds, options, metadata)))
         seconds = time.monotonic() - began
-        found = {name: value for name, value in step.feeds.items() if name in wanted}
-        found.update(zip(fetches, values))
         waited = float(found.get(plan.stopwatch or "", 0.0))
         return Computed([found.get(f.tensor) for f in program.fetches], waited, seconds - waited)

@@ -11,8 +11,8 @@ from din_parallel.graph.plan import Plan
 from din_parallel.graph.races import put_reads_first
 from din_parallel.graph.stages import Stages, find_stages
 from din_parallel.graph.subgraph import Subgraph, Unsplittable
+from din_parallel.sessions.replica import Replica
 from din_parallel.split.mirror import Storages
-from din_parallel.split.replica import Replica
 from din_parallel.split.solo import Solo
 
 

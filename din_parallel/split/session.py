@@ -22,13 +22,13 @@ from din_parallel.compat.private_graph import PoolChoice, PrivateGraph
 from din_parallel.compat.seam import Run, StandIn
 from din_parallel.graph.effects import storage
 from din_parallel.graph.subgraph import Unsplittable
-from din_parallel.split.blame import explain
+from din_parallel.sessions.blame import explain
+from din_parallel.sessions.variables import as_array
 from din_parallel.split.explanation import describe_step
-from din_parallel.split.replica import Replica
+from din_parallel.split.replica import SplitReplica
 from din_parallel.split.route import Route
-from din_parallel.split.splitter import OUR_FAULT, NotSplit, Splitter, our_faults, plan_route
+from din_parallel.split.splitter import NotSplit, Splitter, our_faults, plan_route
 from din_parallel.split.streams import Streams
-from din_parallel.split.variables import as_array
 
 if TYPE_CHECKING:
     from din_parallel.split.chief import Chief
@@ -59,7 +59,9 @@ class SplitSession(StandIn):
         team = self._chief.team
         collectives = team.collectives if team else None
         # A session that the script drops must be freed at once, here and on the workers.
-        self._replica = Replica(0, self._private, weakref.proxy(session), collectives, self._pool)
+        self._replica = SplitReplica(
+            0, self._private, weakref.proxy(session), collectives, self._pool
+        )
         self._streams = Streams(self._replica)
         if team:
             self._splitter = Splitter(team, self._replica, self._wished_config, self._chief)

@@ -7,7 +7,7 @@ from din_parallel.graph import draws, ops
 from din_parallel.graph.plan import Plan, deal
 from din_parallel.graph.planner import make_whole_plan
 from din_parallel.graph.subgraph import Subgraph
-from din_parallel.split.replica import Replica
+from din_parallel.sessions.replica import Replica
 
 _numbers = itertools.count()
 
@@ -36,6 +36,4 @@ class Solo:
             feeds = {**self._copy.feeds_for(share, feeds), **self._copy.describe(share, speaks)}
             fetches = [fetch.tensor for fetch in self._copy.step.fetches]
             targets = self._copy.step.targets
-        needed = sorted(set(fetches) - set(feeds))
-        found = dict(zip(needed, self._replica.evaluate(needed, targets, dict(feeds), options)))
-        return [found[name] if name in found else feeds[name] for name in fetches]
+        return self._replica.fetch(fetches, targets, feeds, options)

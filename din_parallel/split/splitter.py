@@ -9,27 +9,26 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional
 import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.seam import Run
-from din_parallel.errors import ToolkitError
+from din_parallel.errors import OUR_FAULT, ToolkitError
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Plan
 from din_parallel.graph.planner import POOR_SHARE, make_plan
 from din_parallel.graph.subgraph import Unsplittable
+from din_parallel.sessions.report import most_gain
+from din_parallel.sessions.variables import as_array
 from din_parallel.split.double_step import StepTest
 from din_parallel.split.messages import CloseSession
 from din_parallel.split.mirror import Mirror
-from din_parallel.split.replica import Replica
-from din_parallel.split.report import most_gain
+from din_parallel.split.replica import SplitReplica
 from din_parallel.split.route import Route
 from din_parallel.split.step import Stepper
 from din_parallel.split.team import Team
 from din_parallel.split.trial import BadFeeds, Trial
-from din_parallel.split.variables import as_array
 from din_parallel.split.verification import FAILURES_IN_A_ROW, Verification
 
 if TYPE_CHECKING:
     from din_parallel.split.chief import Chief
 
-OUR_FAULT = "That is a fault of din-parallel: please report it."
 _session_numbers = itertools.count()
 # Horovod matches collectives by name across all sessions.
 _plan_numbers = itertools.count()
@@ -81,7 +80,7 @@ def plan_route(route: Route, feeds: Feeds) -> Plan:
 
 
 class Splitter:
-    def __init__(self, team: Team, replica: Replica, config: bytes, chief: "Chief") -> None:
+    def __init__(self, team: Team, replica: SplitReplica, config: bytes, chief: "Chief") -> None:
         number = next(_session_numbers)
         self._team = team
         self._config = config

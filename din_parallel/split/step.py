@@ -13,10 +13,10 @@ from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Plan, Share, deal
 from din_parallel.graph.planner import POOR_SHARE
 from din_parallel.runtime.collectives import RELEASED
+from din_parallel.sessions.report import Report
 from din_parallel.split.balance import Balance
 from din_parallel.split.messages import Failure, LoadPlan, RunStep
-from din_parallel.split.replica import Replica
-from din_parallel.split.report import Report
+from din_parallel.split.replica import SplitReplica
 from din_parallel.split.team import Team
 
 
@@ -25,7 +25,7 @@ class Stepper:
         self,
         session: int,
         team: Team,
-        replica: Replica,
+        replica: SplitReplica,
         report: Report,
         balance: Optional[Balance] = None,
     ) -> None:

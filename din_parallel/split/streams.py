@@ -5,8 +5,8 @@ from typing import List, Sequence, Set
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph import draws
-from din_parallel.split.replica import Replica
-from din_parallel.split.variables import Parcel
+from din_parallel.sessions.replica import Replica
+from din_parallel.sessions.variables import Parcel
 
 
 class Streams:

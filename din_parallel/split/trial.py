@@ -10,9 +10,9 @@ import tensorflow.compat.v1 as tf
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Plan
 from din_parallel.graph.subgraph import Unsplittable, producer_name
+from din_parallel.sessions.replica import Replica
 from din_parallel.split.comparison import TOLERANCE, Difference, differences, worst_of
 from din_parallel.split.mirror import Mirror
-from din_parallel.split.replica import Replica
 from din_parallel.split.route import Route
 from din_parallel.split.solo import Solo
 from din_parallel.split.step import Stepper

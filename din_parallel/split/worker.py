@@ -14,7 +14,7 @@ from din_parallel.split.messages import Failure, Reply
 
 if TYPE_CHECKING:
     from din_parallel.runtime.world import World
-    from din_parallel.split.replica import Replica
+    from din_parallel.split.replica import SplitReplica
 
 
 def serve(world: "World", tuning: Tuning) -> None:
@@ -36,7 +36,7 @@ class _Worker:
         self._rank = world.rank
         self._tuning = tuning
         self._collectives = Collectives(world.comm)
-        self._replicas: Dict[int, Replica] = {}
+        self._replicas: Dict[int, SplitReplica] = {}
 
     def handle(self, message: Any) -> Optional[Reply]:
         if isinstance(message, messages.Rest):
@@ -74,11 +74,11 @@ class _Worker:
     def _load(self, message: messages.LoadPlan) -> None:
         import tensorflow.compat.v1 as tf
 
-        from din_parallel.split.replica import Replica
+        from din_parallel.split.replica import SplitReplica
 
         self._collectives.load()
         if message.session not in self._replicas:
-            self._replicas[message.session] = Replica.on_worker(
+            self._replicas[message.session] = SplitReplica.on_worker(
                 self._rank, self._tuning, self._collectives, message.config
             )
         replica = self._replicas[message.session]

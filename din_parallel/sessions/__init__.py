@@ -1,0 +1,1 @@
+"""What both modes need behind a session: its private copy, its variables and the report."""
