@@ -18,7 +18,7 @@ CASES = [name for name in case_names("merged.py") if name not in ALONE]
 THRICE = [
     name for name in CASES if "repeated" in name and name.split("_")[1] not in ("for", "where")
 ]
-# Their updates are linear in the gradient.
+# Their updates are linear in the gradient. They do not repeat, which would change their batches.
 LINEAR = [
     "mean_loss",
     "summed_loss",
@@ -26,7 +26,6 @@ LINEAR = [
     "loss_of_rows",
     "scalars_and_metrics",
     "moving_averages_and_counts",
-    "losses_fetched_between_steps",
 ]
 
 

@@ -20,6 +20,7 @@ import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.private_graph import PoolChoice, PrivateGraph
 from din_parallel.compat.seam import Run, StandIn
+from din_parallel.errors import OUR_FAULT
 from din_parallel.graph.effects import storage
 from din_parallel.graph.subgraph import Unsplittable
 from din_parallel.sessions.blame import explain
