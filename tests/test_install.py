@@ -1,9 +1,10 @@
-"""What `din-parallel setup` would build with, on made-up machines."""
+"""What `din-parallel setup` would build with, on made-up machines, and what works before it."""
 
 import os
 
+import launching
 import pytest
-from launching import write, write_program
+from launching import DIN_PARALLEL, write, write_program
 
 from din_parallel.errors import ToolkitError
 from din_parallel.install import toolchain, wheels
@@ -79,6 +80,14 @@ def test_tensorflow_without_cuda_cannot_be_built_for_gpus(machine, monkeypatch):
         toolchain.discover("gpu")
 
 
+@pytest.mark.parametrize(
+    "minor, advice",
+    [(7, "==1.15.5"), (8, "Use Python"), (11, "==2.15.1"), (12, "==2.21.0"), (14, "Use Python")],
+)
+def test_advised_tensorflow_has_a_wheel_for_the_python(minor, advice):
+    assert advice in toolchain.how_to_get_tensorflow((3, minor))
+
+
 def test_cache_key_tells_builds_apart(machine):
     base = Toolchain(CPU_BUILD, "Open MPI 4.1.4", None)
     builds = [
@@ -90,3 +99,41 @@ def test_cache_key_tells_builds_apart(machine):
     ]
 
     assert len({build.key for build in builds}) == len(builds)
+
+
+@pytest.mark.parametrize(
+    "words, status, text",
+    [
+        ("--help", 0, "commands:"),
+        ("deploy slurm a.py", 0, "#SBATCH"),
+        ("deploy kubernetes --image image a.py", 0, "MPIJob"),
+        ("doctor", 1, "TensorFlow does not import"),
+        ("run -np 2 a.py", 1, "Install TensorFlow"),
+        ("explain a.py", 1, "Install TensorFlow"),
+        ("bench a.py", 1, "Install TensorFlow"),
+    ],
+)
+def test_commands_without_tensorflow_and_numpy(tmp_path, words, status, text):
+    write(tmp_path / "a.py", "")
+    absent = "import sys; sys.modules.update(numpy=None, tensorflow=None)"
+    site = write(tmp_path / "site/sitecustomize.py", absent).parent
+
+    command = [*DIN_PARALLEL, *words.split()]
+    outcome = launching.execute(command, cwd=tmp_path, env={"PYTHONPATH": site})
+
+    assert outcome.status == status
+    assert text in outcome.stdout + outcome.stderr
+    assert "Traceback" not in outcome.stderr
+
+
+def test_bench_asks_for_setup_before_it_measures(tmp_path):
+    write(tmp_path / "a.py", "")
+    absent = "import sys; sys.modules['horovod'] = None"
+    site = write(tmp_path / "site/sitecustomize.py", absent).parent
+
+    command = [*DIN_PARALLEL, "bench", "-np", "1,2", "--out", "results", "a.py"]
+    outcome = launching.execute(command, cwd=tmp_path, env={"PYTHONPATH": site})
+
+    assert outcome.status == 1
+    assert "din-parallel setup" in outcome.stderr
+    assert not (tmp_path / "results").exists()

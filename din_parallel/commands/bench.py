@@ -22,8 +22,9 @@ from din_parallel.bench import contenders, reports, rounds
 from din_parallel.bench.timing import Settings
 from din_parallel.commands import options
 from din_parallel.errors import EXIT_FAILED, UsageError, say, show
-from din_parallel.launch import hosts, launcher
+from din_parallel.launch import hosts
 from din_parallel.launch.script import Script
+from din_parallel.runtime import world
 
 _MODES = {"split": ["split"], "replicate": ["replicate"], "both": ["split", "replicate"]}
 _MOST_WARM_UP = 10
@@ -69,12 +70,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.command[:1] == ["compare"]:
         return _compare(arguments.command[1:])
+    from din_parallel.launch import launcher
+
     script, words = options.script(arguments, "bench -np 1,2 --out DIR")
     launcher.require_no_launcher("bench starts its own ranks", "the command")
     settings = _settings(arguments)
     placements = _placements(arguments)
     if placements[0][0].is_this_machine():
         Script(script, words)
+        if any(sum(host.slots for host in placement) > 1 for placement in placements):
+            world.require_packages()
     line_up = contenders.line_up([script, *words], placements, _MODES[arguments.mode])
     line_up += map(contenders.parse_port, arguments.port)
     names = [contender.name for contender in line_up]

@@ -88,7 +88,10 @@ def _add_queue_options(parser: argparse.ArgumentParser) -> None:
         "--queue", metavar="FILE", help="no script, but a task for each job of FILE"
     )
     parser.add_argument(
-        "--at-once", type=options.count_of("jobs"), metavar="N", help="of those (default: all)"
+        "--at-once",
+        type=options.count_of("jobs"),
+        metavar="N",
+        help="with --queue: the most tasks that run at a time (default: all)",
     )
 
 

@@ -7,6 +7,7 @@ The exit status is 1 if any check fails.
 import argparse
 import textwrap
 
+from din_parallel.commands import options
 from din_parallel.errors import EXIT_FAILED
 
 _VERDICTS = {True: "ok", False: "FAILED", None: "skipped"}
@@ -15,7 +16,7 @@ _VERDICTS = {True: "ok", False: "FAILED", None: "skipped"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout",
-        type=float,
+        type=options.seconds,
         default=120,
         metavar="SECONDS",
         help="how long one check may take (default: %(default)s)",

@@ -1,11 +1,12 @@
 """The `din-parallel` command."""
 
 import argparse
+import sys
 from typing import Optional, Sequence
 
 from din_parallel import __version__
 from din_parallel.commands import bench, deploy, doctor, explain, queue, run, setup, verify
-from din_parallel.errors import ToolkitError, say
+from din_parallel.errors import EXIT_FAILED, ToolkitError, say
 
 
 def main(argv: Optional[Sequence[str]] = None) -> int:
@@ -32,3 +33,12 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
     except ToolkitError as error:
         say(f"error: {error}")
         return error.status
+    except ModuleNotFoundError as error:
+        # NumPy comes with TensorFlow, and is the first of the two that a rank imports.
+        if error.name != "numpy":
+            raise
+        say(
+            f"error: this command needs TensorFlow and NumPy, but {sys.executable} has no NumPy. "
+            "Install TensorFlow there, and run `din-parallel setup`."
+        )
+        return EXIT_FAILED

@@ -22,6 +22,12 @@ _SYSTEM_PARTS = {
     "mpirun": ("openmpi-bin", "openmpi"),
     "mpicxx": ("libopenmpi-dev", "openmpi-devel"),
 }
+# The oldest and the newest Python, and what to install there. The first that fits is advised.
+_STACKS = [
+    ((3, 7), (3, 7), "tensorflow==1.15.5 'protobuf<3.21' 'numpy<1.19'"),
+    ((3, 9), (3, 11), "tensorflow==2.15.1"),
+    ((3, 10), (3, 13), "tensorflow==2.21.0"),
+]
 _ASK_TENSORFLOW = """
 import json, tensorflow as tf
 print(json.dumps([tf.__version__, tf.test.is_built_with_cuda(), tf.sysconfig.get_compile_flags()]))
@@ -100,16 +106,24 @@ def find_tensorflow(timeout: Optional[float] = None) -> TensorFlowBuild:
         ) from None
     if answer.returncode != 0:
         cause = answer.stderr.strip().rpartition("\n")[2] or f"status {answer.returncode}"
-        raise ToolkitError(
-            f"TensorFlow does not import ({cause}). Install it first: `pip install "
-            "tensorflow==2.15.1`, or on Python 3.7 `pip install tensorflow==1.15.5 "
-            "'protobuf<3.21' 'numpy<1.19'`."
-        )
+        cure = how_to_get_tensorflow((sys.version_info.major, sys.version_info.minor))
+        raise ToolkitError(f"TensorFlow does not import ({cause}). {cure}")
     version, cuda, flags = json.loads(answer.stdout.splitlines()[-1])
     build = TensorFlowBuild(version, cuda, " ".join(f for f in flags if f.startswith("-D")))
     if build.release < (1, 15):
         raise ToolkitError(f"TensorFlow {version} is too old: install 1.15.5 or later.")
     return build
+
+
+def how_to_get_tensorflow(python: Tuple[int, int]) -> str:
+    """Each release has wheels for only a few Pythons."""
+    for oldest, newest, packages in _STACKS:
+        if oldest <= python <= newest:
+            return f"Install it first: `pip install {packages}`."
+    return (
+        f"No tested release runs on Python {python[0]}.{python[1]}. "
+        "Use Python 3.11, and there `pip install tensorflow==2.15.1`."
+    )
 
 
 def _choose_nccl(device: str, tensorflow: TensorFlowBuild) -> Optional[Nccl]:
