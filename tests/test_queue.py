@@ -6,9 +6,11 @@ import os
 import pty
 import signal
 import subprocess
+import sys
 import time
 
 import launching
+import psutil
 import pytest
 import yaml
 from deploying import deploy, refusal
@@ -124,7 +126,8 @@ def test_stopped_slice_is_neither_finished_nor_failed(queue, tmp_path, number):
     with Launch(command) as launch:
         wait_for_events(tmp_path, 1)
         if number == signal.SIGKILL:  # As when the machine goes down.
-            for process in sorted(launch.processes(), key=lambda one: len(one.parents())):
+            first = psutil.Process(launch.process.pid)
+            for process in [first, *first.children(recursive=True)]:  # Parents first.
                 subprocess.run(["kill", "-KILL", str(process.pid)], capture_output=True)
             launch.finish()
         else:
@@ -136,6 +139,45 @@ def test_stopped_slice_is_neither_finished_nor_failed(queue, tmp_path, number):
     (tmp_path / "go").touch()
     launching.execute(command).succeeded()
     assert record(tmp_path, "a")["slices"] == 1
+
+
+def test_slice_that_succeeds_when_told_to_stop_does_not_end_its_job(queue, tmp_path):
+    work = """
+        trap 'echo $1 >>$DIN_PARALLEL_STEPS_FILE; exit 0' TERM
+        echo $1 >>events
+        while sleep 0.05; do :; done
+        """
+    # Each is named after the steps that it has trained.
+    command = [*queue(work, {"name": "0", "slices": 3}, {"name": "5", "slices": 3}), BOTH]
+    with Launch(command) as launch:
+        wait_for_events(tmp_path, 2)
+        queue(work, {"name": "0", "command": ["./work", "edited"]})
+        assert "still running" in launching.execute(command, timeout=60).stderr
+        launch.process.send_signal(signal.SIGINT)
+        outcome = launch.finish()
+
+    assert (record(tmp_path, "0")["slices"], record(tmp_path, "5")["slices"]) == (0, 1)
+    assert outcome.stdout.endswith("but counts: its status was 0\n2 waiting\n")
+
+
+def test_orphans_are_reaped_as_in_a_container(queue):
+    adopting = """
+import ctypes, os, signal, sys
+ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
+signal.signal(signal.SIGCHLD, signal.SIG_IGN if sys.argv[1] == "ignored" else signal.SIG_DFL)
+os.execv(sys.argv[2], sys.argv[2:])
+"""
+    work = """
+        [ $1 = good ] || exit 7
+        (sleep 0.1 & echo $! >orphan)
+        while [ -e /proc/$(cat orphan) ]; do sleep 0.05; done
+        """
+    for children, name, status in (("heeded", "good", 0), ("ignored", "bad", 1)):
+        command = [sys.executable, "-c", adopting, children, *queue(work, {"name": name})]
+
+        outcome = launching.execute(command, timeout=60)
+
+        assert outcome.status == status and outcome.stdout.endswith(("1 done\n", "1 failed\n"))
 
 
 def test_what_cannot_run_is_refused_before_anything_does(queue, tmp_path):
@@ -152,20 +194,28 @@ def test_what_cannot_run_is_refused_before_anything_does(queue, tmp_path):
     assert "cannot read '0'" in complaint({"name": "b"}, "--devices=0")
     assert "names gpu:0, but 0" in complaint({"name": "b"}, "--devices=gpu:0")
     assert "has 2 job(s)" in complaint({"name": "b"}, "--task=2")
+    assert "not a directory" in complaint({"name": "b"}, "--out", tmp_path / "work")
     (tmp_path / "jobs.runs/state/old.json").write_text('{"version": 2}')
     assert "from a later din-parallel" in complaint({"name": "old"})
 
 
-def test_terminal_gets_a_table_that_is_redrawn(queue):
+def test_terminal_gets_a_table_that_is_redrawn_and_gives_way_to_a_stop(queue, tmp_path):
     screen, terminal = pty.openpty()
-    command = [*queue("sleep 0.5", {"name": "模型", "slices": 2}), "--devices=cpu:0"]
+    work = "echo >>events; [ $1 != b ] || exec sleep 600"
+    command = [*queue(work, {"name": "模型"}, {"name": "b"}), "--devices=cpu:0"]
 
-    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=terminal, check=True, timeout=60)
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=terminal) as process:
+        try:
+            wait_for_events(tmp_path, 2)
+        finally:
+            process.terminate()
 
     os.close(terminal)
     with open(screen, "rb", buffering=0) as shown:
         text = shown.read(1 << 16).decode(errors="replace")
-    assert "Job   State" in text and "\x1b[4F" in text and "模型  done" in text
+    assert "Job   State" in text and "\x1b[5F" in text and "模型  done" in text
+    last_words = text.rpartition("\x1b[J")[2]
+    assert "waiting for 1 slice(s) to save" in last_words and "stopped" in last_words
 
 
 def test_indexed_job_runs_one_job_a_pod(queue, tmp_path, capfd, monkeypatch):
@@ -205,6 +255,14 @@ def test_sweep_goes_on_from_checkpoints_ends_at_max_steps_and_is_ranked(queue, t
         done = estimator.get_variable_value("global_step") if estimator.latest_checkpoint() else 0
         estimator.train(lambda: tf.constant(1.0), max_steps=min(int(done) + 1, 2))
         estimator.evaluate(lambda: tf.constant(1.0), steps=1)
+
+        # The writer names the plugin with the first value only.
+        with tf.Graph().as_default(), tf.summary.FileWriter(sys.argv[2] + "/own") as writer:
+            for score in (1.0, 2.0):
+                summary = tf.Summary()
+                value = summary.value.add(tag="score", tensor=tf.make_tensor_proto(score))
+                value.metadata.plugin_data.plugin_name = "scalars"
+                writer.add_summary(summary)
         """,
     )
     words = ["din-parallel", "run", "--checkpoint-dir", "{dir}", "train.py", "{lr}", "{dir}"]
@@ -213,9 +271,10 @@ def test_sweep_goes_on_from_checkpoints_ends_at_max_steps_and_is_ranked(queue, t
     )
 
     outcome = launching.execute([*command, BOTH]).succeeded()
-    status = launching.execute([*command[:-1], "status", command[-1], "--sort=eval/loss"])
+    status = launching.execute([*command[:-1], "status", "--sort=eval/loss", command[-1]])
 
     assert outcome.stdout.count("slice 3 trained no step") == 2
     header, _, *rows = (line.split() for line in status.succeeded().stdout.splitlines()[:4])
     found = [(row[0], row[2], float(row[header.index("eval/loss")])) for row in rows]
     assert found == [("lr0.25", "2/9", 0.5**4), ("lr0.1", "2/9", pytest.approx(0.8**4, 1e-4))]
+    assert [row[header.index("own/score")] for row in rows] == ["2", "2"]

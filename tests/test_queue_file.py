@@ -55,6 +55,10 @@ def test_values_stay_as_typed(tmp_path, content):
         ("name: A\ncommand: [a]", 3, "taken by a job of line 2"),
         ("name: ../b\ncommand: [a]", 3, "cannot name a directory"),
         ("name: '{x}'\ncommand: ['{x}']\ngrid: {x: [..]}", 3, "cannot name a directory"),
+        ("name: b\ncommand: [a, --sizes=64,32]", 4, "reads --sizes=64,32 as two words"),
+        ("name: b\ncommand: [a, 'b]\nslices: 2", 5, "quoted scalar from line 4"),
+        ("&b\nname: b\n<<: [*b]", 5, "includes itself"),
+        ("name: 模型模型模型模型模型\ncommand: [\x1b]", 4, "control character"),
         ("name: b", 3, "has no `command`"),
         ("name: b\ncommand: [a, --lr={lr}]", 4, "not YAML"),
         ("name: caf\udce9\ncommand: [a]", 3, "Save it as UTF-8"),
@@ -67,6 +71,19 @@ def test_mistake_is_reported_with_its_line(tmp_path, fields, line, complaint):
         read(tmp_path, text.encode(errors="surrogateescape"))
 
     assert complaint in str(failure.value)
+
+
+def test_jobs_share_what_stands_under_anchors(tmp_path):
+    text = "anchors: [&base {command: [a,b], slices: 2}]\njobs: [{name: a, <<: *base}]"
+
+    (job,) = read(tmp_path, text.encode())
+
+    assert (job.template, job.slices) == (["a", "b"], 2)
+
+
+def test_escape_that_is_no_character_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="no character"):
+        read(tmp_path, rb'jobs: [{name: "\U99999999", command: [a]}]')
 
 
 def test_huge_grid_is_refused_without_being_expanded(tmp_path):

@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [status] FILE [options]"
     add = parser.add_argument
-    add("words", nargs="+", metavar="[status] FILE", help="the jobs, as YAML")
+    add("first", metavar="[status] FILE", help="the jobs, as YAML")
+    # With `nargs`, argparse would take no option between the two words.
+    add("second", help=argparse.SUPPRESS).required = False
     add("--devices", help="as gpu:0,gpu:1 or cpu:0,cpu:1 (default: all GPUs, or else all cores)")
     add("--out", metavar="DIR", help="for the jobs' files (default: jobs.runs, beside jobs.yaml)")
     add(
@@ -44,7 +46,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from din_parallel.jobs import sweep
     from din_parallel.jobs.ledger import Ledger, default_root
 
-    *action, source = arguments.words
+    *action, source = (word for word in (arguments.first, arguments.second) if word is not None)
     if action not in ([], ["status"]) or (source == "status" and not os.path.exists(source)):
         raise UsageError("write `din-parallel queue FILE` or `din-parallel queue status FILE`.")
     trainings = sweep.read(source)
@@ -53,6 +55,8 @@ def execute(arguments: argparse.Namespace) -> int:
             raise UsageError(f"--task counts from 0, and {source} has {len(trainings)} job(s).")
         trainings = [trainings[arguments.task]]
     root = Path(arguments.out).absolute() if arguments.out else default_root(source)
+    if root.exists() and not root.is_dir():
+        raise UsageError(f"{root} is not a directory. Name one for the jobs' files with --out.")
     ledgers = [Ledger(root, training) for training in trainings]
     return _status(arguments, ledgers) if action else _run(arguments, source, ledgers)
 
@@ -84,9 +88,7 @@ def _run(arguments: argparse.Namespace, source: str, ledgers: List["Ledger"]) ->
             ledger.forget_failures()
     except OSError as error:
         raise ToolkitError(f"cannot reset the failed jobs: {error}.") from None
-    live = board.Live()
-    status = Scheduler(ledgers, chosen, workdir, arguments.task is not None).run(live.show)
-    live.clear()
+    status = Scheduler(ledgers, chosen, workdir, arguments.task is not None).run(board.Live())
     show(board.final([Standing.of(ledger) for ledger in ledgers]))
     return status
 
@@ -94,8 +96,14 @@ def _run(arguments: argparse.Namespace, source: str, ledgers: List["Ledger"]) ->
 def _require_runnable(ledger: "Ledger", source: str, devices: int, workdir: Path) -> None:
     from din_parallel.jobs.slices import can_start
 
-    training, record = ledger.training, ledger.read()
+    is_running, record = ledger.is_running(), ledger.read()
+    training = ledger.training
     where = f"{source}, line {training.line}: {training.name}"
+    if is_running and record.command != training.recipe:
+        raise UsageError(
+            f"{where} is still running on {record.host} with another command, {record.command}. "
+            "Give it a new name, or end that slice first."
+        )
     # A job that has finished no slice may be mended.
     if record.slices and record.command != training.recipe:
         raise UsageError(

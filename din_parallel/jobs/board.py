@@ -48,9 +48,8 @@ class Live:
         self._said: Dict[str, str] = {}
 
     def show(self, jobs: Sequence[Standing]) -> None:
-        with contextlib.suppress(
-            OSError
-        ):  # The trainings matter more than a terminal that is gone.
+        # The trainings matter more than a terminal that is gone.
+        with contextlib.suppress(OSError):
             if sys.stderr.isatty():
                 self._draw(self._screen(jobs))
             else:

@@ -24,13 +24,15 @@ class Value:
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}.") from None
         except yaml.MarkedYAMLError as error:
-            mark = error.problem_mark or error.context_mark
-            place = f"{path}, line {mark.line + 1}" if mark else path
-            hint = "Indent with spaces, and quote a word that has braces or a colon in it."
-            raise UsageError(f"{place}: this is not YAML ({error.problem}). {hint}") from None
+            raise UsageError(_not_yaml(path, error)) from None
         except yaml.reader.ReaderError as error:
+            if error.encoding == "unicode":  # Its position then counts letters, not bytes.
+                line = content.decode(errors="replace")[: error.position].count("\n") + 1
+                raise UsageError(f"{path}, line {line}: remove the control character.") from None
             line = content[: error.position].count(b"\n") + 1
             raise UsageError(f"{path}, line {line}: {error.reason}. Save it as UTF-8.") from None
+        except (OverflowError, ValueError):
+            raise UsageError(f"{path} has a \\U that is no character. Use single quotes.") from None
         except RecursionError:
             raise UsageError(f"{path} is nested too deeply.") from None
         if node is None:
@@ -72,8 +74,28 @@ class Value:
             self.fail(f"{what} must be a list of one or more, as in {example}.")
         return [Value(node, self._source) for node in self._node.value]
 
-    def fields(self, what: str, known: Optional[Sequence[str]] = None) -> Dict[str, "Value"]:
-        """With those of any `<<: *anchor`."""
+    def words(self, what: str, example: str) -> List["Value"]:
+        """Refuses `[a, --sizes=64,32]`, which YAML reads as three."""
+        words = self.entries(what, example)
+        pairs = list(zip(words, words[1:]))
+        tight = [
+            (left, right)
+            for left, right in pairs
+            if right._node.start_mark.index == left._node.end_mark.index + 1
+        ]
+        for left, right in tight if len(tight) < len(pairs) else ():
+            nodes = left._node, right._node
+            if all(isinstance(node, yaml.ScalarNode) and not node.style for node in nodes):
+                right.fail(
+                    f"YAML reads {left._node.value},{right._node.value} as two words. "
+                    "Quote it if it is one, or else put a space after the comma."
+                )
+        return words
+
+    def fields(
+        self, what: str, known: Optional[Sequence[str]] = None, within: Sequence[yaml.Node] = ()
+    ) -> Dict[str, "Value"]:
+        """With those of any `<<: *anchor`. `within` has the mappings that merge this one."""
         if not isinstance(self._node, yaml.MappingNode):
             self.fail(f"{what} must have the form `key: value`.")
         own: Dict[str, Value] = {}
@@ -82,10 +104,10 @@ class Value:
             key, value = (Value(node, self._source) for node in pair)
             name = key.text("a key")
             if name == "<<":
-                if value._node.start_mark.index == self._node.start_mark.index:
+                if self._node in within:
                     key.fail(f"{what} includes itself.")
                 for base in value.entries("<<", "[*a, *b]") if value.is_list else [value]:
-                    merged = {**base.fields(what, known), **merged}
+                    merged = {**base.fields(what, known, [*within, self._node]), **merged}
                 continue
             if name in own:
                 key.fail(f"`{name}` is given twice.")
@@ -95,3 +117,12 @@ class Value:
                 key.fail(f"{what} has no key `{name}`. {hint}")
             own[name] = value
         return {**merged, **own}
+
+
+def _not_yaml(path: str, error: yaml.MarkedYAMLError) -> str:
+    mark, start = error.problem_mark or error.context_mark, error.context_mark
+    place = f"{path}, line {mark.line + 1}" if mark else path
+    # A quote or a bracket that is left open shows only further down.
+    context = f", {error.context} from line {start.line + 1}" if start else ""
+    hint = "Indent with plain spaces, and quote a word that has braces or a colon in it."
+    return f"{place}: this is not YAML ({error.problem}{context}). {hint}"

@@ -87,11 +87,13 @@ class Ledger:
         return descriptor
 
     def is_running(self) -> bool:
-        with contextlib.suppress(FileNotFoundError), open(self._lock) as file:
-            try:
+        try:
+            with contextlib.suppress(FileNotFoundError), open(self._lock) as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
+        except BlockingIOError:
+            return True
+        except OSError as error:
+            raise ToolkitError(f"cannot test the lock {self._lock}: {error.strerror}.") from None
         return False
 
 

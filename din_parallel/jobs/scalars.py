@@ -28,11 +28,14 @@ def _scalars(path: Path) -> Iterator[Tuple[str, float, float]]:
     except ImportError:
         raise ToolkitError("reading TensorBoard's files needs TensorFlow.") from None
     tf.logging.set_verbosity(tf.logging.ERROR)
+    # TF1's `FileWriter` names a tag's plugin only with its first value.
+    plugins: Dict[str, str] = {}
     # A job that is running, or was killed, leaves its last record unfinished.
     with contextlib.suppress(tf.errors.OpError):
         for event in tf.train.summary_iterator(str(path)):
             for value in event.summary.value:
+                plugin = plugins.setdefault(value.tag, value.metadata.plugin_data.plugin_name)
                 if value.HasField("simple_value"):
                     yield value.tag, event.wall_time, value.simple_value
-                elif value.metadata.plugin_data.plugin_name == "scalars":
+                elif plugin == "scalars":
                     yield value.tag, event.wall_time, tf.make_ndarray(value.tensor).item()

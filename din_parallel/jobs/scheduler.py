@@ -1,22 +1,22 @@
 """Gives each free device the least advanced job. It keeps no state that a kill could lose."""
 
+import contextlib
 import os
 import signal
 import socket
 import time
 from pathlib import Path
-from typing import Callable, Dict, Iterator, List, Sequence, Tuple
+from typing import Dict, Iterator, List, Sequence, Tuple
 
 from din_parallel.errors import EXIT_FAILED, ToolkitError, say
 from din_parallel.jobs import slices
+from din_parallel.jobs.board import Live
 from din_parallel.jobs.devices import Device
 from din_parallel.jobs.ledger import Ledger, Standing
 
 _SHORTEST_PAUSE_SECONDS = 0.05
 # Reading a thousand records takes time from the trainings.
 _PAUSE_PER_JOB_SECONDS = 0.002
-
-Show = Callable[[List[Standing]], None]
 
 
 def assign(
@@ -45,8 +45,9 @@ class Scheduler:
         self._stops: List[int] = []
         self._pause = max(_SHORTEST_PAUSE_SECONDS, _PAUSE_PER_JOB_SECONDS * len(ledgers))
 
-    def run(self, show: Show) -> int:
+    def run(self, live: Live) -> int:
         """Until no job is left to run. Returns the exit status."""
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, exit statuses are lost.
         for number in slices.STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda heard, _: self._stops.append(heard))
@@ -54,7 +55,7 @@ class Scheduler:
             while not self._stops:
                 self._reap()
                 jobs = [Standing.of(ledger) for ledger in self._ledgers]
-                show(jobs)
+                live.show(jobs)
                 if all(job.state in ("done", "failed") for job in jobs):
                     return EXIT_FAILED if any(job.state == "failed" for job in jobs) else 0
                 for job, devices in assign(jobs, self._devices, self._takes_all):
@@ -65,24 +66,35 @@ class Scheduler:
         except OSError as error:
             raise ToolkitError(f"the queue cannot go on: {error}.") from None
         finally:
+            live.clear()
             self._stop_slices()
-        say("stopped. Run the same command to go on.")
+        _tell("stopped. Run the same command to go on.")
         return 128 + self._stops[0]
 
     def _reap(self, is_stopping: bool = False) -> None:
-        for keeper in list(self._keepers):
-            ended, status = os.waitpid(keeper, os.WNOHANG)
-            if ended:
-                ledger = self._keepers.pop(keeper)
-                if os.WIFEXITED(status) and os.WEXITSTATUS(status) and not is_stopping:
+        """Any child: as a container's first process, the queue inherits the slices' orphans."""
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                ended, status = os.waitpid(-1, os.WNOHANG)
+                if not ended:
+                    return
+                ledger = self._keepers.pop(ended, None)
+                if ledger and os.WIFEXITED(status) and os.WEXITSTATUS(status) and not is_stopping:
                     raise ToolkitError(f"cannot keep the record of a slice. See {ledger.log}.")
 
     def _stop_slices(self) -> None:
         """They may take their time to save, unless Ctrl-C comes again."""
         for keeper in self._keepers:
             os.kill(keeper, signal.SIGTERM)
+        if self._keepers:
+            _tell(f"waiting for {len(self._keepers)} slice(s) to save. A second Ctrl-C kills them.")
         while self._keepers:
             time.sleep(_SHORTEST_PAUSE_SECONDS)
             for keeper in self._keepers if signal.SIGINT in self._stops[1:] else ():
                 os.kill(keeper, slices.KILL)
             self._reap(is_stopping=True)
+
+
+def _tell(message: str) -> None:
+    with contextlib.suppress(OSError):  # The stop may be that of the terminal.
+        say(message)

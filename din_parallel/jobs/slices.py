@@ -151,8 +151,15 @@ class _Keeper:
         if failure:
             return record._replace(failures=record.failures + 1, note=failure)
         counts = self._ledger.steps.read_text().split()
+        number = record.slices + 1
         if counts and not any(map(int, counts)):
-            note = f"slice {record.slices + 1} trained no step, so the job has ended"
+            if self._stops:  # It may have had no time to.
+                return record
+            note = f"slice {number} trained no step, so the job has ended"
             return record._replace(is_exhausted=True, failures=0, note=note)
+        # Only its status tells a command that was through from one that has left early.
+        note = (
+            f"slice {number} was told to stop, but counts: its status was 0" if self._stops else ""
+        )
         seconds = record.seconds + time.time() - record.began
-        return record._replace(slices=record.slices + 1, seconds=seconds, failures=0, note="")
+        return record._replace(slices=number, seconds=seconds, failures=0, note=note)

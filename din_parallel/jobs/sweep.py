@@ -46,7 +46,7 @@ class Training(NamedTuple):
 def read(path: str) -> List[Training]:
     """Raises `UsageError`, with the line of the mistake."""
     document = Value.read(path)
-    top = document.fields("the file", ("jobs", "version"))
+    top = document.fields("the file", ("jobs", "version", "anchors"))
     if "version" in top and top["version"].count("version", 1) > FORMAT_VERSION:
         top["version"].fail(f"this din-parallel reads up to version {FORMAT_VERSION}: upgrade it.")
     if "jobs" not in top:
@@ -73,7 +73,7 @@ def _expand(entry: Value, room: int) -> Iterator[Training]:
     size = functools.reduce(operator.mul, map(len, grid.values()), 1)
     if size > room:
         entry.fail(f"this makes {size:,} more job(s), and a file may have {MOST_JOBS:,} in all.")
-    words = fields["command"].entries("`command`", '[python, train.py, "--lr={lr}"]')
+    words = fields["command"].words("`command`", '[python, train.py, "--lr={lr}"]')
     template = [_template(word, "a word of the command", [*grid, *_BUILT_IN]) for word in words]
     for key in grid.keys() - _used(template):
         fields["grid"].fail(f"the command does not use {{{key}}}, so its jobs would be the same.")
