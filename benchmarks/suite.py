@@ -92,7 +92,7 @@ class Suite:
             self._compete("DIN on categories, one rank at half speed", line_up, 50, 20, directory)
 
     def _merging(self, directory: Path) -> None:
-        data = self._data / "complete-journey-products"
+        data = self._data / "complete-journey"
         _store({"ways": merging.measure(data, self._repeats, directory)}, directory)
 
     def _accuracy(self, directory: Path) -> None:

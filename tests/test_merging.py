@@ -112,9 +112,9 @@ def test_each_pass_takes_every_record_once_from_shards_that_are_dealt_again(job)
     for turn in range(2):
         seen = [value["passes"][turn] for value in values]
         assert sorted(np.concatenate(seen)) == list(range(ROWS))
-        assert [own[0] for own in seen] == [
-            (value["passes"][0][0] + turn) % len(seen) for value in values
-        ]
+        firsts = [(value["passes"][0][0] + 2 * turn) % (2 * len(seen)) for value in values]
+        # Neighbours stay together, or a rank might see one class only.
+        assert [own[:2] for own in seen] == [[first, first + 1] for first in firsts]
         assert np.argmax([len(own) for own in seen]) == np.argmax(shares)
 
 

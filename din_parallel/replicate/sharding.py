@@ -56,7 +56,8 @@ class Sharder:
             crew, reader, pipeline, self.origin(pipeline, given)
         )
         peers = crew.host_parts.neighbours if by_host else list(range(crew.size))
-        files = pipeline.by_file()
+        # A file need not be a fair sample, as a rank that trains apart needs: one may hold a class.
+        files = None if crew.merger else pipeline.by_file()
         names = self._values([files[1]], feeds)[0] if files else None
         shuffled = bool(files and (pipeline.is_shuffled(files[0]) or pipeline.is_random(files[1])))
         # One way for all hosts, so that all ranks plan alike.
@@ -81,7 +82,7 @@ class Sharder:
             self._compare_functions(reader, pipeline, feeds)
         key = id(pipeline), dataset, len(peers)
         if key not in self._starts:
-            copy = sharded_copy.write(pipeline, dataset, len(peers), rotates=bool(crew.merger))
+            copy = sharded_copy.write(pipeline, dataset, len(peers), bool(crew.merger))
             self._graph.add(copy.graph_def)
             self._starts[key] = copy.start, copy.shard_input
         start, shard_input = self._starts[key]

@@ -186,6 +186,15 @@ def files_repeated():
 
 
 @case
+def ragged_columns_repeated():
+    def rows():
+        return ((number, [1.0] * (number % 3)) for number in range(ROWS))
+
+    columns = tf.data.Dataset.from_generator(rows, (tf.int64, tf.float32), ([], [None]))
+    return trained(columns.map(lambda number, _: number).repeat(3).batch(BATCH))
+
+
+@case
 def repeated_for_ever():
     return trained(parsed(numbers()).repeat().batch(BATCH), steps=ROWS // BATCH)
 

@@ -184,6 +184,11 @@ class Pipeline:
         chain = self.shardable_chain()
         return next((node for node in chain[::-1] if kind_of(node.op) in _REPEATING), None)
 
+    def batching_after(self, dataset: str) -> tf.NodeDef | None:
+        chain = self.shardable_chain()
+        later = chain[[node.name for node in chain].index(dataset) + 1 :]
+        return next((node for node in later if kind_of(node.op) in _BATCHING), None)
+
     def count_repetitions(self) -> int:
         return sum(kind_of(node.op) in _REPEATING for node in self._all_nodes())
 

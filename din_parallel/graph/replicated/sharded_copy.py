@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from typing import Iterable, Mapping, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph.builder import Builder, Output, set_attr
 from din_parallel.graph.replicated.pipelines import Pipeline, kind_of
+
+# Their batch sizes are inside a function.
+_RUN_FOR_BUCKETS = 32
 
 
 class ShardedCopy(NamedTuple):
@@ -17,16 +21,21 @@ class ShardedCopy(NamedTuple):
     shard_input: str
 
 
-def write(pipeline: Pipeline, dataset: str, shards: int, rotates: bool) -> ShardedCopy:
-    """Sharded after `dataset`. If it `rotates`, each repetition reads the next shard."""
-    return _Writer(pipeline, dataset, shards).write(rotates)
+def write(pipeline: Pipeline, dataset: str, shards: int, for_merging: bool) -> ShardedCopy:
+    """Sharded after `dataset`.
+
+    Ranks that train apart must each see a fair sample. Every other record need not be one, so they
+    are dealt a batch's worth at a time, and each repetition reads the next shard.
+    """
+    return _Writer(pipeline, dataset, shards, for_merging).write()
 
 
 class _Writer:
-    def __init__(self, pipeline: Pipeline, dataset: str, shards: int) -> None:
+    def __init__(self, pipeline: Pipeline, dataset: str, shards: int, for_merging: bool) -> None:
         self._pipeline = pipeline
         self._dataset = dataset
         self._shards = shards
+        self._for_merging = for_merging
         self._scope = f"{pipeline.scope}/one_of_{shards}/after/{dataset}"
         self._build = Builder(self._scope)
         self._build.graph_def.versions.CopyFrom(pipeline.inlined.versions)
@@ -35,9 +44,9 @@ class _Writer:
         # For each of the script's datasets: what its followers read in its place.
         self._outputs = {name: f"{self._scope}/{name}" for name in pipeline.datasets}
 
-    def write(self, rotates: bool) -> ShardedCopy:
+    def write(self) -> ShardedCopy:
         pipeline, outputs = self._pipeline, self._outputs
-        repeat = pipeline.repetition() if rotates else None
+        repeat = pipeline.repetition() if self._for_merging else None
         between: list[tf.NodeDef] = []
         if repeat is None:
             outputs[self._dataset] = self._shard(0)
@@ -61,7 +70,42 @@ class _Writer:
         moved = build.op("Add", self._first, build.constant(turn, tf.int64))
         number = build.op("FloorMod", moved, shards)
         whole = f"{self._scope}/{self._dataset}"
-        return self._add("ShardDataset", [whole, shards.name, number.name], self._dataset)
+        batching = self._pipeline.batching_after(self._dataset) if self._for_merging else None
+        if batching is None:
+            return self._add("ShardDataset", [whole, shards.name, number.name], self._dataset)
+        return self._in_runs(whole, shards, number, batching)
+
+    def _in_runs(self, whole: str, shards: Output, number: Output, batching: tf.NodeDef) -> str:
+        build = self._build
+        if kind_of(batching.op) == "GroupByWindow":
+            length = build.constant(_RUN_FOR_BUCKETS, tf.int64)
+        else:
+            length = Output(self._pipeline.argument(batching, "batch_size"), tf.int64)
+        skipped, shift = (build.op("Mul", length, factor) for factor in (number, shards))
+        rest = self._add("SkipDataset", [whole, skipped.name], self._dataset)
+        stride, drops = build.constant(1, tf.int64), build.constant(False, tf.bool)
+        inputs = [rest, length.name, shift.name, stride.name, drops.name]
+        columns = len(self._pipeline.structure(self._dataset)[0].list.type)
+        windows = build.node("WindowDataset", inputs, output_types=[tf.variant] * columns)
+        windows.attr["output_shapes"].list.shape.extend([tf.TensorShape([]).as_proto()] * columns)
+        flat = build.node("FlatMapDataset", [windows.name], Targuments=[])
+        flat.attr["f"].func.name = self._zipping(columns)
+        return self._shaped_like(flat, self._dataset)
+
+    def _zipping(self, columns: int) -> str:
+        """A function that makes one dataset of a window's, which has one for each column."""
+        library = self._build.graph_def.library
+        if not library.function:
+            function = library.function.add()
+            function.signature.name = re.sub(r"\W", "_", f"{self._scope}/zip")
+            names = [f"column_{number}" for number in range(columns)]
+            for name in names:
+                function.signature.input_arg.add(name=name, type=tf.variant.as_datatype_enum)
+            function.signature.output_arg.add(name="rows", type=tf.variant.as_datatype_enum)
+            zipped = function.node_def.add(name="zip", op="ZipDataset", input=names)
+            set_attr(zipped, "N", columns)
+            function.ret["rows"] = f"{self._shaped_like(zipped, self._dataset)}:handle:0"
+        return str(library.function[0].signature.name)
 
     def _turn(self, turn: int, between: Sequence[tf.NodeDef], repeat: tf.NodeDef) -> str:
         """One repetition: from the shard to where the script repeats."""
@@ -94,7 +138,9 @@ class _Writer:
         return self._add("ConcatenateDataset", [self._joined(half, like) for half in halves], like)
 
     def _add(self, op: str, inputs: Sequence[str], like: str) -> str:
-        node = self._build.node(op, inputs)
+        return self._shaped_like(self._build.node(op, inputs), like)
+
+    def _shaped_like(self, node: tf.NodeDef, like: str) -> str:
         types, shapes = self._pipeline.structure(like)
         node.attr["output_types"].CopyFrom(types)
         node.attr["output_shapes"].CopyFrom(shapes)
