@@ -13,7 +13,7 @@ from din_parallel.replicate.pace import Pace
 
 ROWS, EVERY = 48, 3
 X = np.linspace(-1, 1, ROWS)
-ALONE = ["one_rank_is_slow", "keeps_a_maximum"]
+ALONE = ["one_rank_is_slow", "keeps_a_maximum", "counts_only_good_steps"]
 CASES = [name for name in case_names("merged.py") if name not in ALONE]
 THRICE = [
     name for name in CASES if "repeated" in name and name.split("_")[1] not in ("for", "where")
@@ -140,6 +140,34 @@ def test_no_rank_outpaces_the_others_on_a_shard_that_is_never_dealt_again(job):
     assert job[0][0].outcome.stderr.count("every rank takes one batch a step") == 1
 
 
+def test_gradients_that_another_run_applies_reach_the_model_from_all_ranks(job):
+    for replica in job[0]:
+        weights = replica.value("accumulates_by_hand")
+
+        # Each batch is of one feature, with a gradient of -2. Rank 0 alone would not see all four.
+        assert weights.min() > 0
+        assert_same(weights, job[0][0].value("accumulates_by_hand"))
+
+
+def test_debiased_averages_infinities_and_reset_tallies_survive_a_merge(job):
+    level, best, count = job[0][0].value("side_variables")
+
+    assert abs(level - 5) < 0.01
+    assert 0 < best <= 1
+    assert count == 0
+
+
+def test_data_of_one_batch_are_cut_for_the_ranks(job):
+    assert_same(job[0][0].value("data_of_one_batch"), np.full(4, 0.05, "f"))
+
+
+def test_iterators_that_are_read_together_stay_paired(job):
+    for replica in job[0]:
+        x, y = zip(*replica.value("paired_iterators"))
+
+        np.testing.assert_equal(x, y)
+
+
 def test_merging_every_step_is_synchronous_training(tmp_path):
     options = ["--merge-every=1", "--shares=equal"]
     (one,) = run_replicas("replicated.py", tmp_path, None, {"BATCH": 8}, LINEAR)
@@ -163,10 +191,11 @@ def test_a_faster_rank_takes_more_and_the_report_says_so(tmp_path):
 
 
 def test_what_cannot_be_merged_is_refused(tmp_path):
-    outcome = merged(tmp_path, 2, ["keeps_a_maximum"])[0].outcome
+    replica = merged(tmp_path, 2, ALONE[1:])[0]
 
-    assert outcome.status == 3
-    assert "neither averaged nor added up" in outcome.stderr
+    assert replica.outcome.status == 3
+    for name in ALONE[1:]:
+        assert "neither averaged nor added up" in replica.cases[name]["failure"]
 
 
 def test_estimator_keras_and_monitored_sessions_agree_on_all_ranks(tmp_path):

@@ -58,8 +58,8 @@ class ApartStepper(Stepper):
         assert crew.merger
         # Only a broadcast has needed Horovod, and its thread would keep the link busy.
         crew.collectives.stop()
-        if crew.merger.after_step(crew.options.merge_every):
-            self._agreement.after_step()
+        crew.merger.after_step(crew.options.merge_every)
+        super()._after_training()
 
     def _recover(self, route: Route) -> None:
         super()._recover(route)
@@ -76,6 +76,8 @@ class ApartStepper(Stepper):
     def _may_outpace(self, route: Route, run: Run) -> bool:
         crew = self._crew
         assert route.prepared
+        if not route.prepared.gradients:
+            return False
         if not self._is_any_batch_as_good(route, run):
             reason = "the step is fed rows, keeps state for them, or was sharded by the script"
         elif route.prepared.accumulating:

@@ -84,9 +84,7 @@ class Inputs:
     def share(self, route: Route, feeds: Dict[str, Any]) -> None:
         """Get the input of a training step ready. Collective. Raises `Unsplittable`."""
         ways: Dict[int, bool] = {}
-        # Iterators that are read together must move on together, or their rows would not match.
-        readers = tuple(sorted(node.name for node in route.reads))
-        turn = self._crew.passes[readers] if self._crew.merger else 0
+        turn, rotates = self._next_turn(route, feeds) if self._crew.merger else (0, False)
         for node in route.reads:
             current = self._pass(node, feeds)
             if self._crew.shards_input and self._crew.size > 1:
@@ -98,8 +96,7 @@ class Inputs:
                 if current is None:
                     self._require_unreadable(node, feeds)
                 elif not current.is_shared:
-                    self._shard(node.name, current, turn)
-                    self._crew.passes[readers] = turn + 1
+                    self._shard(node.name, current, turn, rotates)
             if current:
                 current.is_shared = True
                 ways[id(current)] = current.is_by_host
@@ -143,12 +140,24 @@ class Inputs:
             rows += (route.counter and route.counter.rows(batch)) or 1
         return rows, False
 
-    def _shard(self, reader: str, current: _Pass, turn: int) -> None:
+    def _next_turn(self, route: Route, feeds: Dict[str, Any]) -> Tuple[int, bool]:
+        """Iterators that are read together move on to the next shard together, or not at all."""
+        passes = [current for current in (self._pass(n, feeds) for n in route.reads) if current]
+        readers = tuple(sorted(node.name for node in route.reads))
+        if not any(current.is_shared for current in passes):
+            self._crew.passes[readers] += 1
+        if all(current.is_shared for current in passes):
+            return 0, False
+        pipelines = [current.pipeline for current in passes]
+        rotates = all(p.count_repetitions() == 1 and p.repetition() for p in pipelines)
+        return self._crew.passes[readers] - 1, rotates
+
+    def _shard(self, reader: str, current: _Pass, turn: int, rotates: bool) -> None:
         pipeline = current.pipeline
-        current.is_by_host = self._sharder.shard(reader, pipeline, current.feeds, turn)
+        current.is_by_host = self._sharder.shard(reader, pipeline, current.feeds, turn, rotates)
         current.is_traced = True
-        rotates = pipeline.repetition() is not None and not current.is_by_host
-        current.is_dealt_again = pipeline.count_repetitions() == int(rotates)
+        is_read_once = not pipeline.count_repetitions()
+        current.is_dealt_again = is_read_once or (rotates and not current.is_by_host)
 
     def _trace(self, current: Optional[_Pass], evaluates: bool) -> None:
         """For a pass that is not sharded here, which may yet read only this host's part."""

@@ -1,8 +1,9 @@
 """Makes one model of those that the ranks have trained apart."""
 
 import contextlib
+import threading
 import time
-from typing import TYPE_CHECKING, Any, Collection, Dict, Iterator, List, Optional, Set
+from typing import TYPE_CHECKING, Any, Collection, Dict, Iterator, List, Optional, Set, Tuple
 
 import numpy as np
 
@@ -14,7 +15,11 @@ if TYPE_CHECKING:
     from din_parallel.sessions.replica import Replica
 
 _TOPIC = "a merge"
-_WHOLE = "iub"
+_SECONDS_TO_NOTICE = 60.0
+_WAITING = (
+    "a save or an evaluation has waited a minute for the ranks to merge. If they are waiting for "
+    "this rank outside TensorFlow, as for a file, have all ranks read a weight before that."
+)
 
 
 class Fork:
@@ -45,6 +50,7 @@ class Fork:
             self._variables.restore(values)
         for name in values:
             del self.origins[name]
+            self.tallies.discard(name)
 
 
 class Merger:
@@ -62,19 +68,24 @@ class Merger:
         return fork.origins.keys() if fork else ()
 
     def before_step(self, replica: "Replica", session: Any, roles: "Roles", rows: int) -> None:
+        """Collective."""
+        fork = self._forks.get(replica)
+        # A tally starts from a value that all ranks have, and is added up before it is reset.
+        if fork and roles.tallies & (fork.origins.keys() - fork.tallies):
+            self._answer([False])
+        elif fork and fork.tallies & (roles.model | roles.once_a_step):
+            self._answer([True])
         if replica not in self._forks:
             self._forks[replica] = Fork(replica, session)
         with self._crew.report.timing("variables"):
             self._forks[replica].extend(roles)
         self._forks[replica].rows += rows
 
-    def after_step(self, every: int) -> bool:
-        """Collective. Returns whether the ranks have merged."""
+    def after_step(self, every: int) -> None:
+        """Collective."""
         self._steps += 1
-        if self._steps < every:
-            return False
-        self._merge(only_tallies=False)
-        return True
+        if self._steps >= every:
+            self._merge(only_tallies=False)
 
     def closing(self, replica: "Replica") -> None:
         if replica in self._forks:
@@ -88,12 +99,21 @@ class Merger:
         with self._crew.between_steps():
             fork = self._forks.get(replica)
             apart = fork.origins.keys() & used if fork else set()
-            if fork and apart and not self._crew.summon(apart <= fork.tallies):
+            if fork and apart and not self._summon(apart <= fork.tallies):
                 self._crew.warn_once(
                     "the ranks can no longer be merged, so what is saved or evaluated now lacks "
                     "the other ranks' latest steps."
                 )
             yield
+
+    def _summon(self, only_tallies: bool) -> bool:
+        notice = threading.Timer(_SECONDS_TO_NOTICE, self._crew.warn_once, [_WAITING])
+        notice.daemon = True
+        notice.start()
+        try:
+            return self._crew.summon(only_tallies)
+        finally:
+            notice.cancel()
 
     def _answer(self, wishes: List[bool]) -> None:
         only_tallies = all(wishes)
@@ -103,56 +123,42 @@ class Merger:
     def _merge(self, only_tallies: bool) -> None:
         crew, began = self._crew, time.monotonic()
         for fork in self._forks.values():
-            names = sorted(fork.origins.keys() & fork.tallies if only_tallies else fork.origins)
-            # Without rows, as when fed gradients are applied, the ranks count alike.
             counts = crew.meetings.meet(_TOPIC, fork.rows, Need.REQUIRED) or ()
+            # Without rows, as when fed gradients are applied, the ranks count alike.
             rows = [max(count, 1e-9) for count in counts]
-            weight, values = rows[crew.rank] / sum(rows), fork.read(names)
-            origins = [np.asarray(fork.origins[name]) for name in names]
-            weights = [
-                1.0 if name in fork.tallies else self._weight(origin, weight)
-                for name, origin in zip(names, origins)
-            ]
-            merged = self._combined(origins, [np.asarray(values[n]) for n in names], weights)
-            fork.rejoin(dict(zip(names, merged)))
+            names = sorted(fork.origins.keys() & fork.tallies if only_tallies else fork.origins)
+            fork.rejoin(dict(self._combined(fork, names, rows[crew.rank] / sum(rows))))
         if not only_tallies:
             self._forks, self._steps = {}, 0
             crew.report.merges += 1
         crew.report.add_seconds("collectives", time.monotonic() - began)
 
-    def _weight(self, value: np.ndarray, share: float) -> float:
-        """An integer that is no tally, such as the counter of a loss scale, follows rank 0."""
-        return float(self._crew.rank == 0) if value.dtype.kind in _WHOLE else share
-
-    def _combined(
-        self, origins: List[np.ndarray], values: List[np.ndarray], weights: List[float]
-    ) -> Iterator[np.ndarray]:
+    def _combined(self, fork: Fork, names: List[str], weight: float) -> Iterator[Tuple[str, Any]]:
         """Only rows that some rank has changed travel, which in an embedding table are few."""
-        total = self._crew.meetings.total
-        tables = [(_as_table(origin), _as_table(value)) for origin, value in zip(origins, values)]
+        total, values = self._crew.meetings.total, fork.read(names)
+        tables = [(_as_table(fork.origins[name]), _as_table(values[name])) for name in names]
         touched = total([(before != after).any(1) for before, after in tables])
-        changes = [
-            _change(before[rows], after[rows], weight)
-            for (before, after), rows, weight in zip(tables, touched, weights)
+        # An average of differences would cancel badly, and make a decayed square negative.
+        terms = [
+            _wide(after[rows]) - _wide(before[rows])
+            if name in fork.tallies
+            else _wide(after[rows]) * weight
+            for name, (before, after), rows in zip(names, tables, touched)
         ]
-        self._crew.report.merged_bytes += sum(change.nbytes for change in changes)
-        for origin, rows, change in zip(origins, touched, total(changes)):
-            table = _as_table(origin).copy()
-            table[rows] = table[rows] + change
-            yield table.reshape(origin.shape)
+        self._crew.report.merged_bytes += sum(term.nbytes for term in terms)
+        for name, (before, _), rows, summed in zip(names, tables, touched, total(terms)):
+            table = before.copy()
+            table[rows] = _wide(before[rows]) + summed if name in fork.tallies else summed
+            yield name, table.reshape(np.shape(values[name]))
 
 
-def _as_table(value: np.ndarray) -> np.ndarray:
-    rows = len(value) if value.ndim else 1
-    return value.reshape(rows, value.size // max(rows, 1))
+def _as_table(value: Any) -> np.ndarray:
+    rows = len(value) if np.ndim(value) else 1
+    return np.reshape(value, (rows, np.size(value) // max(rows, 1)))
 
 
-def _change(before: np.ndarray, after: np.ndarray, weight: float) -> np.ndarray:
-    """A rank's part of the job's change, in a type that MPI can add."""
-    if before.dtype.kind in _WHOLE:
-        return (after.astype(np.int64) - before.astype(np.int64)) * int(weight)
-    dtype = before.dtype if before.itemsize >= 4 else np.dtype(np.float32)
-    change = np.zeros(before.shape, dtype)
-    # An infinity that stays must not become NaN.
-    np.subtract(after.astype(dtype), before.astype(dtype), out=change, where=after != before)
-    return change * dtype.type(weight)
+def _wide(rows: np.ndarray) -> np.ndarray:
+    """In a type that MPI can add."""
+    if rows.dtype.kind in "iu":
+        return rows.astype(np.int64)
+    return rows if rows.itemsize >= 4 else rows.astype(np.float32)

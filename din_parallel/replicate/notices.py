@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from din_parallel.errors import say
+from din_parallel.graph.replicated.merging import Roles
 from din_parallel.graph.replicated.spread import USE_SPLIT_MODE
 from din_parallel.graph.replicated.study import Study
 from din_parallel.sessions.blame import source_line
@@ -50,3 +51,16 @@ def give(crew: "Crew", study: Study) -> None:
         )
     if study.derivations and not study.reductions:
         crew.warn_once("a training step reads no input, so every rank does the same work.")
+
+
+def give_for_merging(crew: "Crew", study: Study, roles: Roles) -> None:
+    for tensor in study.fetches:
+        reader = study.subgraph.producer(tensor)
+        is_read = reader is not None and reader.op == "ReadVariableOp"
+        name = study.effects.variable_behind(reader.inputs[0] if reader and is_read else tensor)
+        if name in roles.model - roles.once_a_step:
+            crew.warn_once(
+                f"a training step fetches {name}, and gets the rank's own, unmerged value. Fetch "
+                "it in a run of its own for that of the whole job.",
+                topic="unmerged fetch",
+            )

@@ -175,6 +175,8 @@ class Planner:
             accumulating = self._load(rewrite(name, study, recipe._replace(applies=False)))
         self._start_streams(study)
         notices.give(crew, study)
+        if roles:
+            notices.give_for_merging(crew, study, roles)
         if route.trains and not roles:
             crew.report.sparse_exchange.update(
                 (str(r.gradient.variable), "dense" if self._dense[r.label] else "sparse")

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph.batch import Feeds
+from din_parallel.graph.replicated.rows import RowCounter
 from din_parallel.replicate.crew import portable
 from din_parallel.replicate.route import Route
 
@@ -74,15 +75,16 @@ def _share_the_last(
     crew: "Crew", route: Route, own: Optional[Feeds]
 ) -> Tuple[Optional[Feeds], int]:
     """There are fewer batches than ranks, so some are cut. Padding keeps them from being joined."""
-    offers = crew.meet(_TOPIC, (own, route.counter, _can_cut(route)))
-    batches: List[Feeds] = [batch for batch, _, _ in offers if batch]
-    counter = next(counter for _, counter, _ in offers if counter)
+    offers = crew.meet(_TOPIC, (own, route.counter))
+    batches: List[Feeds] = [batch for batch, _ in offers if batch]
+    counter = next(counter for _, counter in offers if counter)
+    can_cut = all(crew.meet(_TOPIC, _can_cut(crew, route, counter)))
 
     def rows(batch: Feeds) -> int:
         return counter.rows(batch) or 1
 
     total = sum(map(rows, batches))
-    if total < crew.size or not all(can_cut for _, _, can_cut in offers):
+    if total < crew.size or not can_cut:
         return None, total
     while len(batches) < crew.size:
         batches.sort(key=rows)
@@ -90,9 +92,9 @@ def _share_the_last(
     return batches[crew.rank], 0
 
 
-def _can_cut(route: Route) -> bool:
-    counter, prepared = route.counter, route.prepared
-    if not counter or (route.trains and not prepared) or (prepared and prepared.has_groups):
+def _can_cut(crew: "Crew", route: Route, counter: RowCounter) -> bool:
+    # Until a step is planned it may have groups. With merging, the plan would be refused for them.
+    if route.prepared.has_groups if route.prepared else route.trains and not crew.merger:
         return False
     shapes = {name: route.subgraph.static_shape(name) for name in route.batch}
     return all(

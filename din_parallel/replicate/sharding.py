@@ -34,7 +34,7 @@ class Sharder:
         self._crew = crew
         self._graph = graph
         self._replica = replica
-        self._starts: Dict[Tuple[int, str, int], Tuple[str, str]] = {}
+        self._starts: Dict[Tuple[int, str, sharded_copy.Dealing], Tuple[str, str]] = {}
         self._compared: Set[int] = set()
         self._constants: Dict[str, str] = {}
         self._size_of = functools.lru_cache(None)(lambda name: tf.io.gfile.stat(name).length)
@@ -43,11 +43,18 @@ class Sharder:
         self._graph.add(pipeline.inlined)
         return origins.trace(self._crew, pipeline, lambda tensors: self._values(tensors, given))
 
-    def shard(self, reader: str, pipeline: Pipeline, given: Dict[str, Any], turn: int = 0) -> bool:
+    def shard(
+        self,
+        reader: str,
+        pipeline: Pipeline,
+        given: Dict[str, Any],
+        turn: int = 0,
+        rotates: bool = False,
+    ) -> bool:
         """Collective. Returns whether the input is divided within each host only.
 
         `given` is what the script fed when it initialised the iterator. With each `turn`, a rank
-        gets the next shard.
+        gets the next shard, and if it `rotates` also with each repetition.
         """
         crew = self._crew
         self._graph.add(pipeline.inlined)
@@ -56,7 +63,8 @@ class Sharder:
             crew, reader, pipeline, self.origin(pipeline, given)
         )
         peers = crew.host_parts.neighbours if by_host else list(range(crew.size))
-        # A file need not be a fair sample, as a rank that trains apart needs: one may hold a class.
+        # A rank that trains apart needs a fair sample. A file, or every other record, may be of
+        # one class.
         files = None if crew.merger else pipeline.by_file()
         names = self._values([files[1]], feeds)[0] if files else None
         shuffled = bool(files and (pipeline.is_shuffled(files[0]) or pipeline.is_random(files[1])))
@@ -80,9 +88,10 @@ class Sharder:
         self._agree(reader, pipeline, pipeline.settings(dataset), feeds, peers)
         if crew.host_parts and (given or id(pipeline) not in self._compared):
             self._compare_functions(reader, pipeline, feeds)
-        key = id(pipeline), dataset, len(peers)
+        dealing = sharded_copy.Dealing(len(peers), bool(crew.merger), rotates)
+        key = id(pipeline), dataset, dealing
         if key not in self._starts:
-            copy = sharded_copy.write(pipeline, dataset, len(peers), bool(crew.merger))
+            copy = sharded_copy.write(pipeline, dataset, dealing)
             self._graph.add(copy.graph_def)
             self._starts[key] = copy.start, copy.shard_input
         start, shard_input = self._starts[key]

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from harness import case, main, start
 from mpi4py import MPI
+from tensorflow.python.training import moving_averages
 
 RANK = MPI.COMM_WORLD.rank
 ROWS, BATCH = 48, 2
@@ -202,6 +203,75 @@ def repeated_for_ever():
 @case
 def repeated_where_no_shard_can_be():
     return trained(numbers().repeat().take(ROWS * 2).batch(BATCH))
+
+
+def regressed(build, rows=ROWS):
+    """For `build(weights, loss)`, which gives the runs to make in turn, and what to return."""
+    features = tf.data.Dataset.from_tensor_slices(np.eye(4, dtype="f")[np.arange(rows) // 2 % 4])
+    dataset = features.repeat().batch(BATCH) if rows == ROWS else features.batch(64)
+    weights = tf.Variable(tf.zeros([4]))
+    x = tf.data.make_one_shot_iterator(dataset).get_next()
+    runs, wanted = build(weights, tf.reduce_mean(tf.square(tf.reduce_sum(x * weights, 1) - 1)))
+    with start() as session:
+        for run in runs:
+            session.run(run)
+        return session.run(wanted)
+
+
+def sgd(loss):
+    return tf.train.GradientDescentOptimizer(RATE).minimize(loss)
+
+
+@case
+def accumulates_by_hand():
+    def build(weights, loss):
+        held = tf.Variable(tf.zeros([4]), False)
+        add = held.assign_add(tf.gradients(loss, weights)[0]).op
+        apply = tf.train.GradientDescentOptimizer(RATE).apply_gradients([(held + 0, weights)])
+        return [add, add, add, apply], weights
+
+    return regressed(build)
+
+
+@case
+def side_variables():
+    def build(weights, loss):
+        update, level = sgd(loss), tf.Variable(0.0, False)
+        best, count = tf.Variable(np.inf, False), tf.Variable(0, False)
+        average = moving_averages.assign_moving_average(level, 5 + 0 * loss, 0.999, True).op
+        rows = tf.shape(loss.graph.get_tensor_by_name("IteratorGetNext:0"))[0]
+        step = [update, average, best.assign(tf.minimum(best, loss)).op]
+        add, reset = [*step, count.assign_add(rows).op], [*step, count.assign(0).op]
+        return [add] * 4 + [reset], (level, best, count)
+
+    return regressed(build)
+
+
+@case
+def data_of_one_batch():
+    return regressed(lambda weights, loss: ([sgd(loss)], weights), rows=24)
+
+
+@case
+def paired_iterators():
+    x, y = (
+        tf.data.make_one_shot_iterator(dataset.batch(BATCH)).get_next()
+        for dataset in (numbers().repeat(), numbers().repeat().take(1000))
+    )
+    loss = tf.reduce_mean(tf.Variable(1.0) * tf.cast(x + y, tf.float32))
+    update = sgd(loss)
+    with start() as session:
+        return [session.run([update, x, y])[1:] for _ in range(ROWS)]
+
+
+@case
+def counts_only_good_steps():
+    def build(weights, loss):
+        step = tf.train.get_or_create_global_step()
+        is_good = tf.reduce_all(tf.is_finite(tf.gradients(loss, weights)[0]))
+        return [[sgd(loss), tf.cond(is_good, lambda: step.assign_add(1).op, tf.no_op)]], step
+
+    return regressed(build)
 
 
 @case

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
+from din_parallel.compat import marks
 from din_parallel.graph import ops
-from din_parallel.graph.replicated.spread import AVERAGE, COUNT, EXTREMES, SAME
+from din_parallel.graph.replicated.spread import COUNT, EXTREMES, SAME
 from din_parallel.graph.replicated.study import Study
 from din_parallel.graph.subgraph import Node, Unsplittable
 
@@ -32,20 +33,23 @@ def find_roles(study: Study) -> Roles:
     for node in study.writers:
         for name in study.effects.written_by([node]) - study.stores.own_variables:
             writers.setdefault(name, []).append(node)
-    model, tallies, once_a_step = set(), set(), set()
-    for name, nodes in writers.items():
-        if all(_is_tallying(study, node, name) for node in nodes):
-            tallies.add(name)
-        elif all(_is_counting_steps(study, node, name) for node in nodes):
-            once_a_step.add(name)
-        else:
-            for node in nodes:
-                _require_average(study, node, name)
-            model.add(name)
-            # Such as the total of a metric that averages the steps' losses.
-            if all(_adds_from_batch(study, node, name) for node in nodes):
-                once_a_step.add(name)
-    return Roles(frozenset(model), frozenset(tallies), frozenset(once_a_step))
+
+    def chosen(test: Callable[[Study, Node, str], bool]) -> set[str]:
+        return {name for name, own in writers.items() if all(test(study, n, name) for n in own)}
+
+    tallies = chosen(_is_tallying)
+    counters = chosen(_is_counting_steps) - tallies
+    model = writers.keys() - tallies - counters
+    # Adam's powers, and the count that debiases an average, must keep up with what they correct.
+    steps = {update.step for update in marks.of(study.subgraph.graph).updates}
+    needed = {source.name for name in model for n in writers[name] for source in _sources(study, n)}
+    model |= {name for name in (counters & needed) - steps if _dtype(study, name).is_floating}
+    for name in sorted(model):
+        for node in writers[name]:
+            _require_average(study, node, name)
+    # Such as the total of a metric that averages the steps' losses.
+    totals = chosen(_adds_from_batch) & model
+    return Roles(frozenset(model), frozenset(tallies), frozenset((counters - model) | totals))
 
 
 def _is_tallying(study: Study, node: Node, variable: str) -> bool:
@@ -64,14 +68,20 @@ def _adds_from_batch(study: Study, node: Node, variable: str) -> bool:
 
 
 def _is_counting_steps(study: Study, node: Node, variable: str) -> bool:
-    """Whether the new value is the same on all ranks, as a global step or Adam's powers are."""
-    others = study.effects.writes - {variable}
-    return all(
-        source.name not in others
-        and not ops.is_sampler(source.op)
-        and all(study.survey.own(tensor).form == SAME for tensor in source.inputs)
-        for source in (node, *_sources(study, node))
+    """Whether the new value is the same on all ranks, however far their models are apart."""
+    subgraph = study.subgraph
+    predicates = [predicate for predicate, _ in study.flow.guard(node.name)]
+    causes = subgraph.ancestry([node.name, *subgraph.producers(predicates)], by_controls=False)
+    others = (cause for cause in causes if cause.op in ops.VARIABLES and cause.name != variable)
+    return all(_dtype(study, other.name).is_integer for other in others) and all(
+        not ops.is_sampler(cause.op)
+        and all(study.survey.own(tensor).form == SAME for tensor in cause.inputs)
+        for cause in causes
     )
+
+
+def _dtype(study: Study, variable: str) -> tf.DType:
+    return tf.as_dtype(study.subgraph.nodes[variable].attr("dtype"))
 
 
 def _sources(study: Study, node: Node) -> list[Node]:
@@ -81,16 +91,13 @@ def _sources(study: Study, node: Node) -> list[Node]:
 
 
 def _require_average(study: Study, node: Node, variable: str) -> None:
-    if node.name not in study.stores.combined:
-        return
+    is_of_batch = node.name in study.stores.combined
     form = study.survey.seen(node.inputs[-1], node.name).form
-    dtype = tf.as_dtype(study.subgraph.nodes[variable].attr("dtype"))
-    keeps_extreme = form in EXTREMES or node.op.endswith(EXTREMES)
-    overwrites_rows = form != AVERAGE and node.op.endswith("Update")
-    if keeps_extreme or overwrites_rows or not dtype.is_floating:
+    selects = form in EXTREMES or node.op.endswith((*EXTREMES, "Update"))
+    if (is_of_batch and selects) or not _dtype(study, variable).is_floating:
         raise Unsplittable(
             node.name,
-            f"stores something of the batch in {variable} that can be neither averaged nor added "
-            "up when the ranks merge",
+            f"would give {variable} values on the ranks that can be neither averaged nor added up "
+            "when they merge",
             "Train without --merge-every.",
         )

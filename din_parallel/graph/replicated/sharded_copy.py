@@ -21,22 +21,26 @@ class ShardedCopy(NamedTuple):
     shard_input: str
 
 
-def write(pipeline: Pipeline, dataset: str, shards: int, for_merging: bool) -> ShardedCopy:
-    """Sharded after `dataset`.
+class Dealing(NamedTuple):
+    shards: int
+    # Whether a shard is made of runs of a batch's length, rather than of single records.
+    in_runs: bool = False
+    # Whether each repetition reads the next shard.
+    rotates: bool = False
 
-    Ranks that train apart must each see a fair sample. Every other record need not be one, so they
-    are dealt a batch's worth at a time, and each repetition reads the next shard.
-    """
-    return _Writer(pipeline, dataset, shards, for_merging).write()
+
+def write(pipeline: Pipeline, dataset: str, dealing: Dealing) -> ShardedCopy:
+    """Sharded after `dataset`."""
+    return _Writer(pipeline, dataset, dealing).write()
 
 
 class _Writer:
-    def __init__(self, pipeline: Pipeline, dataset: str, shards: int, for_merging: bool) -> None:
+    def __init__(self, pipeline: Pipeline, dataset: str, dealing: Dealing) -> None:
         self._pipeline = pipeline
         self._dataset = dataset
-        self._shards = shards
-        self._for_merging = for_merging
-        self._scope = f"{pipeline.scope}/one_of_{shards}/after/{dataset}"
+        self._shards = dealing.shards
+        self._dealing = dealing
+        self._scope = f"{pipeline.scope}/dealt_{'_'.join(map(str, dealing))}/after/{dataset}"
         self._build = Builder(self._scope)
         self._build.graph_def.versions.CopyFrom(pipeline.inlined.versions)
         self._first = self._build.placeholder(tf.int64, [])
@@ -46,7 +50,7 @@ class _Writer:
 
     def write(self) -> ShardedCopy:
         pipeline, outputs = self._pipeline, self._outputs
-        repeat = pipeline.repetition() if self._for_merging else None
+        repeat = pipeline.repetition() if self._dealing.rotates else None
         between: list[tf.NodeDef] = []
         if repeat is None:
             outputs[self._dataset] = self._shard(0)
@@ -70,7 +74,7 @@ class _Writer:
         moved = build.op("Add", self._first, build.constant(turn, tf.int64))
         number = build.op("FloorMod", moved, shards)
         whole = f"{self._scope}/{self._dataset}"
-        batching = self._pipeline.batching_after(self._dataset) if self._for_merging else None
+        batching = self._pipeline.batching_after(self._dataset) if self._dealing.in_runs else None
         if batching is None:
             return self._add("ShardDataset", [whole, shards.name, number.name], self._dataset)
         return self._in_runs(whole, shards, number, batching)
