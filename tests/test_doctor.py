@@ -2,6 +2,8 @@
 
 import os
 import re
+import signal
+import subprocess
 
 import launching
 import pytest
@@ -105,3 +107,23 @@ def test_hanging_collective_is_cut_short(tmp_path):
 
     assert (outcome.status, verdicts["Collective"]) == (1, "FAILED")
     assert "did not end within 8 s" in outcome.stdout
+
+
+def test_ctrl_c_ends_a_command_without_a_traceback(tmp_path):
+    interrupting = f"import os; os.kill(os.getppid(), {int(signal.SIGINT)})"
+
+    outcome, _ = doctor(env=shadow(tmp_path, tensorflow=interrupting))
+
+    assert (outcome.status, outcome.stderr) == (-signal.SIGINT, "")
+
+
+def test_a_closed_pipe_ends_a_command_without_a_traceback(tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    env = {**os.environ, **{name: str(value) for name, value in shadow(tmp_path).items()}}
+    with open(writing, "w") as output:
+        ended = subprocess.run(
+            [*DIN_PARALLEL, "doctor"], stdout=output, stderr=subprocess.PIPE, env=env, timeout=60
+        )
+
+    assert (ended.returncode, ended.stderr) == (-signal.SIGPIPE, b"")

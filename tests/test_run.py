@@ -296,3 +296,4 @@ def test_heavy_libraries_load_only_when_needed(tmp_path, words):
 
     assert "din_parallel.commands" in imports
     assert not re.findall(r"\| +(tensorflow|horovod|mpi4py|absl)\b", imports)
+    assert "-np" in words or not re.findall(r"\| +numpy\b", imports)

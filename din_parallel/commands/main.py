@@ -1,8 +1,10 @@
 """The `din-parallel` command."""
 
 import argparse
+import os
+import signal
 import sys
-from typing import Optional, Sequence
+from typing import NoReturn, Optional, Sequence
 
 from din_parallel import __version__
 from din_parallel.commands import bench, deploy, doctor, explain, queue, run, setup, verify
@@ -33,6 +35,11 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
     except ToolkitError as error:
         say(f"error: {error}")
         return error.status
+    except (KeyboardInterrupt, BrokenPipeError) as error:
+        # Those of the user's script must end it as they do under Python.
+        if arguments.execute in (run.execute, verify.execute, explain.execute):
+            raise
+        _die_of(signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGPIPE)
     except ModuleNotFoundError as error:
         # NumPy comes with TensorFlow, and is the first of the two that a rank imports.
         if error.name != "numpy":
@@ -42,3 +49,10 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
             "Install TensorFlow there, and run `din-parallel setup`."
         )
         return EXIT_FAILED
+
+
+def _die_of(number: int) -> NoReturn:
+    """Without a traceback, and so that a shell's loop stops too."""
+    signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+    sys.exit(128 + number)

@@ -11,15 +11,17 @@ import shutil
 import tempfile
 import zlib
 from pathlib import Path
-from typing import Any, Callable, Dict, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Dict, Sequence
 
 from din_parallel.compat import patch_points
-from din_parallel.replicate.crew import Crew
+
+if TYPE_CHECKING:
+    from din_parallel.replicate.crew import Crew
 
 Function = Callable[..., Any]
 
 
-def install(crew: Crew) -> None:
+def install(crew: "Crew") -> None:
     for target in patch_points.WRITERS:
         patch_points.patch(target, functools.partial(writing, crew))
     for target, attributes in patch_points.RECORD_KEEPERS:
@@ -37,7 +39,7 @@ def install(crew: Crew) -> None:
         patch_points.patch(patch_points.KERAS_PROFILER, without_profile)
 
 
-def writing(crew: Crew, write: Function) -> Function:
+def writing(crew: "Crew", write: Function) -> Function:
     @functools.wraps(write)
     def on_chief(*given: Any, **named: Any) -> Any:
         action = functools.partial(write, *given, **named)
@@ -46,7 +48,7 @@ def writing(crew: Crew, write: Function) -> Function:
     return on_chief
 
 
-def reading(crew: Crew, read: Function) -> Function:
+def reading(crew: "Crew", read: Function) -> Function:
     @functools.wraps(read)
     def on_chief(*given: Any, **named: Any) -> Any:
         action = functools.partial(read, *given, **named)
@@ -106,7 +108,7 @@ def without_profile(initialise: Function) -> Function:
     return initialise_quietly
 
 
-def _keeping_records(crew: Crew, attributes: Sequence[str], write: Function) -> Function:
+def _keeping_records(crew: "Crew", attributes: Sequence[str], write: Function) -> Function:
     """A script may ask its saver for the last checkpoint, on any rank."""
 
     @functools.wraps(write)
@@ -124,7 +126,7 @@ def _keeping_records(crew: Crew, attributes: Sequence[str], write: Function) -> 
     return write_and_remember
 
 
-def _opening(crew: Crew, open_reader: Function) -> Function:
+def _opening(crew: "Crew", open_reader: Function) -> Function:
     class ChiefsReader:
         def __init__(self, filepattern: Any) -> None:
             self._own = functools.lru_cache(maxsize=None)(lambda: open_reader(filepattern))
@@ -148,7 +150,7 @@ def _opening(crew: Crew, open_reader: Function) -> Function:
     return open_on_chief
 
 
-def _loading(crew: Crew, position: int, load: Function) -> Function:
+def _loading(crew: "Crew", position: int, load: Function) -> Function:
     @functools.wraps(load)
     def load_chiefs_copy(*given: Any, **named: Any) -> Any:
         arguments = [*given] if len(given) > position else [*given, named.pop("filepath")]
