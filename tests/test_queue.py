@@ -192,7 +192,7 @@ def test_what_cannot_run_is_refused_before_anything_does(queue, tmp_path):
     assert "line 1: b asks for 3" in complaint({"name": "b", "devices": 3}, BOTH)
     assert "no program here" in complaint({"name": "b", "command": ["./absent"]})
     assert "cannot read '0'" in complaint({"name": "b"}, "--devices=0")
-    assert "names gpu:0, but 0" in complaint({"name": "b"}, "--devices=gpu:0")
+    assert "names gpu:0, but no GPU" in complaint({"name": "b"}, "--devices=gpu:0")
     assert "has 2 job(s)" in complaint({"name": "b"}, "--task=2")
     assert "not a directory" in complaint({"name": "b"}, "--out", tmp_path / "work")
     (tmp_path / "jobs.runs/state/old.json").write_text('{"version": 2}')

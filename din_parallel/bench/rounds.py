@@ -73,7 +73,8 @@ def _take_turn(
         timing = time_run(record.contender, settings, root.resolve() / place, progress.show)
     except Failed as failure:
         record.error = str(failure)
-        progress.end(f"FAILED: {record.error.splitlines()[0]}", settings.repeats - number)
+        cause = record.error.splitlines()[0]
+        progress.end(f"FAILED: {cause}\n  Its log: {root / record.log}", settings.repeats - number)
     else:
         record.timings[number] = timing
         progress.end(f"{timing.rows_per_s:,.0f} rows/s")

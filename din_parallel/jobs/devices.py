@@ -37,7 +37,10 @@ def choose(listing: Optional[str]) -> List[Device]:
             raise UsageError(f"--devices: cannot read {entry!r}. Write gpu:0,gpu:1 or cpu:0,cpu:1.")
         own, number = present[match[1]], int(match[2])
         if number >= len(own):
-            raise UsageError(f"--devices names {entry}, but {len(own)} such can be used here.")
+            usable = f"only {len(own)}" if own else "no"
+            raise UsageError(
+                f"--devices names {entry}, but {usable} {match[1].upper()}(s) can be used here."
+            )
         if own[number] in chosen:
             raise UsageError(f"--devices names {entry} twice.")
         chosen.append(own[number])
