@@ -87,7 +87,10 @@ def test_fixed_shares_give_the_result_of_one_process(tmp_path, script, shares):
 
 @pytest.fixture(scope="module")
 def crowded(tmp_path_factory):
-    """Trains with three busy processes on rank 1's core. Plainly, it has none."""
+    """Trains with busy processes on rank 1's core. Plainly, it has none.
+
+    They are many, since whatever else the machine runs moves to the core of rank 0.
+    """
     script = launching.write(
         tmp_path_factory.mktemp("crowded") / "train.py",
         """
@@ -107,10 +110,10 @@ def crowded(tmp_path_factory):
         with tf.Session() as session:
             session.run(tf.global_variables_initializer())
             losses = [session.run([update, loss], {x: rows})[1]]
-            for core in [*cores] * 3 * len(sys.argv[1:]):
+            for core in [*cores] * 8 * len(sys.argv[1:]):
                 crowd.append(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
                 os.sched_setaffinity(crowd[-1].pid, {core})
-            losses += [session.run([update, loss], {x: rows})[1] for _ in range(15)]
+            losses += [session.run([update, loss], {x: rows})[1] for _ in range(20)]
         for process in crowd:
             process.kill()
         print(json.dumps([float(loss) for loss in losses]))
