@@ -89,7 +89,8 @@ def test_fixed_shares_give_the_result_of_one_process(tmp_path, script, shares):
 def crowded(tmp_path_factory):
     """Trains with busy processes on rank 1's core. Plainly, it has none.
 
-    They are many, since whatever else the machine runs moves to the core of rank 0.
+    Each has a session of its own. Linux divides a core among sessions first, so in rank 0's
+    session they would take their time from rank 0.
     """
     script = launching.write(
         tmp_path_factory.mktemp("crowded") / "train.py",
@@ -110,8 +111,9 @@ def crowded(tmp_path_factory):
         with tf.Session() as session:
             session.run(tf.global_variables_initializer())
             losses = [session.run([update, loss], {x: rows})[1]]
-            for core in [*cores] * 8 * len(sys.argv[1:]):
-                crowd.append(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
+            for core in [*cores] * 4 * len(sys.argv[1:]):
+                busy = ["sh", "-c", "while kill -0 $PPID; do :; done"]
+                crowd.append(subprocess.Popen(busy, start_new_session=True))
                 os.sched_setaffinity(crowd[-1].pid, {core})
             losses += [session.run([update, loss], {x: rows})[1] for _ in range(20)]
         for process in crowd:
