@@ -109,6 +109,8 @@ def test_cache_key_tells_builds_apart(machine):
         ("deploy kubernetes --image image a.py", 0, "MPIJob"),
         ("doctor", 1, "TensorFlow does not import"),
         ("run -np 2 a.py", 1, "Install TensorFlow"),
+        ("run -np 2 --mode replicate a.py", 1, "Install TensorFlow"),
+        ("verify -np 2 a.py", 1, "Install TensorFlow"),
         ("explain a.py", 1, "Install TensorFlow"),
         ("bench a.py", 1, "Install TensorFlow"),
     ],

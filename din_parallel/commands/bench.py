@@ -78,6 +78,7 @@ def execute(arguments: argparse.Namespace) -> int:
     placements = _placements(arguments)
     if placements[0][0].is_this_machine():
         Script(script, words)
+        world.require_tensorflow()
         if any(sum(host.slots for host in placement) > 1 for placement in placements):
             world.require_packages()
     line_up = contenders.line_up([script, *words], placements, _MODES[arguments.mode])

@@ -8,7 +8,7 @@ from typing import NoReturn, Optional, Sequence
 
 from din_parallel import __version__
 from din_parallel.commands import bench, deploy, doctor, explain, queue, run, setup, verify
-from din_parallel.errors import EXIT_FAILED, ToolkitError, say
+from din_parallel.errors import ToolkitError, say
 
 
 def main(argv: Optional[Sequence[str]] = None) -> int:
@@ -40,15 +40,6 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
         if arguments.execute in (run.execute, verify.execute, explain.execute):
             raise
         _die_of(signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGPIPE)
-    except ModuleNotFoundError as error:
-        # NumPy comes with TensorFlow, and is the first of the two that a rank imports.
-        if error.name != "numpy":
-            raise
-        say(
-            f"error: this command needs TensorFlow and NumPy, but {sys.executable} has no NumPy. "
-            "Install TensorFlow there, and run `din-parallel setup`."
-        )
-        return EXIT_FAILED
 
 
 def _die_of(number: int) -> NoReturn:

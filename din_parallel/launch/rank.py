@@ -24,7 +24,7 @@ from din_parallel.launch.joining import exit_with_children, join_world
 from din_parallel.launch.script import Script
 from din_parallel.runtime import devices
 from din_parallel.runtime.tuning import Tuning
-from din_parallel.runtime.world import World
+from din_parallel.runtime.world import World, require_tensorflow
 
 
 def run(
@@ -47,6 +47,7 @@ def run(
     try:
         try:
             versions.require_alike(world)
+            require_tensorflow()  # The ranks are alike, so all raise or none does.
             job = world.exchange(job)[0]
             assert job is not None
             device = devices.claim(world)

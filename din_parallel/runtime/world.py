@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import socket
+import sys
 from typing import Any, List, Mapping, NamedTuple, Optional, TypeVar
 
 from din_parallel.errors import ToolkitError, UsageError
@@ -55,6 +56,15 @@ def announced(environment: Mapping[str, str]) -> Optional[Announcement]:
         if environment.get(variable, "").isdecimal():
             return Announcement(variable, int(environment[variable]))
     return None
+
+
+def require_tensorflow() -> None:
+    """Without importing it: a script may have to set variables before TensorFlow loads."""
+    if not importlib.util.find_spec("tensorflow"):
+        raise ToolkitError(
+            f"{sys.executable} on {socket.gethostname()} has no TensorFlow. "
+            "Install TensorFlow there, and run `din-parallel setup`."
+        )
 
 
 def require_packages() -> None:
