@@ -16,7 +16,7 @@ cluster = test_hosts.cluster
 
 # Only rank 0 is heard, so `tell` leaves each rank's results in a file.
 PRELUDE = """
-import json, os, sys, time
+import gc, json, os, sys, time
 import numpy as np
 import tensorflow as tf
 from din_parallel.replicate.lifetime import current
@@ -124,6 +124,7 @@ def test_killed_rank_ends_the_job(script):
 def test_ctrl_c(script, tmp_path, caught, status):
     body = f"""
         saver = tf.train.Saver()
+        gc.collect()  # The dataset leaves a graph behind, whose finalizer would drop a Ctrl-C.
         try:
             session.run(update)
             print("ready", flush=True)
@@ -143,6 +144,22 @@ def test_ctrl_c(script, tmp_path, caught, status):
     assert (tmp_path / "model.index").exists() == (outcome.status == 0)
     assert outcome.stderr.count("Traceback") == (outcome.status != 0)
     assert "din-parallel: error" not in outcome.stderr
+
+
+def test_the_toolkit_leaves_no_graph_whose_finalizer_could_drop_a_ctrl_c(script, tmp_path):
+    model = MODEL.replace("session = ", "gc.collect(); gc.disable(); session = ")
+    body = """
+        session.run(update)
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        tell(sum(type(found) is tf.Graph for found in gc.garbage))
+        """
+
+    for resumes in (False, True):
+        outcome = replicate(script(body, model), options=["--checkpoint-dir", "saved"]).succeeded()
+
+        assert ("Python counters" in outcome.stderr) == resumes
+        assert told(tmp_path) == [0, 0]
 
 
 HABITS = """

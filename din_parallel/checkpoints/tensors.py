@@ -1,11 +1,13 @@
 """TensorFlow's checkpoint files, written and read apart from the script's graph."""
 
+import contextlib
 from typing import Any, Dict, List, Sequence
 
 import tensorflow.compat.v1 as tf
 
 from din_parallel.checkpoints.manifest import Entry
 from din_parallel.compat import seam
+from din_parallel.compat.scratch_graph import scratch_graph
 from din_parallel.sessions.variables import as_array
 
 
@@ -14,7 +16,7 @@ class Writer:
 
     def __init__(self, entries: Dict[str, Entry]) -> None:
         self.entries = entries
-        self._session = _open_session()
+        self._session = _open_session(tf.Graph())
         with self._session.graph.as_default():
             self._prefix = tf.placeholder(tf.string, [])
             self._inputs = {name: tf.placeholder(entry.dtype) for name, entry in entries.items()}
@@ -35,24 +37,20 @@ class Writer:
 
 def read(prefix: str, entries: Sequence[Entry]) -> List[Any]:
     """Raises `OSError`."""
-    session = _open_session()
-    with session.graph.as_default():
+    with scratch_graph() as graph, contextlib.closing(_open_session(graph)) as session:
         tensors = tf.raw_ops.RestoreV2(
             prefix=prefix,
             tensor_names=[entry.key for entry in entries],
             shape_and_slices=[entry.slice for entry in entries],
             dtypes=[tf.as_dtype(entry.dtype) for entry in entries],
         )
-    try:
-        return [as_array(value) for value in session.run(tensors)]
-    except tf.errors.OpError as error:
-        raise OSError(_gist(error)) from None
-    finally:
-        session.close()
+        try:
+            return [as_array(value) for value in session.run(tensors)]
+        except tf.errors.OpError as error:
+            raise OSError(_gist(error)) from None
 
 
-def _open_session() -> tf.Session:
-    graph = tf.Graph()
+def _open_session(graph: tf.Graph) -> tf.Session:
     seam.exempt(graph)
     # With no pool of its own it would wait for the script's, whose threads may all be blocked.
     config = tf.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)

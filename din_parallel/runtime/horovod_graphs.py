@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.ops import control_flow_util
 
 from din_parallel.compat import seam
+from din_parallel.compat.scratch_graph import scratch_graph
 
 _PIECE_BYTES = 64 << 20
 
@@ -32,15 +33,16 @@ def summing(dtype: tf.DType, fp16: bool) -> Sequence[tf.NodeDef]:
         False,
     )
     try:
-        with tf.Graph().as_default() as graph:
+        with scratch_graph() as graph:
             optimizer = hvd.DistributedOptimizer(
                 _GivenGradient(False, "Given"), compression=compression, op=hvd.Sum
             )
             ((total, _),) = optimizer.compute_gradients(tf.placeholder(dtype, [None]))
             tf.identity(total, name="total")
+            nodes = [operation.node_def for operation in graph.get_operations()]
     finally:
         control_flow_util.ENABLE_CONTROL_FLOW_V2 = version_2
-    return [operation.node_def for operation in graph.get_operations()]
+    return nodes
 
 
 class Broadcaster:
