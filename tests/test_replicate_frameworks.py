@@ -40,6 +40,7 @@ def launch(directory, ranks, host, cases):
     command = [SCRIPTS / SCRIPT, directory / "PID.pickle", *cases]
     how = {"env": {"BATCH": BATCH // ranks, "HOST": directory / host}, "timeout": TIMEOUT}
     if ranks == 1:
+        how["env"]["BASELINE"] = 1
         outcome = launching.plain(*command, **how)
     else:
         outcome = launching.replicate(*command, ranks=ranks, **how)

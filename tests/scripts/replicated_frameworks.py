@@ -341,6 +341,34 @@ def keras_loads_a_saved_model():
     return tf.keras.models.load_model("saved", compile=False).get_weights()
 
 
+def settle_races():
+    """Make what hooks read beside a step, such as the global step, come before the batch.
+
+    On one device those reads race with the update, and on a busy machine they sometimes lose:
+    a summary is then written a step early. Replicas put the reads first by themselves.
+    """
+    finalize = tf.Graph.finalize
+
+    def order_and_finalize(graph):
+        inputs = [op for op in graph.get_operations() if op.type == "IteratorGetNext"]
+        late, pending = set(), list(inputs)
+        while pending:
+            op = pending.pop()
+            if op not in late:
+                late.add(op)
+                pending += op._control_outputs
+                pending += [user for output in op.outputs for user in output.consumers()]
+        reads = graph.get_collection("global_step_read_op_cache")
+        reads += graph.get_collection(tf.GraphKeys.SUMMARIES)
+        for op in inputs:
+            op._add_control_inputs([read.op for read in reads if read.op not in late])
+        finalize(graph)
+
+    tf.Graph.finalize = order_and_finalize
+
+
 if __name__ == "__main__":
+    if os.environ.get("BASELINE"):
+        settle_races()
     tf.logging.set_verbosity(tf.logging.ERROR)
     main()
