@@ -146,20 +146,20 @@ def test_ctrl_c(script, tmp_path, caught, status):
     assert "din-parallel: error" not in outcome.stderr
 
 
-def test_the_toolkit_leaves_no_graph_whose_finalizer_could_drop_a_ctrl_c(script, tmp_path):
+def test_the_toolkit_leaves_no_garbage_whose_finalizer_could_drop_a_ctrl_c(script, tmp_path):
     model = MODEL.replace("session = ", "gc.collect(); gc.disable(); session = ")
     body = """
         session.run(update)
         gc.set_debug(gc.DEBUG_SAVEALL)
         gc.collect()
-        tell(sum(type(found) is tf.Graph for found in gc.garbage))
+        tell([type(found).__name__ for found in gc.garbage if hasattr(type(found), "__del__")])
         """
 
     for resumes in (False, True):
         outcome = replicate(script(body, model), options=["--checkpoint-dir", "saved"]).succeeded()
 
         assert ("Python counters" in outcome.stderr) == resumes
-        assert told(tmp_path) == [0, 0]
+        assert told(tmp_path) == [[], []]
 
 
 HABITS = """
