@@ -11,9 +11,9 @@ from typing import Any, Sequence
 
 from line_ups import DIN, Training
 
-from din_parallel.bench import protocol
 from din_parallel.bench.contenders import Contender
 from din_parallel.bench.process import Process
+from din_parallel.profiler import protocol
 
 GOAL = 0.55
 _STEPS_BETWEEN_EVALUATIONS = 25

@@ -13,8 +13,9 @@ import subprocess
 from pathlib import Path
 from typing import Iterable, Iterator, Sequence
 
-from din_parallel.bench import contenders, protocol
+from din_parallel.bench import contenders
 from din_parallel.launch.hosts import Host
+from din_parallel.profiler import protocol
 from din_parallel.runtime import gpus, tuning
 
 

@@ -11,7 +11,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, since the command line must start without NumPy and TensorFlow.
 _MODULES = {
-    "adapter": "init rank size is_chief DistributedOptimizer broadcast_variables latest_checkpoint",
+    "api": "init rank size is_chief DistributedOptimizer broadcast_variables latest_checkpoint",
     "classes": "BroadcastHook FileWriter Saver",
     "metrics": "auc gather mean top_k_accuracy",
     "shards": "shard",
@@ -23,7 +23,7 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.replicate.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.adapter.{_HOMES[name]}"), name)
 
 
 def __dir__() -> List[str]:

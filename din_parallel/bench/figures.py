@@ -6,8 +6,8 @@ import statistics
 from typing import Any, Dict, Iterable, List, Optional, Sequence
 
 from din_parallel.bench.contenders import PLAIN, PLAIN_ON_ONE, REPLICATE, SPLIT, TUNED, Contender
-from din_parallel.bench.protocol import PARTS
 from din_parallel.bench.timing import Timing
+from din_parallel.profiler.protocol import PARTS
 from din_parallel.runtime import gpus
 
 _MOST_LOSSES = 500

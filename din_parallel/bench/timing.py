@@ -5,11 +5,11 @@ import statistics
 from pathlib import Path
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Set
 
-from din_parallel.bench import protocol
 from din_parallel.bench.contenders import Contender
 from din_parallel.bench.process import Process
-from din_parallel.bench.protocol import Step
 from din_parallel.errors import EXIT_REFUSED
+from din_parallel.profiler import protocol
+from din_parallel.profiler.protocol import Step
 
 LOG = "log.txt"
 _REFUSED, _ERROR = "refused:", "din-parallel: error: "

@@ -23,7 +23,7 @@ from din_parallel.commands import (
 from din_parallel.deploy.arrays import Array
 from din_parallel.deploy.submission import Submission
 from din_parallel.errors import UsageError
-from din_parallel.jobs import sweep
+from din_parallel.queue import sweep
 
 _TARGETS = (deploy_sagemaker, deploy_kubernetes, deploy_slurm)
 # Leaves room for what platforms append, within their 63 characters.

@@ -21,7 +21,7 @@ from din_parallel.commands import options
 from din_parallel.errors import ToolkitError, UsageError, show
 
 if TYPE_CHECKING:
-    from din_parallel.jobs.ledger import Ledger
+    from din_parallel.queue.ledger import Ledger
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,8 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from din_parallel.jobs import sweep
-    from din_parallel.jobs.ledger import Ledger, default_root
+    from din_parallel.queue import sweep
+    from din_parallel.queue.ledger import Ledger, default_root
 
     *action, source = (word for word in (arguments.first, arguments.second) if word is not None)
     if action not in ([], ["status"]) or (source == "status" and not os.path.exists(source)):
@@ -62,8 +62,8 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _status(arguments: argparse.Namespace, ledgers: List["Ledger"]) -> int:
-    from din_parallel.jobs import board, scalars
-    from din_parallel.jobs.ledger import Standing
+    from din_parallel.queue import board, scalars
+    from din_parallel.queue.ledger import Standing
 
     if arguments.devices or arguments.retry_failed:
         raise UsageError("--devices and --retry-failed are for running the queue, not for status.")
@@ -73,9 +73,9 @@ def _status(arguments: argparse.Namespace, ledgers: List["Ledger"]) -> int:
 
 
 def _run(arguments: argparse.Namespace, source: str, ledgers: List["Ledger"]) -> int:
-    from din_parallel.jobs import board, devices
-    from din_parallel.jobs.ledger import Standing
-    from din_parallel.jobs.scheduler import Scheduler
+    from din_parallel.queue import board, devices
+    from din_parallel.queue.ledger import Standing
+    from din_parallel.queue.scheduler import Scheduler
 
     if arguments.sort:
         raise UsageError("--sort is for `din-parallel queue status`.")
@@ -94,7 +94,7 @@ def _run(arguments: argparse.Namespace, source: str, ledgers: List["Ledger"]) ->
 
 
 def _require_runnable(ledger: "Ledger", source: str, devices: int, workdir: Path) -> None:
-    from din_parallel.jobs.slices import can_start
+    from din_parallel.queue.slices import can_start
 
     is_running, record = ledger.is_running(), ledger.read()
     training = ledger.training

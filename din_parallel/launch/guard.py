@@ -7,8 +7,8 @@ import threading
 from typing import TYPE_CHECKING, Callable, NoReturn, Optional
 
 from din_parallel.errors import EXIT_FAILED, ToolkitError, say
-from din_parallel.faults.failure_file import FailureFile
-from din_parallel.faults.watch import Watch
+from din_parallel.launch.faults.failure_file import FailureFile
+from din_parallel.launch.faults.watch import Watch
 from din_parallel.launch.job import Job, Safeguards
 from din_parallel.launch.joining import abandon_script, exit_with_children
 from din_parallel.runtime import interrupts

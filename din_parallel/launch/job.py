@@ -4,7 +4,7 @@ import base64
 import json
 from typing import List, NamedTuple, Optional, Sequence
 
-from din_parallel.replicate.options import Options
+from din_parallel.modes.replicate.options import Options
 from din_parallel.runtime.shares import AUTO
 
 

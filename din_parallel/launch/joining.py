@@ -11,8 +11,8 @@ from typing import List, Mapping, NoReturn, Tuple
 import psutil
 
 from din_parallel.errors import ToolkitError
-from din_parallel.faults import versions
 from din_parallel.launch import environment
+from din_parallel.launch.faults import versions
 from din_parallel.runtime import devices
 from din_parallel.runtime.tuning import Tuning, before_mpi
 from din_parallel.runtime.world import World, announced, join

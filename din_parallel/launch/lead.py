@@ -3,13 +3,13 @@
 import os
 from typing import Callable, NoReturn, Optional
 
-from din_parallel.bench.meter import Meter
 from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, ToolkitError, UsageError, say
 from din_parallel.launch.guard import Guard
 from din_parallel.launch.job import Job
 from din_parallel.launch.joining import exit_at_once, exit_with_children
 from din_parallel.launch.report_file import ReportFile, tell_queue
 from din_parallel.launch.script import Script, on_exec
+from din_parallel.profiler.meter import Meter
 from din_parallel.runtime import shares
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.runtime.world import World
@@ -23,9 +23,9 @@ def run(
     meter: Optional[Meter],
     guard: Guard,
 ) -> int:
-    from din_parallel.split.balance import Balance
-    from din_parallel.split.chief import Chief
-    from din_parallel.split.verification import Verification
+    from din_parallel.modes.split.balance import Balance
+    from din_parallel.modes.split.chief import Chief
+    from din_parallel.modes.split.verification import Verification
 
     verification = Verification(job.steps_to_verify, job.rtol) if job.steps_to_verify else None
     chief = Chief(world, tuning, job.unsplittable, verification, job.explains)

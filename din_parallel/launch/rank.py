@@ -11,17 +11,17 @@ from typing import Callable, Mapping, NoReturn, Optional
 
 import wrapt
 
-from din_parallel.bench.meter import Meter
 from din_parallel.compat import tf1_names
 from din_parallel.errors import EXIT_FAILED, Refusal, ToolkitError, say
-from din_parallel.faults import versions
-from din_parallel.faults.failure_file import FailureFile
-from din_parallel.faults.watch import Watch
 from din_parallel.launch import lead
+from din_parallel.launch.faults import versions
+from din_parallel.launch.faults.failure_file import FailureFile
+from din_parallel.launch.faults.watch import Watch
 from din_parallel.launch.guard import Guard
 from din_parallel.launch.job import Job
 from din_parallel.launch.joining import exit_with_children, join_world
 from din_parallel.launch.script import Script
+from din_parallel.profiler.meter import Meter
 from din_parallel.runtime import devices
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.runtime.world import World, require_tensorflow
@@ -114,7 +114,7 @@ def _serve(world: World, tuning: Tuning) -> None:
     warnings.simplefilter("ignore")
     faulthandler.enable()
     try:
-        from din_parallel.split.worker import serve
+        from din_parallel.modes.split.worker import serve
 
         serve(world, tuning)
     except ToolkitError as error:

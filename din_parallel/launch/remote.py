@@ -6,8 +6,8 @@ import tempfile
 from typing import Callable, Sequence
 
 from din_parallel.errors import say
-from din_parallel.faults.protocol import STOP_SIGNALS
 from din_parallel.launch import environment, mpirun, rank
+from din_parallel.launch.faults.protocol import STOP_SIGNALS
 from din_parallel.launch.hosts import Host
 from din_parallel.launch.job import Job
 

@@ -4,16 +4,16 @@ import faulthandler
 import os
 from typing import Callable, NoReturn, Optional
 
-from din_parallel.bench.meter import Meter
 from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, ToolkitError, UsageError, say
 from din_parallel.launch.guard import Guard
 from din_parallel.launch.job import Job
 from din_parallel.launch.joining import exit_at_once, exit_with_children
 from din_parallel.launch.report_file import ReportFile, tell_queue
 from din_parallel.launch.script import Script
-from din_parallel.replicate import lifetime, one_writer
-from din_parallel.replicate.crew import Crew
-from din_parallel.replicate.resuming import CrewSharing
+from din_parallel.modes.replicate import lifetime, one_writer
+from din_parallel.modes.replicate.crew import Crew
+from din_parallel.modes.replicate.resuming import CrewSharing
+from din_parallel.profiler.meter import Meter
 from din_parallel.runtime import shares
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.runtime.world import World

@@ -79,7 +79,7 @@ def _tallies(report):
 def main():
     results = {}
     # Under the toolkit, its counts tell what became of each case's steps.
-    kind = getattr(sys.modules.get("din_parallel.sessions.report"), "Report", None)
+    kind = getattr(sys.modules.get("din_parallel.engine.report"), "Report", None)
     reports = [found for found in gc.get_objects() if kind and issubclass(type(found), kind)]
     for name in sys.argv[2:] or CASES:
         random.seed(0)

@@ -1,0 +1,1 @@
+"""The adapter API, which a script imports as `din_parallel`."""

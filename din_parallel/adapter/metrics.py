@@ -1,0 +1,67 @@
+"""Metrics over all ranks' rows. Every rank must call them, and all get the same result."""
+
+from typing import Any, List
+
+import numpy as np
+
+from din_parallel.adapter.api import active_crew
+
+
+def gather(rows: Any) -> np.ndarray:
+    """All ranks' rows, in the order of the ranks. A rank may have none."""
+    parts = _everyones("gather", np.atleast_1d(rows))
+    return np.concatenate([part for part in parts if len(part)] or parts[:1])
+
+
+def mean(value: Any, weight: float = 1.0) -> Any:
+    """The mean of the ranks' values, each weighted by the number of rows behind it."""
+    if np.ndim(weight) or not weight >= 0:
+        raise ValueError(f"the weight is {weight!r}, but must be one number, 0 or more.")
+    parts = [part for part in _everyones("mean", (np.asarray(value), weight)) if part[1]]
+    if not parts:
+        return float("nan")
+    values, weights = zip(*parts)
+    return np.average(values, axis=0, weights=weights)
+
+
+def top_k_accuracy(labels: Any, scores: Any, k: int = 1) -> float:
+    """The part of all rows whose label is among their `k` best classes, as `tf.nn.in_top_k`."""
+    labels, scores = np.asarray(labels, int).reshape(-1), np.asarray(scores)
+    if k < 1:
+        raise ValueError(f"k is {k!r}, but must be 1 or more.")
+    hits = 0.0
+    if len(labels):
+        if scores.ndim != 2 or len(scores) != len(labels):
+            raise ValueError(
+                f"{len(labels)} labels need as many rows of scores, not {scores.shape}."
+            )
+        if labels.min() < 0 or labels.max() >= scores.shape[1]:
+            raise ValueError(f"labels must be classes from 0 to {scores.shape[1] - 1}.")
+        own = scores[np.arange(len(labels)), labels]
+        hits = (((scores > own[:, None]).sum(1) < k) & np.isfinite(scores).all(1)).mean()
+    return float(mean(hits, len(labels)))
+
+
+def auc(labels: Any, scores: Any) -> float:
+    """The exact area under the ROC curve of all rows, which a mean of the ranks' areas is not.
+
+    A tie counts as half. It is NaN without both classes, or with a score that is NaN.
+    """
+    labels, scores = np.reshape(labels, -1), np.reshape(scores, -1)
+    if len(labels) != len(scores):
+        raise ValueError(f"there are {len(labels)} labels, but {len(scores)} scores.")
+    is_positive, scores = gather(labels > 0), gather(scores)
+    positives = int(is_positive.sum())
+    pairs = positives * (len(scores) - positives)
+    if not pairs or np.isnan(scores).any():
+        return float("nan")
+    _, places, counts = np.unique(scores, return_inverse=True, return_counts=True)
+    middle_ranks = np.cumsum(counts) - (counts - 1) / 2
+    return float(
+        (middle_ranks[places][is_positive].sum() - positives * (positives + 1) / 2) / pairs
+    )
+
+
+def _everyones(name: str, value: Any) -> List[Any]:
+    crew = active_crew()
+    return crew.meet(f"a metric across ranks ({name})", value) if crew else [value]

@@ -1,0 +1,71 @@
+"""A rank's copy of one of the script's sessions, to which plans and variables are added."""
+
+import contextlib
+import itertools
+import threading
+from typing import Any, Dict, List, Mapping, Sequence, Set
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.compat.private_graph import PrivateGraph
+from din_parallel.engine.variables import Variables
+from din_parallel.graph.plan import Plan
+
+_access_numbers = itertools.count()
+
+
+class Replica:
+    def __init__(self, graph: PrivateGraph, session: Any) -> None:
+        self.variables = Variables(self.evaluate)
+        self._graph = graph
+        self._session = session
+        self._adding = threading.Lock()
+        self._reachable: Set[str] = set()
+
+    def load(self, plan: Plan) -> None:
+        self.add_variables(tf.GraphDef.FromString(plan.variables), f"{plan.name}_variables")
+        self._graph.add(tf.GraphDef.FromString(plan.graph_def))
+
+    def add_variables(self, variables: tf.GraphDef, prefix: str) -> None:
+        with self._adding:
+            self._graph.add(variables)
+            self._graph.add(self.variables.access_ops(variables, prefix))
+
+    def reach(self, graph: tf.Graph, names: Sequence[str]) -> List[str]:
+        """Add the ops that reach these variables, and return those that `graph` has."""
+        new = tf.GraphDef(versions=graph.graph_def_versions)
+        for name in set(names) - self._reachable:
+            with contextlib.suppress(KeyError):
+                new.node.append(graph.get_operation_by_name(name).node_def)
+        if new.node:
+            self.add_variables(new, f"din_parallel_access_{next(_access_numbers)}")
+            self._reachable.update(node.name for node in new.node)
+        return [name for name in names if name in self._reachable]
+
+    def evaluate(
+        self,
+        fetches: Sequence[str],
+        targets: Sequence[str],
+        feeds: Dict[str, Any],
+        options: Any = None,
+        metadata: Any = None,
+    ) -> List[Any]:
+        return self._graph.run(self._session, fetches, targets, feeds, options, metadata)
+
+    def fetch(
+        self,
+        fetches: Sequence[str],
+        targets: Sequence[str],
+        feeds: Mapping[str, Any],
+        options: Any = None,
+        metadata: Any = None,
+    ) -> List[Any]:
+        """As `evaluate`, for tensors that may also be fed or be named twice."""
+        unfed = sorted(set(fetches) - set(feeds))
+        found = (
+            self.evaluate(unfed, targets, dict(feeds), options, metadata)
+            if unfed or targets
+            else ()
+        )
+        known = {**feeds, **dict(zip(unfed, found))}
+        return [known[name] for name in fetches]

@@ -1,0 +1,100 @@
+"""Says in words what a plan does: the output of `din-parallel explain`."""
+
+from collections import defaultdict
+from typing import Dict, Iterator, List
+
+from din_parallel.engine.blame import source_line
+from din_parallel.engine.report import most_gain
+from din_parallel.graph.batch import Feeds
+from din_parallel.graph.plan import Cargo, Collective, Plan
+from din_parallel.graph.subgraph import producer_name
+from din_parallel.modes.split.route import Route
+
+_RANKS = (2, 4, 8)
+_LEAST_SHARE_TO_LIST = 0.001
+
+
+def describe_step(route: Route, plan: Plan, feeds: Feeds) -> str:
+    return "\n".join(_Description(route, plan, feeds).lines())
+
+
+class _Description:
+    def __init__(self, route: Route, plan: Plan, feeds: Feeds) -> None:
+        self._route = route
+        self._graph = route.subgraph.graph
+        self._plan = plan
+        self._feeds = feeds
+
+    def lines(self) -> Iterator[str]:
+        plan = self._plan
+        baked = "" if plan.batch.baked_rows is None else ", a number built into the graph"
+        gains = ", ".join(f"{most_gain(plan.divided_share, n):.2f}x on {n}" for n in _RANKS)
+        yield f"The first training step has {plan.batch.rows(self._feeds)} rows{baked}."
+        yield (
+            f"About {plan.divided_share:.1%} of its arithmetic ({plan.work.total:.2g} operations) "
+            f"is divided, which gains at most {gains} ranks."
+        )
+        sections = {
+            "Sharded by rows": [
+                f"{self._feed(name)}, along axis {axis}  {self._place(producer_name(name))}"
+                for name, axis in sorted(plan.batch.axes.items())
+                if name in plan.row_inputs
+            ]
+            or ["the rows that the graph itself makes"],
+            "Sent whole to every rank": [self._feed(name) for name in sorted(plan.whole_inputs)],
+            "Collectives, in order": [
+                line
+                for number, collective in enumerate(plan.collectives, start=1)
+                for line in self._collective(number, collective)
+            ],
+            "Largest ops that every rank repeats": [
+                f"{count / plan.work.total:5.1%}  {self._op(name)}  {self._place(name)}"
+                for name, count in plan.work.largest_repeated
+                if count >= _LEAST_SHARE_TO_LIST * plan.work.total
+            ],
+            "Stays on rank 0": [
+                *self._on_rank_0(),
+                "the script's Python, and every other kind of run",
+            ],
+        }
+        for title, items in sections.items():
+            yield f"\n{title}:"
+            yield from (f"  {item}" for item in items or ["none"])
+
+    def _feed(self, name: str) -> str:
+        dtype = self._route.subgraph.dtype(name).base_dtype.name
+        return f"{name} {dtype} {list(self._feeds[name].shape)}"
+
+    def _collective(self, number: int, collective: Collective) -> Iterator[str]:
+        def size(cargo: List[Cargo]) -> str:
+            about = "" if all(item.exact for item in cargo) else "about "
+            return (
+                f"{about}{sum(item.elements for item in cargo) * collective.element_bytes:,} bytes"
+            )
+
+        when = " that takes its branch" if collective.conditional else ""
+        what = f"{collective.kind} of {size(list(collective.cargo))} a step{when}"
+        yield f"{number}. {what}, in round {collective.round}"
+        by_place: Dict[str, List[Cargo]] = defaultdict(list)
+        for cargo in collective.cargo:
+            by_place[self._place(producer_name(cargo.tensor))].append(cargo)
+        for place, cargo_list in by_place.items():
+            largest = max(cargo_list, key=lambda item: item.elements)
+            more = f" and {len(cargo_list) - 1} more" if len(cargo_list) > 1 else ""
+            op = self._op(producer_name(largest.tensor))
+            yield f"     {place}  {size(cargo_list)}: {op}{more}"
+
+    def _on_rank_0(self) -> Iterator[str]:
+        stages = self._route.stages
+        for name, reason in sorted(stages.reasons.items()) if stages else ():
+            when = "after" if stages and stages.after and name in stages.after.nodes else "before"
+            yield f"{self._op(name)} {reason}; it runs {when} the split part  {self._place(name)}"
+        share = self._plan.work.on_rank_0 / self._plan.work.total
+        if share >= _LEAST_SHARE_TO_LIST:
+            yield f"with all that they need, these are {share:.1%} of the arithmetic"
+
+    def _op(self, name: str) -> str:
+        return f"{self._graph.get_operation_by_name(name).type} '{name}'"
+
+    def _place(self, name: str) -> str:
+        return source_line(self._graph.get_operation_by_name(name)) or "(no source line)"

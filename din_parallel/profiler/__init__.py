@@ -1,0 +1,1 @@
+"""Times the steps of a script from inside its ranks, for `bench`."""

@@ -1,0 +1,200 @@
+"""Times a script's training steps from inside its process, and stops it after enough of them."""
+
+import contextlib
+import os
+import threading
+import time
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, List, Optional, Set, Tuple
+
+import wrapt
+
+from din_parallel.bench import machine
+from din_parallel.compat import marks, seam
+from din_parallel.launch.job import Measure
+from din_parallel.profiler import no_writes, protocol
+from din_parallel.runtime import gpus, tuning
+from din_parallel.runtime.memory import peak_memory_bytes
+from din_parallel.runtime.world import World
+
+if TYPE_CHECKING:
+    from din_parallel.engine.report import Report
+    from din_parallel.profiler.gauge import Gauge
+
+Execute = Callable[[seam.Run], List[Any]]
+
+# Every write wakes `bench`, which has no core of its own.
+_SECONDS_BETWEEN_WRITES = 0.05
+_COMMUNICATION = ("collectives", "dealing", "variables")
+
+
+class Meter:
+    """Making one is collective, and confines the rank to its device."""
+
+    def __init__(self, measure: Measure, world: World) -> None:
+        self._steps_left = measure.steps
+        self._devices, self._directory = measure.devices, measure.directory
+        self._world = world
+        self._machine = machine.hardware(measure.devices)
+        self._oversubscribed = any(world.exchange(not _confine(measure.devices, world)))
+        with contextlib.suppress(OSError):
+            os.makedirs(measure.directory, exist_ok=True)  # Another host may not have it.
+        # Scripts redirect their output.
+        self._output = os.dup(1) if world.rank == 0 else None
+        self._process = os.getpid()
+        self._report: Optional[Report] = None
+        self._stop: Callable[[], Any] = lambda: None
+        self._lock = threading.RLock()
+        self._lines: List[str] = []
+        self._written_at = -_SECONDS_BETWEEN_WRITES
+        self._own_seconds = 0.0
+        self._last_end = self._clock()
+        self._other = self._planning = 0.0
+        self._first_gauge: Optional[Gauge] = None
+        self._rows = 1.0
+        self._has_reopened = False
+        self._known_runs: Set[Any] = set()
+        # Several ranks take steps in turn anyway, and the report's sums must be one step's.
+        self._turn: ContextManager[Any] = contextlib.nullcontext()
+        if world.size > 1:
+            self._turn = threading.RLock()
+
+    def install(self, report: Optional["Report"], stop: Callable[[], Any]) -> None:
+        """Call it before the script starts. With no `report`, sessions stay as they are."""
+        self._report, self._stop = report, stop
+        marks.install()
+        no_writes.install(os.path.join(self._directory, "events"))
+        seam.layers.append(self._open)
+        if report is None:
+            seam.on_import("client.session", lambda module: seam.install(module, seam.Untouched))
+
+    def close(self) -> None:
+        """Once the report is finished."""
+        if self._output is None or os.getpid() != self._process:
+            return
+        report = self._report
+        facts = {
+            "peak_memory_bytes": report.peak_memory_bytes if report else [peak_memory_bytes()],
+            "divided_share": report.divided_share if report else None,
+            "oversubscribed": self._oversubscribed,
+            "suppressed_writes": no_writes.count(),
+            "devices": self._devices,
+            "machine": self._machine,
+            "versions": machine.versions(),
+        }
+        with self._lock:
+            self._lines.append(protocol.end_line(facts))
+            self._write()
+
+    def gauge(self, graph: Any, run: seam.Run) -> "Gauge":
+        """For a kind of run that is new to its session. The time that this takes is left out."""
+        began = time.perf_counter()
+        from din_parallel.profiler.gauge import Gauge
+
+        gauge = Gauge(graph, run, recurs=run.key in self._known_runs)
+        self._known_runs.add(run.key)
+        self._own_seconds += time.perf_counter() - began
+        return gauge
+
+    def time(self, gauge: "Gauge", run: seam.Run, execute: Execute) -> List[Any]:
+        if gauge.saves:
+            return no_writes.skip(run)
+        if not (gauge.trains or gauge.uses_model) or os.getpid() != self._process:
+            return execute(run)
+        with self._turn if gauge.trains else contextlib.nullcontext():
+            return self._time(gauge, run, execute)
+
+    def _open(self, stand_in: seam.StandIn, graph: Any) -> "_Metered":
+        self._has_reopened = True
+        return _Metered(stand_in, graph, self)
+
+    def _time(self, gauge: "Gauge", run: seam.Run, execute: Execute) -> List[Any]:
+        together = self._world.size > 1
+        # Several ranks count their rows themselves, and a further fetch would have to travel.
+        extra = gauge.extra_fetches(with_rows=not together)
+        began, before = self._clock(), self._totals()
+        values = execute(run.fetching_too(extra) if extra else run)
+        ended = self._clock()
+        spent = defaultdict(float, {key: now - before[key] for key, now in self._totals().items()})
+        with self._lock:
+            # What every new session plans again is part of the script's loop.
+            once = 0.0 if gauge.recurs else spent["planning"]
+            self._planning += once
+            if not gauge.trains:
+                self._other += ended - began - once
+                return values
+            between = max(0.0, began - self._last_end - self._other - self._planning + once)
+            self._other += spent["planning"] - once
+            known = {**run.feeds, **dict(zip((*run.fetches, *extra), values))}
+            # A step that is given no batch, as a generator's, most likely draws one like the last.
+            self._rows = (spent["rows"] if together else gauge.rows(known)) or self._rows
+            self._first_gauge = self._first_gauge or gauge
+            # A GAN's two losses would make one zigzag.
+            loss = gauge.loss(known) if gauge.loss_name == self._first_gauge.loss_name else None
+            self._record(loss, between, ended - max(began, self._last_end), ended, spent)
+        return values[: len(run.fetches)]
+
+    def _clock(self) -> float:
+        return time.perf_counter() - self._own_seconds
+
+    def _totals(self) -> Dict[str, float]:
+        report = self._report
+        return {**report.seconds, "rows": sum(report.rows_per_rank)} if report else {}
+
+    def _record(
+        self, loss: Any, between: float, inside: float, ended: float, spent: Dict[str, float]
+    ) -> None:
+        """`between` is the time since the last step that no run of the model accounts for."""
+        communication = sum(spent[name] for name in _COMMUNICATION)
+        # Building a graph, initialising and restoring are no input.
+        setting_up, self._has_reopened = between * self._has_reopened, False
+        step = protocol.Step(
+            self._rows,
+            loss,
+            time=ended,
+            input=between - setting_up + spent["input"],
+            compute=max(0.0, inside - spent["planning"] - spent["input"] - communication),
+            communication=communication,
+            other=self._other + setting_up,
+            planning=self._planning,
+        )
+        self._last_end, self._other, self._planning = ended, 0.0, 0.0
+        self._lines.append(step.line())
+        self._steps_left -= 1
+        if not self._steps_left or time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
+            self._write()
+        if not self._steps_left:
+            self._stop()
+
+    def _write(self) -> None:
+        for line in self._lines if self._output is not None else ():
+            os.write(self._output or 1, f"{line}\n".encode())
+        self._lines.clear()
+        self._written_at = time.monotonic()
+
+
+class _Metered(wrapt.ObjectProxy):
+    """A session's stand-in, with its runs timed."""
+
+    def __init__(self, stand_in: seam.StandIn, graph: Any, meter: Meter) -> None:
+        super().__init__(stand_in)
+        self._self_graph = graph
+        self._self_meter = meter
+        self._self_gauges: Dict[Tuple[Any, ...], Gauge] = {}
+
+    def run(self, run: seam.Run) -> List[Any]:
+        if run.key not in self._self_gauges:
+            self._self_gauges[run.key] = self._self_meter.gauge(self._self_graph, run)
+        return self._self_meter.time(self._self_gauges[run.key], run, self.__wrapped__.run)
+
+
+def _confine(devices: int, world: World) -> bool:
+    """Keep this host's ranks to a device each, of `devices`. False if there are too few cores."""
+    granted = gpus.granted(os.environ)
+    if granted:
+        if devices > 1 and world.size == 1:
+            os.environ["CUDA_VISIBLE_DEVICES"] = granted[0]
+        return True
+    cores = tuning.siblings_together(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[: max(1, len(cores) // devices) * world.local_size])
+    return len(cores) >= world.local_size

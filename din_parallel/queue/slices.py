@@ -1,0 +1,165 @@
+"""One slice of a job, under a process that outlives the queue to record how it has ended."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import List, Optional, Sequence, Tuple
+
+from din_parallel.errors import EXIT_FAILED
+from din_parallel.launch import mpirun
+from din_parallel.launch.report_file import STEPS_FILE
+from din_parallel.queue import devices as device_use
+from din_parallel.queue.devices import Device
+from din_parallel.queue.ledger import Ledger, Record, Standing
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# A keeper answers the others with SIGTERM for its command, and this one with SIGKILL.
+KILL = signal.SIGINT
+_POLL_SECONDS = 0.05
+_CLEARING_SECONDS = 30
+# A scheduler signals every process, and the command may hear it first.
+_ECHO_SECONDS = 0.5
+
+
+def start(job: Standing, devices: Sequence[Device], workdir: Path) -> Optional[int]:
+    """The id of the slice's keeper, or None if another queue has been quicker."""
+    ledger = job.ledger
+    lock = ledger.lock()
+    if lock is None:
+        return None
+    # A stop that came before the keeper has its own handler would be lost.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        if ledger.read() != job.record:
+            return None
+        recipe = ledger.training.recipe
+        record = (job.record if job.record.command == recipe else Record(recipe))._replace(
+            host=socket.gethostname(), devices=[*map(str, devices)], began=time.time()
+        )
+        ledger.write(record)
+        with open(ledger.log, "a", encoding="utf-8", errors="replace") as log:
+            place = f"{record.host} {','.join(record.devices)}"
+            print(f"== slice {record.slices + 1}, on {place}, {time.ctime()}", file=log, flush=True)
+            keeper = os.fork()
+            if keeper == 0:
+                _live(_Keeper(ledger, record, lock), log.fileno(), devices, workdir)
+        return keeper
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        os.close(lock)
+
+
+def search_path() -> str:
+    """With the toolkit's own directory, in case its environment is not activated."""
+    return os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
+
+
+def can_start(program: str, workdir: Path) -> bool:
+    return bool(
+        shutil.which(str(workdir / program) if "/" in program else program, path=search_path())
+    )
+
+
+def _live(keeper: "_Keeper", log: int, devices: Sequence[Device], workdir: Path) -> None:
+    try:
+        os.setsid()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        keeper.keep(devices, workdir)
+        os._exit(0)
+    except BaseException:
+        os.write(2, traceback.format_exc().encode())
+    finally:
+        os._exit(EXIT_FAILED)
+
+
+class _Keeper:
+    def __init__(self, ledger: Ledger, record: Record, lock: int) -> None:
+        self._ledger, self._record, self._lock = ledger, record, lock
+        self._stops: List[int] = []
+
+    def keep(self, devices: Sequence[Device], workdir: Path) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda heard, _: self._stops.append(heard))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        device_use.confine(devices)
+        self._ledger.directory.mkdir(parents=True, exist_ok=True)
+        self._ledger.steps.write_text("")
+        group, failure = self._run(devices, workdir)
+        if failure is None or not self._stops:
+            self._ledger.write(self._outcome(failure))
+        if group:
+            self._clear(group)
+        fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+    def _run(self, devices: Sequence[Device], workdir: Path) -> Tuple[Optional[int], Optional[str]]:
+        """The command's process group, and why it has failed."""
+        ledger, keeper = self._ledger, os.getpid()
+        command = ledger.training.command(str(ledger.directory))
+        variables = {STEPS_FILE: str(ledger.steps), **device_use.environment(devices)}
+        try:
+            process = subprocess.Popen(
+                command,
+                cwd=workdir,
+                env={"PYTHONUNBUFFERED": "1", **os.environ, "PATH": search_path(), **variables},
+                # If this process is killed, the job stays locked until the command has stopped.
+                pass_fds=[self._lock],
+                preexec_fn=lambda: mpirun.end_with(keeper),
+                start_new_session=True,
+            )
+        except OSError as error:
+            return None, f"cannot start {command[0]}: {error.strerror}"
+        status = self._wait(process)
+        if status in (-signal.SIGTERM, 128 + signal.SIGTERM) and not self._stops:
+            time.sleep(_ECHO_SECONDS)
+        failure = f"killed by signal {-status}" if status < 0 else f"ended with status {status}"
+        return process.pid, failure if status else None
+
+    def _wait(self, process: "subprocess.Popen[bytes]") -> int:
+        is_asked = False
+        while process.poll() is None:
+            if KILL in self._stops:
+                process.kill()
+            elif self._stops and not is_asked:
+                is_asked = True
+                process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_POLL_SECONDS)
+        return process.returncode
+
+    def _clear(self, group: int) -> None:
+        """What a command leaves behind, as a shell does its child, must not share the device."""
+        deadline = time.monotonic() + _CLEARING_SECONDS
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGTERM)
+            while time.monotonic() < deadline and KILL not in self._stops:
+                time.sleep(_POLL_SECONDS)
+                os.killpg(group, 0)
+            os.killpg(group, signal.SIGKILL)
+
+    def _outcome(self, failure: Optional[str]) -> Record:
+        record = self._record
+        if failure:
+            return record._replace(failures=record.failures + 1, note=failure)
+        counts = self._ledger.steps.read_text().split()
+        number = record.slices + 1
+        if counts and not any(map(int, counts)):
+            if self._stops:  # It may have had no time to.
+                return record
+            note = f"slice {number} trained no step, so the job has ended"
+            return record._replace(is_exhausted=True, failures=0, note=note)
+        # Only its status tells a command that was through from one that has left early.
+        note = (
+            f"slice {number} was told to stop, but counts: its status was 0" if self._stops else ""
+        )
+        seconds = record.seconds + time.time() - record.began
+        return record._replace(slices=number, seconds=seconds, failures=0, note=note)

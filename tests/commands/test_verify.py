@@ -1,0 +1,132 @@
+import re
+
+import launching
+import pytest
+from conformance import SCRIPTS
+from launching import DIN_PARALLEL, execute
+
+from din_parallel.modes.split.comparison import Difference
+from din_parallel.modes.split.verification import Finding, Verification
+
+SCRIPT = SCRIPTS / "unseeded.py"
+SLIGHTLY_WRONG_SUM = (
+    "import din_parallel.graph.exchange as e; e._PLAIN_SUM['postscale_factor'] = 1.003"
+)
+WRONG_SIZES = "import din_parallel.graph.local as l; l.Local.whole_sizes = lambda _, x, *a, **k: x"
+# Every gradient is right, but the table moves the wrong way.
+WRONG_UPDATE = (
+    "import din_parallel.graph.rewrite as r; r._Rewriter._adapt_attrs = "
+    "lambda _, node, copy: setattr(copy, 'op', copy.op.replace('ScatterSub', 'ScatterAdd'))"
+)
+NO_TF32 = "import os; assert os.environ['NVIDIA_TF32_OVERRIDE'] == '0'"
+
+
+def verify(*options, first=""):
+    return execute([*DIN_PARALLEL, "verify", *options, SCRIPT, first])
+
+
+def test_an_unseeded_script_passes_and_is_stopped():
+    # A launch fails its test if a process outlives it, and a pool replaces those that die.
+    pool = "import multiprocessing; pool = multiprocessing.Pool(2)"
+    outcome = verify("-np", 3, first=f"{NO_TF32}; {pool}").succeeded()
+
+    assert "PASSED: 20 of 20 training steps on 3 ranks" in outcome.stdout
+    assert re.findall(r"after step (\d+)", outcome.stdout)[-1] == "18"
+    for name in ("loss:0", "hidden:0", "table", "conv/kernel", "batch_normalization/moving_mean"):
+        (largest, *_) = re.findall(rf"^{name} +(\S+)", outcome.stdout, re.M)
+        assert float(largest) < 1e-2
+    assert "DIFFERS" not in outcome.stdout
+
+
+def test_a_broken_collective_fails_unless_the_tolerance_allows_it():
+    strict = verify("-np", 2, first=SLIGHTLY_WRONG_SUM)
+    lax = verify("-np", 2, "--steps", 3, "--rtol", 0.2, first=SLIGHTLY_WRONG_SUM)
+
+    assert strict.status == 1
+    assert "FAILED: 3 steps in a row differ." in strict.stdout
+    assert re.search(r"3.0e-03 +DIFFERS in 3 of the steps", strict.stdout)
+    assert "PASSED: 3 of 3" in lax.succeeded().stdout
+
+
+@pytest.mark.parametrize(
+    "fault, finding",
+    [(WRONG_SIZES, "FAILED: a step fails only when split"), (WRONG_UPDATE, "^table .* DIFFERS")],
+)
+def test_a_fault_outside_the_collectives_fails(fault, finding):
+    outcome = verify("-np", 2, "--steps", 1, first=fault)
+
+    assert outcome.status == 1
+    assert re.search(finding, outcome.stdout, re.M)
+
+
+@pytest.mark.parametrize(
+    "first, reason",
+    [
+        ("steps = 0", "no training step was split"),
+        ("steps = batch_size = 1", "no step had two"),
+        ("tf.matmul = lambda a, b: np.nan * (a @ b)", r"\S+ becomes NaN"),
+    ],
+)
+def test_does_not_pass_when_nothing_was_proved(first, reason):
+    outcome = verify("-np", 2, first=first)
+
+    assert outcome.status == 1
+    assert re.search(f"FAILED: {reason}", outcome.stdout)
+
+
+def test_under_horovodrun_a_short_script_passes_with_the_steps_that_it_has():
+    command = [*DIN_PARALLEL, "verify", SCRIPT, "steps = 2"]
+    outcome = execute([launching.BIN / "horovodrun", "-np", 2, *command]).succeeded()
+
+    assert "PASSED: 2 of 2" in outcome.stdout
+    assert "The script ended before step 20." in outcome.stdout
+
+
+@pytest.mark.parametrize(
+    "options, complaint",
+    [
+        ([], "Pass -np 2 or more"),
+        (["-np", 2, "--steps", 0], "not a number of steps"),
+        (["-np", 2, "--rtol", "nan"], "not a tolerance"),
+    ],
+)
+def test_bad_options(options, complaint):
+    outcome = verify(*options)
+
+    assert (outcome.status, outcome.stdout) == (2, "")
+    assert complaint in outcome.stderr
+
+
+@pytest.mark.parametrize("command", ["verify", "explain"])
+def test_help_warns_that_the_script_really_runs(command):
+    assert "whatever it writes or deletes" in execute([*DIN_PARALLEL, command, "-h"]).stdout
+
+
+@pytest.mark.parametrize(
+    "relatives, passes",
+    [
+        ([0, 0.04, 0, 0, 0, 0.04, 0, 0], True),
+        ([0, 0.04, 0, 0.04, 0, 0.04, 0, 0], False),
+        ([0] * 17 + [0.002] * 3, False),
+        ([0] * 19 + [0.5], False),
+        ([0.002], False),
+    ],
+)
+def test_only_what_rounding_can_do_is_forgiven(relatives, passes):
+    verification = Verification(len(relatives), 1e-3)
+    for relative in relatives:
+        difference = Difference(relative, relative, agrees=not relative)
+        verification.record([Finding("gradient", "w", difference)], really_split=True)
+
+    assert (verification.objection() is None) == passes
+
+
+def test_unseeded_ranks_draw_rows_of_their_own_and_agree_on_the_rest():
+    outcome = launching.run(SCRIPT, "steps = 12", ranks=3)
+
+    assert outcome.json() == 12 * 9
+    assert outcome.report["train_steps"] == {"split": 12, "single": 0}
+    assert outcome.report["drift_repairs"] == 0
+    assert 0.5 < outcome.report["divided_share"] < 1
+    share = f"About {outcome.report['divided_share']:.0%} of the training's arithmetic was divided"
+    assert share in outcome.stderr
