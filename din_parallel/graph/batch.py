@@ -14,7 +14,7 @@ Feeds = Mapping[str, np.ndarray]
 
 
 class Batch(NamedTuple):
-    """One reading of a run's feeds. Every reading gives the right result; some divide more work."""
+    """One way to see feeds as a batch. Every way gives the right result; some divide more work."""
 
     # The feeds that are dealt out, and along which axis.
     axes: dict[str, int]
@@ -76,13 +76,13 @@ def sizes_of(feeds: Feeds) -> dict[Product, int]:
     }
 
 
-def unsplit_reading(subgraph: Subgraph, feeds: Feeds, baked_rows: int | None = None) -> Batch:
-    """A reading in which no feed is dealt out."""
+def unsplit_batch(subgraph: Subgraph, feeds: Feeds, baked_rows: int | None = None) -> Batch:
+    """A batch of which no feed is dealt out."""
     ranks = {name: feeds[name].ndim for name in subgraph.feeds if name in feeds}
     return Batch({}, (), baked_rows, ranks)
 
 
-def readings(subgraph: Subgraph, feeds: Feeds) -> Iterator[Batch]:
+def candidate_batches(subgraph: Subgraph, feeds: Feeds) -> Iterator[Batch]:
     """The ways to read the feeds as a batch, the likeliest first."""
     feeds = {name: value for name, value in feeds.items() if subgraph.consumers[name]}
     ranks = {name: value.ndim for name, value in feeds.items()}
@@ -91,7 +91,7 @@ def readings(subgraph: Subgraph, feeds: Feeds) -> Iterator[Batch]:
         shape = subgraph.static_shape(name)
         return shape is None or shape[axis] is None
 
-    def reading(rows: int, first_axis: int, baked: bool) -> Batch:
+    def candidate(rows: int, first_axis: int, baked: bool) -> Batch:
         axes = {}
         for name, value in feeds.items():
             order = sorted(range(value.ndim), key=lambda axis: axis != first_axis)
@@ -115,7 +115,7 @@ def readings(subgraph: Subgraph, feeds: Feeds) -> Iterator[Batch]:
     seen = []
     for rows, axis in sorted(candidates, key=likelihood, reverse=True):
         for baked in (False, True):
-            batch = reading(rows, axis, baked)
+            batch = candidate(rows, axis, baked)
             if (batch.axes or (batch.counts and not baked)) and rows > baked and batch not in seen:
                 seen.append(batch)
                 yield batch

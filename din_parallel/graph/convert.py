@@ -22,7 +22,7 @@ from din_parallel.graph.layouts import (
 )
 from din_parallel.graph.local import Local
 from din_parallel.graph.partition import Partition
-from din_parallel.graph.plan import Cargo
+from din_parallel.graph.plan import Payload
 
 
 class Sources(NamedTuple):
@@ -75,11 +75,11 @@ class Converter:
         fits = shape is not None and dims.has_batch(shape[rows.axis])
         return self._local.own_rows(whole, rows.axis, check=not fits)
 
-    def cargo(self, tensor: str, sizes: dims.Shape | None = None) -> Cargo:
+    def payload(self, tensor: str, sizes: dims.Shape | None = None) -> Payload:
         """What is sent on behalf of a tensor: by default, all of it."""
         sizes = self._shapes[tensor].shape if sizes is None else sizes
         exact = sizes is not None and self._shapes.is_exact(sizes)
-        return Cargo(tensor, round(self._shapes.estimate(sizes or ())), exact)
+        return Payload(tensor, round(self._shapes.estimate(sizes or ())), exact)
 
     def _make_whole(self, tensor: str, have: Layout) -> Output:
         shape = self._shapes[tensor].shape
@@ -90,14 +90,14 @@ class Converter:
             return whole
         own, guard = self.get(tensor, have), self._partition.flow.guard(tensor)
         if isinstance(have, Partial):
-            whole = self._exchange.reduce(own, have.reduction, guard, self.cargo(tensor))
+            whole = self._exchange.reduce(own, have.reduction, guard, self.payload(tensor))
         else:
             assert isinstance(have, Rows) and shape is not None
-            whole = self._exchange.join(own, have.axis, len(shape), guard, self.cargo(tensor))
+            whole = self._exchange.join(own, have.axis, len(shape), guard, self.payload(tensor))
             if is_interleaved(have):
                 size = self._local.whole_size(self._builder.size_of_axis(own, have.axis))
-                cargo = self.cargo(tensor, (shape[have.axis],))
-                places = self._exchange.join(self._positions(size, have), 0, 1, guard, cargo)
+                payload = self.payload(tensor, (shape[have.axis],))
+                places = self._exchange.join(self._positions(size, have), 0, 1, guard, payload)
                 order = self._builder.op("InvertPermutation", places)
                 whole = self._builder.gather(whole, order, have.axis)
         self.exchanged[tensor] = whole

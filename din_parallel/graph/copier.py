@@ -6,7 +6,7 @@ from typing import Sequence
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import draws, functions, ops
+from din_parallel.graph import functions, ops, rng
 from din_parallel.graph.batch import Batch
 from din_parallel.graph.builder import Builder, Output, set_attr
 from din_parallel.graph.effects import Effects, only_makes_a_handle
@@ -24,9 +24,9 @@ class Copier:
         self._subgraph = subgraph
         self._flow = flow
         self._effects = effects
-        self._draws = {node.name for node in effects.draws}
+        self._random_ops = {node.name for node in effects.random_ops}
         # Turns of a loop that overlapped would take their random numbers in no fixed order.
-        drawing = (loop for node in effects.draws for loop in flow.frame(node.name))
+        drawing = (loop for node in effects.random_ops for loop in flow.frame(node.name))
         self._overlap = {**flow.parallel_iterations, **dict.fromkeys(drawing, 1)}
         self._builder = Builder(name, self._overlap)
         self._local = Local(self._builder)
@@ -56,7 +56,7 @@ class Copier:
                 elif node.name not in self._shared:
                     self._copy(node)
         self._variables.node.extend(
-            draws.stream_variable(node.operation.node_def) for node in self._effects.draws
+            rng.stream_variable(node.operation.node_def) for node in self._effects.random_ops
         )
 
     def _plan(self, fetches: list[Fetch]) -> Plan:
@@ -78,7 +78,7 @@ class Copier:
             trial_writes=[],
             has_collectives=False,
             divided_share=0.0,
-            stopwatch=None,
+            collective_time=None,
         )
 
     def _copy(self, node: Node) -> None:
@@ -114,9 +114,9 @@ class Copier:
 
     def _add(self, node: Node, definition: tf.NodeDef, inputs: Sequence[Output]) -> None:
         inputs, controls = list(inputs), self._controls(node)
-        if node.name in self._draws:
+        if node.name in self._random_ops:
             inputs[0] = self._builder.op("Identity", inputs[0], after=controls)
-            draws.draw_from(self._builder, node.operation.node_def, inputs, definition.name)
+            rng.sample(self._builder, node.operation.node_def, inputs, definition.name)
             return
         if node.op in ops.PRINTING:
             inputs[0] = self._print_once(definition, inputs[0], controls)
@@ -126,7 +126,7 @@ class Copier:
     def _print_once(self, definition: tf.NodeDef, first: Output, controls: list[str]) -> Output:
         """Put a print op in a branch that only rank 0 takes. Returns its new first input."""
         build = self._builder
-        silent = build.op("Switch", first, self._local.speaks, after=controls)
+        silent = build.op("Switch", first, self._local.prints, after=controls)
         name, definition.name = definition.name, build.fresh_name(definition.op)
         spoken = build.op("Identity", silent.sibling(1), after=[definition.name])
         build.op("Merge", silent, spoken, N=2, name=name)

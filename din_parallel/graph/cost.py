@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Callable, Iterator
 
-from din_parallel.graph import dims, draws, functions, ops
+from din_parallel.graph import dims, functions, ops, rng
 from din_parallel.graph.flow import Flow
 from din_parallel.graph.layouts import Rows
 from din_parallel.graph.partition import Partition
@@ -27,9 +27,7 @@ def work_of(partition: Partition) -> Work:
     for node, count in operations(partition.flow, partition.shapes):
         decision = partition.decisions[node.name]
         has_rows = any(isinstance(layout, Rows) for layout in (*decision.inputs, *decision.outputs))
-        if has_rows and not (
-            node.op in draws.STATEFUL and draws.is_seeded(node.operation.node_def)
-        ):
+        if has_rows and not (node.op in rng.STATEFUL and rng.is_seeded(node.operation.node_def)):
             divided += count
         elif count:
             whole[node.name] = count
@@ -74,7 +72,7 @@ def repeatable(partition: Partition) -> Callable[[Node], bool]:
     """Tells whether every rank had better compute an op whole, from feeds, than exchange it."""
     subgraph, shapes = partition.subgraph, partition.shapes
     # A control input, such as an assertion, has no part in a value, and a copy keeps it.
-    barred = subgraph.progeny(
+    barred = subgraph.descendants(
         (n.name for n in subgraph if n.op_def.is_stateful or n.kind in ("Enter", "Switch")),
         by_controls=False,
     )
@@ -83,7 +81,7 @@ def repeatable(partition: Partition) -> Callable[[Node], bool]:
     def is_cheap(node: Node) -> bool:
         if node.name in barred or node.name in cheap:
             return node.name in cheap
-        sources = subgraph.ancestry([node.name], by_controls=False)
+        sources = subgraph.ancestors([node.name], by_controls=False)
         read = {tensor for source in sources for tensor in source.inputs} & subgraph.feeds
         sent = sum(shapes.estimate(shapes[tensor].shape or ()) for tensor in read)
         if sent + sum(_operations(s, shapes) for s in sources) <= _OPERATIONS_IN_A_COLLECTIVE:

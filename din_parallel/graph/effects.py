@@ -7,7 +7,7 @@ from typing import Collection, Iterable
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import draws, functions, ops
+from din_parallel.graph import functions, ops, rng
 from din_parallel.graph.signatures import HEAVY
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, is_reference
 
@@ -64,7 +64,7 @@ def only_makes_a_handle(node: Node, subgraph: Subgraph) -> bool:
 def varying_nodes(subgraph: Subgraph) -> set[str]:
     """Those that depend on feeds or random numbers, rather than on variables alone."""
     sources = [user.name for name in subgraph.feeds for user in subgraph.consumers[name]]
-    return subgraph.progeny([*sources, *(n.name for n in subgraph if n.op in draws.STATEFUL)])
+    return subgraph.descendants([*sources, *(n.name for n in subgraph if n.op in rng.STATEFUL)])
 
 
 def varying_tensors(subgraph: Subgraph) -> set[str]:
@@ -85,7 +85,7 @@ class Effects:
         }
         # An input pipeline may write these later, in runs that do not mention them.
         self.captured = self.written_by(node for node in self.writers if "Dataset" in node.op)
-        self.draws = [node for node in subgraph if _has_stream(node)]
+        self.random_ops = [node for node in subgraph if _has_stream(node)]
         self.heavy = any(node.op in HEAVY for node in subgraph)
         self.trains = self._trains()
         obstacles = ((node.name, self._obstacle(node)) for node in subgraph)
@@ -140,7 +140,7 @@ class Effects:
     def _trains(self) -> bool:
         if self.heavy and any(map(is_optimizer, self.writers)):
             return True
-        sources = self._subgraph.ancestry(node.name for node in self.writers)
+        sources = self._subgraph.ancestors(node.name for node in self.writers)
         return any(map(computes_gradient, sources))
 
     def _is_read(self, variable: Node) -> bool:
@@ -179,4 +179,4 @@ class Effects:
 
 
 def _has_stream(node: Node) -> bool:
-    return node.op in draws.STATEFUL and draws.has_stream(node.operation.node_def)
+    return node.op in rng.STATEFUL and rng.has_stream(node.operation.node_def)

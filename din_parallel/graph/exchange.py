@@ -15,7 +15,7 @@ import tensorflow.compat.v1 as tf
 from din_parallel.graph.builder import Builder, Output
 from din_parallel.graph.flow import Guard
 from din_parallel.graph.local import Local
-from din_parallel.graph.plan import Cargo, Collective
+from din_parallel.graph.plan import Collective, Payload
 from din_parallel.graph.schedule import rounds_left
 
 _PLAIN_SUM: dict[str, Any] = {"reduce_op": 1, "prescale_factor": 1.0, "postscale_factor": 1.0}
@@ -28,10 +28,10 @@ class Request(NamedTuple):
     # The name that the result has been promised under.
     result: str
     guard: Guard
-    cargo: Cargo | None
+    payload: Payload | None
 
 
-class _Load(NamedTuple):
+class _Buffer(NamedTuple):
     """What one collective sends, and the parts that it is made of."""
 
     requests: Sequence[Request]
@@ -56,27 +56,27 @@ class Exchange:
         self.last: str | None = None
         self.collectives: list[Collective] = []
 
-    def sum(self, term: Output, guard: Guard, cargo: Cargo | None = None) -> Output:
-        return self._request(True, term, guard, cargo)
+    def sum(self, term: Output, guard: Guard, payload: Payload | None = None) -> Output:
+        return self._request(True, term, guard, payload)
 
     def join(
-        self, part: Output, axis: int, rank: int, guard: Guard, cargo: Cargo | None = None
+        self, part: Output, axis: int, rank: int, guard: Guard, payload: Payload | None = None
     ) -> Output:
         """The ranks' parts, concatenated along `axis`."""
         if axis == 0:
-            return self._request(False, self._local.real_rows(part), guard, cargo)
+            return self._request(False, self._local.real_rows(part), guard, payload)
         order = list(range(rank))
         order[0], order[axis] = axis, 0
-        joined = self.join(self._builder.op("Transpose", part, order), 0, rank, guard, cargo)
+        joined = self.join(self._builder.op("Transpose", part, order), 0, rank, guard, payload)
         return self._builder.op("Transpose", joined, order)
 
     def reduce(
-        self, term: Output, reduction: str, guard: Guard, cargo: Cargo | None = None
+        self, term: Output, reduction: str, guard: Guard, payload: Payload | None = None
     ) -> Output:
         if reduction == "Sum":
-            return self.sum(term, guard, cargo)
+            return self.sum(term, guard, payload)
         # TensorFlow's own op treats NaN and booleans as it would on one device; MPI's does not.
-        terms = self._request(False, self._builder.op("ExpandDims", term, 0), guard, cargo)
+        terms = self._request(False, self._builder.op("ExpandDims", term, 0), guard, payload)
         typed: dict[str, Any] = {"T": None} if reduction in ("All", "Any") else {}
         return self._builder.op(reduction, terms, 0, **typed)
 
@@ -110,9 +110,11 @@ class Exchange:
     def _send(self, op: str, x: Output, request: Request, after: Sequence[str]) -> Output:
         return self._builder.op(op, x, after=after, **(_PLAIN_SUM if request.summed else {}))
 
-    def _request(self, summed: bool, source: Output, guard: Guard, cargo: Cargo | None) -> Output:
+    def _request(
+        self, summed: bool, source: Output, guard: Guard, payload: Payload | None
+    ) -> Output:
         name = self._builder.fresh_name("exchanged")
-        self._requests.append(Request(summed, source, name, guard, cargo))
+        self._requests.append(Request(summed, source, name, guard, payload))
         return Output(f"{name}:0", source.dtype)
 
     def _write_round(self, groups: Sequence[Sequence[Request]]) -> None:
@@ -120,52 +122,54 @@ class Exchange:
         if not groups:
             return
         build = self._builder
-        loads = [self._pack(group) for group in groups]
-        began = self._timestamp([*(load.x.node for load in loads), *filter(None, [self.last])])
-        results = [self._start(load, [began.node]) for load in loads]
+        buffers = [self._pack(group) for group in groups]
+        began = self._timestamp(
+            [*(buffer.x.node for buffer in buffers), *filter(None, [self.last])]
+        )
+        results = [self._start(buffer, [began.node]) for buffer in buffers]
         ended = self._timestamp([result.node for result in results])
         self._durations.append(build.op("Sub", ended, began))
         self.last = ended.node
         self._round += 1
-        for load, result in zip(loads, results):
+        for buffer, result in zip(buffers, results):
             # Or the clock would be read whenever a thread next had nothing better to do.
-            self._unpack(load, build.op("Identity", result, after=[ended.node]))
+            self._unpack(buffer, build.op("Identity", result, after=[ended.node]))
 
     def _write_in_branch(self, group: Sequence[Request]) -> None:
-        load = self._pack(group)
-        result = self._start(load, [*filter(None, [self.last])])
+        buffer = self._pack(group)
+        result = self._start(buffer, [*filter(None, [self.last])])
         # Runs even when the branch is not taken.
         self.last = self._builder.node("ControlTrigger", [f"^{result.node}"]).name
         self._round += 1
-        self._unpack(load, result)
+        self._unpack(buffer, result)
 
-    def _pack(self, requests: Sequence[Request]) -> _Load:
+    def _pack(self, requests: Sequence[Request]) -> _Buffer:
         build = self._builder
         wire = _on_the_wire(requests[0].source.dtype)
         parts = [build.cast(request.source, wire) for request in requests]
         if not requests[0].summed:
-            return _Load(requests, parts[0], parts)
+            return _Buffer(requests, parts[0], parts)
         flat = [build.op("Reshape", part, [-1]) for part in parts]
-        return _Load(requests, self._contribution(build.concat(flat)), flat)
+        return _Buffer(requests, self._contribution(build.concat(flat)), flat)
 
-    def _start(self, load: _Load, after: Sequence[str]) -> Output:
-        first = load.requests[0]
+    def _start(self, buffer: _Buffer, after: Sequence[str]) -> Output:
+        first = buffer.requests[0]
         kind = "allreduce" if first.summed else "allgather"
-        result = self._send(f"Horovod{kind.title()}", load.x, first, after)
-        cargo = tuple(request.cargo for request in load.requests if request.cargo)
+        result = self._send(f"Horovod{kind.title()}", buffer.x, first, after)
+        payloads = tuple(request.payload for request in buffer.requests if request.payload)
         self.collectives.append(
-            Collective(kind, load.x.dtype.size, cargo, bool(first.guard), self._round)
+            Collective(kind, buffer.x.dtype.size, payloads, bool(first.guard), self._round)
         )
         return result
 
-    def _unpack(self, load: _Load, arrived: Output) -> None:
-        build, first = self._builder, load.requests[0]
+    def _unpack(self, buffer: _Buffer, arrived: Output) -> None:
+        build, first = self._builder, buffer.requests[0]
         if not first.summed:
             build.op("Identity", build.cast(arrived, first.source.dtype), name=first.result)
             return
-        sizes = build.pack(*(build.op("Size", part, returns=tf.int32) for part in load.parts))
-        parts = build.op("SplitV", arrived, sizes, 0, num_split=len(load.parts), Tlen=tf.int32)
-        for index, request in enumerate(load.requests):
+        sizes = build.pack(*(build.op("Size", part, returns=tf.int32) for part in buffer.parts))
+        parts = build.op("SplitV", arrived, sizes, 0, num_split=len(buffer.parts), Tlen=tf.int32)
+        for index, request in enumerate(buffer.requests):
             part = build.cast(parts.sibling(index), request.source.dtype)
             build.op("Reshape", part, build.shape(request.source), name=request.result)
 

@@ -19,8 +19,8 @@ class Local:
         self.input = builder.placeholder(tf.int64, [count])
         fields = builder.op("Unpack", self.input, num=count)
         self._start, self._count, self.total, *flags = map(fields.sibling, range(count))
-        # `speaks` is whether print ops print.
-        self.first, self.active, self.speaks, self.draws_apart = (
+        # `prints` is whether print ops print.
+        self.first, self.active, self.prints, self.local_rng = (
             builder.cast(flag, tf.bool) for flag in flags
         )
 

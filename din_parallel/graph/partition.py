@@ -10,7 +10,7 @@ from typing import Iterator
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import dims, draws, ops, rules
+from din_parallel.graph import dims, ops, rng, rules
 from din_parallel.graph.batch import Batch
 from din_parallel.graph.effects import varying_tensors
 from din_parallel.graph.flow import Block, Flow
@@ -34,7 +34,7 @@ _MOST_LOOP_PASSES = 12
 _CELL_USERS = {*ops.CELL_WRITERS, *ops.CELL_READERS, *ops.CELL_CONCATENATING}
 
 
-def can_travel(dtype: tf.DType) -> bool:
+def can_send(dtype: tf.DType) -> bool:
     dtype = dtype.base_dtype
     return dtype.is_floating or dtype.is_bool or (dtype.is_integer and dtype != tf.uint64)
 
@@ -119,7 +119,7 @@ class Partition:
             decision = self._through_cell(node, pinned)
         elif pinned:
             decision = padded(node)
-        elif node.op in draws.STATEFUL:
+        elif node.op in rng.STATEFUL:
             decision = self._draw(node)
         else:
             decision = self._on_loop_variable(node) or rules.decide(self._site(node, loop))
@@ -235,11 +235,11 @@ class Partition:
         yield from self._unsettled
         for node in self.subgraph:
             for tensor, want in zip(node.inputs, self.decisions[node.name].inputs):
-                yield from self._hindrances(tensor, want)
+                yield from self._blockers(tensor, want)
         for tensor in self.subgraph.fetches:
-            yield from self._hindrances(tensor, self.fetched_layout(tensor))
+            yield from self._blockers(tensor, self.fetched_layout(tensor))
 
-    def _hindrances(self, tensor: str, want: Layout) -> Iterator[str]:
+    def _blockers(self, tensor: str, want: Layout) -> Iterator[str]:
         """What to pin, if the tensor cannot be converted. All conversions go by way of whole."""
         have = self.layouts[tensor]
         if serves_as(have, want):
@@ -250,7 +250,7 @@ class Partition:
         if producer is None or not isinstance(have, (Rows, Partial)):
             return
         frame = self.flow.frame(tensor)
-        travels = can_travel(self.subgraph.dtype(tensor))
+        travels = can_send(self.subgraph.dtype(tensor))
         if isinstance(have, Rows) and (
             not self._can_locate(have) or (is_interleaved(have) and (frame or not travels))
         ):

@@ -61,7 +61,7 @@ class Probe(NamedTuple):
     variable: str | None = None
 
 
-class Cargo(NamedTuple):
+class Payload(NamedTuple):
     """What a collective carries for one tensor of the script's graph."""
 
     tensor: str
@@ -73,7 +73,7 @@ class Cargo(NamedTuple):
 class Collective(NamedTuple):
     kind: str
     element_bytes: int
-    cargo: tuple[Cargo, ...]
+    payloads: tuple[Payload, ...]
     # Whether it is in a branch that not every step takes.
     conditional: bool
     # Those of one round travel at the same time.
@@ -132,7 +132,7 @@ class Plan(NamedTuple):
     has_collectives: bool
     divided_share: float
     # The seconds that a step spent in collectives.
-    stopwatch: str | None
+    collective_time: str | None
     # For the feeds that the plan was made with.
     work: Work = Work(0.0, 0.0)
     collectives: tuple[Collective, ...] = ()
@@ -148,6 +148,6 @@ class Plan(NamedTuple):
             **{placeholder: feeds[name] for name, placeholder in self.whole_inputs.items()},
         }
 
-    def describe(self, share: Share, speaks: bool, draws_apart: bool = False) -> dict[str, Any]:
-        """With `draws_apart`, ranks need not agree on what an unseeded op draws for their rows."""
-        return {self.share_input: np.array([*share, speaks, draws_apart], np.int64)}
+    def describe(self, share: Share, prints: bool, local_rng: bool = False) -> dict[str, Any]:
+        """With `local_rng`, ranks need not agree on what an unseeded op draws for their rows."""
+        return {self.share_input: np.array([*share, prints, local_rng], np.int64)}

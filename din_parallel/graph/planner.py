@@ -6,7 +6,7 @@ import itertools
 from typing import Iterable, Iterator
 
 from din_parallel.graph import cost, ops
-from din_parallel.graph.batch import Batch, Feeds, readings, unsplit_reading
+from din_parallel.graph.batch import Batch, Feeds, candidate_batches, unsplit_batch
 from din_parallel.graph.copier import Copier
 from din_parallel.graph.effects import Effects, computes_gradient, varying_tensors
 from din_parallel.graph.flow import Flow
@@ -19,12 +19,12 @@ from din_parallel.graph.signatures import DENSE_HEAVY
 from din_parallel.graph.sinking import sink_cuts
 from din_parallel.graph.subgraph import Subgraph, Unsplittable
 
-_MOST_READINGS = 6
+_MOST_CANDIDATES = 6
 _GOOD_SHARE = 0.9
 # A plan for one batch size is made again for each other size, so it must be clearly better.
 _WORTH_CHANGING = 0.1
 POOR_SHARE = 0.5
-# A reading that deals out this much less than another, such as a list of rates, is not worth a try.
+# A batch that deals out this much less than another, such as a list of rates, is not worth a try.
 _TOO_LITTLE = 0.005
 
 
@@ -56,7 +56,7 @@ def make_plan(
     def best_of(batches: Iterable[Batch]) -> tuple[Partition | None, float]:
         best, best_share = None, 0.0
         usable = (batch for batch in batches if not divides_a_graph(batch))
-        for batch in itertools.islice(usable, _MOST_READINGS):
+        for batch in itertools.islice(usable, _MOST_CANDIDATES):
             if best and best_share and dealt(batch) < _TOO_LITTLE * dealt(best.batch):
                 continue
             partition = Partition(subgraph, flow, Shapes(subgraph, flow, batch, feeds), batch)
@@ -68,11 +68,11 @@ def make_plan(
                 break
         return best, best_share
 
-    best, share = best_of(readings(subgraph, feeds))
+    best, share = best_of(candidate_batches(subgraph, feeds))
     if share < POOR_SHARE:
         # Rows that are no part of a fed batch may be anything, such as the nodes of a graph.
         fed_rows = (best.batch.rows(feeds) or 0) if best and share else 0
-        unfed = (b for b in _unfed_readings(subgraph, feeds) if not fed_rows % (b.baked_rows or 1))
+        unfed = (b for b in _unfed_batches(subgraph, feeds) if not fed_rows % (b.baked_rows or 1))
         other, other_share = best_of(unfed)
         if other_share > share + (_WORTH_CHANGING if share else 0.0):
             best, share = other, other_share
@@ -107,18 +107,18 @@ def make_whole_plan(name: str, subgraph: Subgraph, feeds: Feeds | None = None) -
 def _operations(subgraph: Subgraph, feeds: Feeds) -> float:
     """`feeds` are those of the split stage, which show how large the input is."""
     flow = subgraph.derived(Flow)
-    shapes = Shapes(subgraph, flow, unsplit_reading(subgraph, feeds), feeds)
+    shapes = Shapes(subgraph, flow, unsplit_batch(subgraph, feeds), feeds)
     return sum(count for _, count in cost.operations(flow, shapes))
 
 
-def _unfed_readings(subgraph: Subgraph, feeds: Feeds) -> Iterator[Batch]:
+def _unfed_batches(subgraph: Subgraph, feeds: Feeds) -> Iterator[Batch]:
     """Batches that the graph makes itself, as of a generator's noise."""
     varying = varying_tensors(subgraph)
     layers = [node for node in subgraph if node.op in DENSE_HEAVY and not computes_gradient(node)]
     inputs = (node.inputs[2 if "BackpropInput" in node.op else 0] for node in layers)
     shapes = (subgraph.static_shape(tensor) for tensor in inputs if tensor in varying)
     for rows in sorted({shape[0] or 0 for shape in shapes if shape} - {0, 1}):
-        yield unsplit_reading(subgraph, feeds, rows)
+        yield unsplit_batch(subgraph, feeds, rows)
 
 
 def _sizes_of_fed_graphs(subgraph: Subgraph, feeds: Feeds) -> dict[int, str]:
@@ -137,7 +137,7 @@ def _sizes_of_fed_graphs(subgraph: Subgraph, feeds: Feeds) -> dict[int, str]:
             found[int(size[0])] = node.name
     if not found:
         return {}
-    sources = subgraph.ancestry(subgraph.producers(node.inputs[0] for node in products))
+    sources = subgraph.ancestors(subgraph.producers(node.inputs[0] for node in products))
     for tensor in {t for node in (*sources, *products) for t in node.inputs} & subgraph.feeds:
         if feeds[tensor].ndim and feeds[tensor].dtype.kind == "i":
             found.setdefault(len(feeds[tensor]), next(iter(found.values())))

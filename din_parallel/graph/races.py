@@ -22,7 +22,7 @@ def put_reads_first(subgraph: Subgraph, effects: Effects) -> None:
     if not effects.writers:
         return
     flow = subgraph.derived(Flow)
-    updated = subgraph.progeny(node.name for node in effects.writers)
+    updated = subgraph.descendants(node.name for node in effects.writers)
     late = varying_nodes(subgraph)
     exits = {
         block.loop: [node for node in block.nodes if not flow.frame(node.name)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import cost, draws, ops, sparse
+from din_parallel.graph import cost, ops, rng, sparse
 from din_parallel.graph.builder import Output, set_attr
 from din_parallel.graph.convert import Converter, Sources
 from din_parallel.graph.copier import Copier
@@ -12,7 +12,7 @@ from din_parallel.graph.effects import Effects, is_optimizer
 from din_parallel.graph.exchange import Exchange
 from din_parallel.graph.layouts import SUMMED, WHOLE, Partial, Rows
 from din_parallel.graph.norm import Norm
-from din_parallel.graph.partition import Partition, can_travel
+from din_parallel.graph.partition import Partition, can_send
 from din_parallel.graph.plan import Fetch, Plan, Probe, Program
 from din_parallel.graph.subgraph import Node, producer_name
 
@@ -45,15 +45,17 @@ class _Rewriter(Copier):
         fetches = [self._fetch(tensor) for tensor in subgraph.fetches]
         for tensor, whole in self._converter.exchanged.items():
             self._probe([tensor], [whole])
-        updated = subgraph.progeny(node.name for node in self._effects.writers)
+        updated = subgraph.descendants(node.name for node in self._effects.writers)
         for tensor, fetch in zip(subgraph.fetches, fetches):
-            if can_travel(subgraph.dtype(tensor)) and producer_name(tensor) not in updated:
+            if can_send(subgraph.dtype(tensor)) and producer_name(tensor) not in updated:
                 self._probes.setdefault((tensor,), Probe((tensor,), (fetch,)))
-        stopwatch = self._exchange.finish()
+        collective_time = self._exchange.finish()
         collectives = [self._exchange.last] if self._exchange.last else []
         probes = list(self._probes.values())
         tried = [tensor for probe in probes for tensor in probe.originals]
-        tried += [cargo.tensor for sent in self._exchange.collectives for cargo in sent.cargo]
+        tried += [
+            payload.tensor for sent in self._exchange.collectives for payload in sent.payloads
+        ]
         plan = self._plan(fetches)
         work = cost.work_of(self._partition)
         return plan._replace(
@@ -63,12 +65,12 @@ class _Rewriter(Copier):
             trial=Program([fetch for probe in probes for fetch in probe.fetches], collectives),
             probes=probes,
             trial_writes=sorted(
-                self._effects.written_by(subgraph.ancestry(subgraph.producers(tried)))
-                | {draws.stream_name(node.name) for node in self._effects.draws}
+                self._effects.written_by(subgraph.ancestors(subgraph.producers(tried)))
+                | {rng.stream_name(node.name) for node in self._effects.random_ops}
             ),
             has_collectives=bool(collectives),
             divided_share=work.share,
-            stopwatch=stopwatch.name if stopwatch else None,
+            collective_time=collective_time.name if collective_time else None,
             work=work,
             collectives=tuple(self._exchange.collectives),
         )
@@ -83,7 +85,7 @@ class _Rewriter(Copier):
         definition = self._definition(node)
         self._adapt_attrs(node, definition)
         made = decision.outputs[0] if decision.outputs else WHOLE
-        if node.op in draws.STATEFUL and isinstance(made, Rows):
+        if node.op in rng.STATEFUL and isinstance(made, Rows):
             self._draw_rows(node, definition, inputs, made)
             return
         if node.op in ops.FUSED_NORMS | ops.FUSED_NORM_GRADIENTS:
@@ -130,16 +132,16 @@ class _Rewriter(Copier):
         build, original = self._builder, node.operation.node_def
         name, controls = definition.name, self._controls(node)
         shape = self._get(node.inputs[0], WHOLE)
-        if draws.is_seeded(original):
+        if rng.is_seeded(original):
             shape = build.op("Identity", shape, after=controls)
         else:
-            shape = build.op("Switch", shape, self._local.draws_apart, after=controls)
-        whole = draws.draw_from(build, original, [shape, *inputs[1:]])
+            shape = build.op("Switch", shape, self._local.local_rng, after=controls)
+        whole = rng.sample(build, original, [shape, *inputs[1:]])
         part = self._converter.own_rows(whole, node.outputs[0], rows)
-        if draws.is_seeded(original):
+        if rng.is_seeded(original):
             build.op("Identity", part, name=name)
             return
-        own_shape = build.op("Switch", inputs[0], self._local.draws_apart, after=controls)
+        own_shape = build.op("Switch", inputs[0], self._local.local_rng, after=controls)
         definition.name = build.fresh_name(node.op)
         definition.input.extend(x.name for x in (own_shape.sibling(1), *inputs[1:]))
         build.graph_def.node.add().CopyFrom(definition)
@@ -147,8 +149,8 @@ class _Rewriter(Copier):
 
     def _normalise(self, node: Node, inputs: list[Output]) -> None:
         build, guard = self._builder, self._flow.guard(node.name)
-        cargo = self._converter.cargo(node.outputs[1], self._shapes[node.inputs[2]].shape)
-        norm = Norm(build, self._local, node, lambda term: self._exchange.sum(term, guard, cargo))
+        payload = self._converter.payload(node.outputs[1], self._shapes[node.inputs[2]].shape)
+        norm = Norm(build, self._local, node, lambda term: self._exchange.sum(term, guard, payload))
         inputs[0] = build.op("Identity", inputs[0], after=self._controls(node))
         outputs = norm.forward(inputs) if node.op in ops.FUSED_NORMS else norm.backward(inputs)
         build.op(
@@ -162,18 +164,18 @@ class _Rewriter(Copier):
         shape = (self._shapes.content(variable.cell) if variable.cell else variable).shape or ()
         sizes = [size for size in shape if isinstance(size, int)]
         known = self._trust_shapes and sizes and len(sizes) == len(shape)
-        touched, values = (self._converter.cargo(tensor) for tensor in node.inputs[1:])
+        touched, values = (self._converter.payload(tensor) for tensor in node.inputs[1:])
         dense_shape = sizes if known and sizes[0] <= touched.elements else None
-        cargo = [touched._replace(exact=False), values._replace(exact=False)]
+        payload = [touched._replace(exact=False), values._replace(exact=False)]
         if dense_shape:
-            cargo = [self._converter.cargo(node.inputs[2], shape)]
+            payload = [self._converter.payload(node.inputs[2], shape)]
         guard = frozenset().union(*map(self._flow.guard, node.inputs[1:]))
         rank = len(index_info.shape or ())
         layout = self._partition.decisions[node.name].inputs[2]
         unscaled, scalings = sparse.behind_scalings(self._partition, node.inputs[2], layout)
         build, rows = self._builder, self._get(unscaled, layout)
         indices, rows = sparse.exchange_rows(
-            build, self._exchange, indices, rows, rank, dense_shape, guard, cargo
+            build, self._exchange, indices, rows, rank, dense_shape, guard, payload
         )
         scaled = rows
         for op, factors in scalings:

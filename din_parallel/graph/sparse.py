@@ -12,7 +12,7 @@ from din_parallel.graph.flow import Guard
 from din_parallel.graph.layouts import WHOLE, Layout
 from din_parallel.graph.local import Local
 from din_parallel.graph.partition import Partition
-from din_parallel.graph.plan import Cargo
+from din_parallel.graph.plan import Payload
 
 
 def own_entries(
@@ -75,7 +75,7 @@ def exchange_rows(
     index_rank: int,
     dense_shape: list[int] | None,
     guard: Guard,
-    cargo: Sequence[Cargo | None] = (None, None),
+    payload: Sequence[Payload | None] = (None, None),
 ) -> tuple[Output, Output]:
     """Indices and rows that add up to the same update as all the ranks' together.
 
@@ -95,10 +95,10 @@ def exchange_rows(
             Tindices=index_type,
         )
         everywhere = build.range(0, dense_shape[0])
-        return build.cast(everywhere, index_type), exchange.sum(dense, guard, cargo[0])
+        return build.cast(everywhere, index_type), exchange.sum(dense, guard, payload[0])
     distinct, merged = merge_rows(build, flat, rows)
-    everyones = exchange.join(distinct, 0, 1, guard, cargo[0])
-    return everyones, exchange.join(merged, 0, 1, guard, cargo[1])
+    everyones = exchange.join(distinct, 0, 1, guard, payload[0])
+    return everyones, exchange.join(merged, 0, 1, guard, payload[1])
 
 
 def merge_rows(build: Builder, indices: Output, rows: Output) -> tuple[Output, Output]:

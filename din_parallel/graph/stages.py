@@ -46,9 +46,9 @@ class _Finder:
         self._flow = subgraph.derived(Flow)
         self._writers = {node.name for node in effects.writers}
         self._heavy = {node.name for node in subgraph if node.op in HEAVY}
-        self._in_model = subgraph.progeny(self._heavy | self._writers)
+        self._in_model = subgraph.descendants(self._heavy | self._writers)
         # Running these twice would show.
-        self._once = {node.name for node in effects.draws}
+        self._once = {node.name for node in effects.random_ops}
         self._once |= {node.name for node in subgraph if node.op in ops.PRINTING}
 
     def stages(self) -> Stages | None:
@@ -79,7 +79,7 @@ class _Finder:
         """Ops such as sparse lookups and parsers, which hide the batch from the first layers."""
         subgraph = self._subgraph
         fed = (node.name for name in subgraph.feeds for node in subgraph.consumers[name])
-        from_input = subgraph.progeny([*fed, *hosts]) - self._in_model - hosts
+        from_input = subgraph.descendants([*fed, *hosts]) - self._in_model - hosts
         layers = (node for node in subgraph if node.op in DENSE_HEAVY)
         pending = [name for node in layers for name in subgraph.producers(node.inputs)]
         while pending:
@@ -105,8 +105,8 @@ class _Finder:
             return set(), set()
         training = [node.name for node in subgraph if computes_gradient(node)]
         samplers = [name for name in hosts if _must_not_be_copied(self._nodes[name])]
-        needed = {node.name for node in subgraph.ancestry([*self._heavy, *training, *samplers])}
-        late = subgraph.progeny((hosts & self._in_model) - needed)
+        needed = {node.name for node in subgraph.ancestors([*self._heavy, *training, *samplers])}
+        late = subgraph.descendants((hosts & self._in_model) - needed)
         borrowed: set[str] = set()
         pending = list(late)
         while pending:
@@ -127,16 +127,16 @@ class _Finder:
                 readers[effects.variable_behind(tensor)].add(node.name)
         updates = [node for node in effects.writers if node.name not in late]
         can_go_first = (
-            not late & subgraph.progeny(node.name for node in updates) & set(effects.obstacles)
+            not late & subgraph.descendants(node.name for node in updates) & set(effects.obstacles)
         )
         writers_of = defaultdict(list)
         for node in updates:
             for variable in effects.written_by([node]).intersection(readers):
                 writers_of[variable].append(node.name)
         for variable, writers in writers_of.items():
-            if any(node.name in readers[variable] for node in subgraph.ancestry(writers)):
+            if any(node.name in readers[variable] for node in subgraph.ancestors(writers)):
                 return True
-            if can_go_first and readers[variable] - subgraph.progeny(writers):
+            if can_go_first and readers[variable] - subgraph.descendants(writers):
                 return True
         return False
 
@@ -164,7 +164,7 @@ class _Finder:
                     pending += self._tied_to(node)
                     for loop in self._flow.frame(node.name)[:1]:
                         pending += [member.name for member in loops.pop(loop, ())]
-            sources = {node.name for node in self._subgraph.ancestry(early)}
+            sources = {node.name for node in self._subgraph.ancestors(early)}
             pending = list((sources & self._once) - early)
         return early
 
@@ -180,9 +180,9 @@ class _Finder:
                 yield name
 
     def _require_no_update_before(self, early: set[str], reasons: dict[str, str]) -> None:
-        updates = self._writers & {node.name for node in self._subgraph.ancestry(early)}
+        updates = self._writers & {node.name for node in self._subgraph.ancestors(early)}
         if updates:
-            waiting = self._subgraph.progeny(updates) & early & set(reasons)
+            waiting = self._subgraph.descendants(updates) & early & set(reasons)
             self._effects.require_portable(among=waiting or set(reasons))
             raise Unsplittable(min(updates), "updates a variable while input is prepared", _APART)
 

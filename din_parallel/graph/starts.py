@@ -23,7 +23,7 @@ class Starts(NamedTuple):
 
 def find_starts(subgraph: Subgraph, effects: Effects) -> Starts:
     restores = [node for node in subgraph if node.op in _RESTORES]
-    after_restores = subgraph.progeny(node.name for node in restores)
+    after_restores = subgraph.descendants(node.name for node in restores)
     collections = (subgraph.graph.get_collection(name) for name in ("variables", "local_variables"))
     variables = (variable for collection in collections for variable in collection)
     # A variable that was loaded from a SavedModel may have a list of them.

@@ -150,7 +150,7 @@ class Subgraph:
     def predecessors(self, node: Node) -> list[str]:
         return self.producers(node.inputs) + node.controls
 
-    def ancestry(self, names: Iterable[str], by_controls: bool = True) -> list[Node]:
+    def ancestors(self, names: Iterable[str], by_controls: bool = True) -> list[Node]:
         """The named nodes and all that they need."""
         found: dict[str, Node] = {}
         pending = list(names)
@@ -166,7 +166,7 @@ class Subgraph:
         users = [user.name for tensor in outputs for user in self.consumers[tensor]]
         return users + self._waiting[name] if by_controls else users
 
-    def progeny(self, names: Iterable[str], by_controls: bool = True) -> set[str]:
+    def descendants(self, names: Iterable[str], by_controls: bool = True) -> set[str]:
         """The named nodes and all that need them."""
         found: set[str] = set()
         pending = list(names)

@@ -60,7 +60,7 @@ class Constants:
         divisor = self._divisor(node, operand)
         if not self._rows or divisor is None:
             return None
-        sources = self._subgraph.ancestry(self._subgraph.producers([operand]))
+        sources = self._subgraph.ancestors(self._subgraph.producers([operand]))
         inputs = {operand, *(tensor for source in sources for tensor in source.inputs)}
         is_fed = bool(inputs & self._subgraph.feeds)
         sizes = [*(self._rows * m for m in (_USUAL_MULTIPLES if terms else (1,))), *terms]

@@ -14,7 +14,7 @@ import tensorflow.compat.v1 as tf
 from din_parallel.graph.builder import Builder, Output, set_attr
 from din_parallel.graph.exchange import Exchange, Request
 from din_parallel.graph.local import Local
-from din_parallel.graph.plan import Cargo
+from din_parallel.graph.plan import Payload
 
 _GRADIENT = "the gradient of "
 
@@ -27,12 +27,12 @@ class Wire(NamedTuple):
     summing: Callable[[tf.DType, bool], Sequence[tf.NodeDef]]
 
 
-def labelled(label: str) -> Cargo:
-    return Cargo(label, 0, False)
+def labelled(label: str) -> Payload:
+    return Payload(label, 0, False)
 
 
-def of_gradient(variable: str, part: str = "") -> Cargo:
-    """Only such cargo is compressed."""
+def of_gradient(variable: str, part: str = "") -> Payload:
+    """Only such payload is compressed."""
     return labelled(f"{_GRADIENT}{variable}{part}")
 
 
@@ -94,5 +94,5 @@ class ReplicaExchange(Exchange):
 
 
 def _label(request: Request) -> str:
-    assert request.cargo
-    return request.cargo.tensor
+    assert request.payload
+    return request.payload.tensor

@@ -120,8 +120,8 @@ class Reducer:
             else:
                 results.append(self._merged(values, indices, reduction.label, guard, dense_shape))
             # Needed or not, since another rank may be making a summary of it.
-            cargo = labelled(f"the norm of {reduction.label}")
-            norms.append(self._exchange.sum(build.op("L2Loss", values), guard, cargo))
+            payload = labelled(f"the norm of {reduction.label}")
+            norms.append(self._exchange.sum(build.op("L2Loss", values), guard, payload))
         values, indices = (build.concat(column) for column in zip(*results))
         return Reduced(values, indices, build.op("AddN", *norms, N=len(norms)))
 
@@ -138,21 +138,21 @@ class Reducer:
         self, values: Output, indices: Output, label: str, guard: Guard, shape: list[int] | None
     ) -> tuple[Output, Output]:
         build = self._build
-        cargo = [of_gradient(label, part) for part in (", indices", ", merged rows", ", table")]
+        payload = [of_gradient(label, part) for part in (", indices", ", merged rows", ", table")]
         if shape is None:
             places, rows = sparse.exchange_rows(
-                build, self._exchange, indices, values, 1, None, guard, cargo[:2]
+                build, self._exchange, indices, values, 1, None, guard, payload[:2]
             )
             return rows, places
         _, table = sparse.exchange_rows(
-            build, self._exchange, indices, values, 1, shape, guard, cargo[2:]
+            build, self._exchange, indices, values, 1, shape, guard, payload[2:]
         )
         # Momentum and its like would also move the rows that no rank has looked up.
         ones = build.cast(build.op("OnesLike", indices), values.dtype)
         hits = build.op(
             "UnsortedSegmentMax", ones, indices, shape[0], Tindices=indices.dtype, T=ones.dtype
         )
-        hits = self._exchange.sum(build.op("Relu", hits), guard, cargo[0])
+        hits = self._exchange.sum(build.op("Relu", hits), guard, payload[0])
         found = build.op("Where", build.cast(hits, tf.bool), returns=tf.int64)
         places = build.op("Reshape", found, [-1])
         return build.gather(table, places, 0), build.cast(places, indices.dtype)

@@ -71,7 +71,7 @@ def _is_counting_steps(study: Study, node: Node, variable: str) -> bool:
     """Whether the new value is the same on all ranks, however far their models are apart."""
     subgraph = study.subgraph
     predicates = [predicate for predicate, _ in study.flow.guard(node.name)]
-    causes = subgraph.ancestry([node.name, *subgraph.producers(predicates)], by_controls=False)
+    causes = subgraph.ancestors([node.name, *subgraph.producers(predicates)], by_controls=False)
     others = (cause for cause in causes if cause.op in ops.VARIABLES and cause.name != variable)
     return all(_dtype(study, other.name).is_integer for other in others) and all(
         not ops.is_sampler(cause.op)
@@ -87,7 +87,7 @@ def _dtype(study: Study, variable: str) -> tf.DType:
 def _sources(study: Study, node: Node) -> list[Node]:
     """All that goes into the value which `node` writes."""
     subgraph = study.subgraph
-    return subgraph.ancestry(subgraph.producers(node.inputs[1:]), by_controls=False)
+    return subgraph.ancestors(subgraph.producers(node.inputs[1:]), by_controls=False)
 
 
 def _require_average(study: Study, node: Node, variable: str) -> None:

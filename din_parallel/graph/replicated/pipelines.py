@@ -8,7 +8,7 @@ from typing import Iterator, NamedTuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import draws, functions, ops
+from din_parallel.graph import functions, ops, rng
 from din_parallel.graph.effects import is_data
 from din_parallel.graph.subgraph import Unsplittable
 
@@ -160,7 +160,7 @@ class Pipeline:
         """Whether chance decides which elements come before this point, in a way no seed fixes."""
         choosing = (n for n in self.upstream(dataset) if kind_of(n.op) in _EXPANDING | {"Filter"})
         return any(
-            ops.is_sampler(inner.op) and "seed" in inner.attr and not draws.is_seeded(inner)
+            ops.is_sampler(inner.op) and "seed" in inner.attr and not rng.is_seeded(inner)
             for node in choosing
             for earlier in self.upstream(node.name)
             for inner in self._called(earlier)

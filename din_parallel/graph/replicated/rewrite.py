@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.marks import Update
-from din_parallel.graph import draws, ops
+from din_parallel.graph import ops, rng
 from din_parallel.graph.builder import Output, set_attr
 from din_parallel.graph.copier import Copier
 from din_parallel.graph.plan import Fetch, Plan, Program
@@ -83,7 +83,7 @@ class _Rewriter(Copier):
         self._reducer = Reducer(build, self._exchange, self._own, carried)
         losses = (t for derivation in study.derivations for t in derivation.losses)
         totals = [t for t in losses if study.survey.own(t).form == AVERAGE]
-        self._of_losses = study.subgraph.progeny(study.subgraph.producers(totals))
+        self._of_losses = study.subgraph.descendants(study.subgraph.producers(totals))
         self._scales = self._find_scales()
         self._scaled: dict[str, Output] = {}
         self._reduced: dict[str, Reduced] = {}
@@ -102,14 +102,14 @@ class _Rewriter(Copier):
         fetches = [Fetch(self._of_one_run(t, self._get(t, None)).name) for t in self._study.fetches]
         for reduction in () if self._recipe.applies else self._study.reductions:
             self._reducer.collect(reduction, self._weight(reduction))
-        stopwatch = self._exchange.finish()
+        collective_time = self._exchange.finish()
         self._variables.node.extend(self._accumulators.variables)
         collectives = [self._exchange.last] if self._exchange.last else []
         plan = self._plan(fetches)
         plan = plan._replace(
             step=Program(fetches, [*plan.step.targets, *self._accumulators.stores, *collectives]),
             has_collectives=bool(collectives and self._recipe.wire),
-            stopwatch=stopwatch.name if stopwatch else None,
+            collective_time=collective_time.name if collective_time else None,
         )
         return ReplicaPlan(
             plan, self._factors_input.name, self._exchange.manifest, self._accumulators.empty
@@ -202,7 +202,7 @@ class _Rewriter(Copier):
         if node.op == "ScalarSummary":
             inputs[1] = self._of_one_run(node.inputs[1], inputs[1])
         definition = self._definition(node)
-        if ops.is_sampler(node.op) and node.op not in draws.STATEFUL and "seed" in definition.attr:
+        if ops.is_sampler(node.op) and node.op not in rng.STATEFUL and "seed" in definition.attr:
             # A copy of a seeded op would repeat the numbers of the op and of its other copies.
             apart = self._survey.own(node.outputs[0]).form != SAME
             set_attr(definition, "seed2", self._recipe.seed(node.name, apart))
@@ -221,12 +221,12 @@ class _Rewriter(Copier):
         guard = self._flow.guard(node.name)
         form = self._survey.seen(node.inputs[index], node.name).form
         variables = sorted(self._effects.written_by([node])) or [producer_name(node.inputs[2])]
-        cargo = labelled(f"input {index} of {node.op} on {variables[0]}")
+        payload = labelled(f"input {index} of {node.op} on {variables[0]}")
         if form in (ROWS, SAME):
-            return self._exchange.join(x, 0, 1, guard, cargo)
+            return self._exchange.join(x, 0, 1, guard, payload)
         if form == AVERAGE:
             x, roles = self._of_one_run(node.inputs[index], x), self._recipe.roles
             # What is averaged in a merge gets its weight there.
             if not roles or variables[0] in roles.tallies:
                 x = self._multiplied(x, self._factors[TO_SHARE])
-        return self._exchange.reduce(x, "Sum" if form in (AVERAGE, COUNT) else form, guard, cargo)
+        return self._exchange.reduce(x, "Sum" if form in (AVERAGE, COUNT) else form, guard, payload)

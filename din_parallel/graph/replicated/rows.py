@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from din_parallel.graph import dims
-from din_parallel.graph.batch import Batch, Feeds, readings, unsplit_reading
+from din_parallel.graph.batch import Batch, Feeds, candidate_batches, unsplit_batch
 from din_parallel.graph.dims import Dim, Shape
 from din_parallel.graph.subgraph import Subgraph
 
@@ -30,14 +30,16 @@ class RowCounter(NamedTuple):
         return next((feeds[name].shape[axis] for name, axis in self.axes.items()), None)
 
     def batch(self, subgraph: Subgraph, feeds: Feeds) -> Batch:
-        return unsplit_reading(subgraph, feeds)._replace(axes=self.axes)
+        return unsplit_batch(subgraph, feeds)._replace(axes=self.axes)
 
 
 def find_rows(subgraph: Subgraph, feeds: Feeds) -> RowCounter:
     matrices = _sparse_matrices(subgraph, feeds)
     sparse = frozenset(name for matrix in matrices for name in matrix)
     dense = {name: value for name, value in feeds.items() if name not in sparse and value.ndim}
-    options = sorted(readings(subgraph, dense), key=lambda batch: batch.baked_rows is not None)
+    options = sorted(
+        candidate_batches(subgraph, dense), key=lambda batch: batch.baked_rows is not None
+    )
     if options:
         rows = options[0].rows(dense)
         # A graph may have the size built into some of its inputs only.

@@ -9,7 +9,7 @@ from typing import Callable, Iterable, Iterator, Mapping
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import draws, ops
+from din_parallel.graph import ops, rng
 from din_parallel.graph.builder import Builder, set_attr
 from din_parallel.graph.replicated.pipelines import kind_of
 
@@ -20,7 +20,7 @@ _SEEDED_DATASETS = {"Random": 0, "Sampling": 2, "Shuffle": 2, "ShuffleAndRepeat"
 def share_seeds(graph_def: tf.GraphDef, seed: Callable[[str], int]) -> None:
     """`seed` gives a number for a name, the same on every rank."""
     for node in graph_def.node:
-        if ops.is_sampler(node.op) and "seed" in node.attr and not draws.is_seeded(node):
+        if ops.is_sampler(node.op) and "seed" in node.attr and not rng.is_seeded(node):
             set_attr(node, "seed2", seed(node.name))
     added: list[tf.NodeDef] = []
     for node, position, _ in _unseeded_datasets(graph_def.node):

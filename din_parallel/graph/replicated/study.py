@@ -80,7 +80,7 @@ class Study:
     def doubts(self) -> dict[str, str]:
         """The ops at which the job's gradient departs from that of one device, with why."""
         scatters = (name for name, inputs in self.stores.combined.items() if len(inputs) > 1)
-        vital = self.survey.in_loss | {node.name for node in self.subgraph.ancestry(scatters)}
+        vital = self.survey.in_loss | {node.name for node in self.subgraph.ancestors(scatters)}
         return {name: why for name, why in self.survey.doubts.items() if name in vital}
 
     def doubts_of_results(self) -> dict[str, str]:
@@ -127,7 +127,7 @@ class Study:
         labels: Counter[str] = Counter()
         seen: set[str] = set()
         numbers = step.producers(t for t in step.fetches if step.dtype(t) != tf.string)
-        vital = {node.name for node in step.ancestry([*numbers, *(n.name for n in self.writers)])}
+        vital = {node.name for node in step.ancestors([*numbers, *(n.name for n in self.writers)])}
         for derivation in self.derivations:
             for gradient in derivation.gradients:
                 values, variable = gradient.values, gradient.variable

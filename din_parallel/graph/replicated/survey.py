@@ -76,7 +76,7 @@ class Survey:
             if tensor and gradient.variable
         }
         losses = subgraph.producers(t for derivation in derivations for t in derivation.losses)
-        self.in_loss = {node.name for node in subgraph.ancestry(losses)}
+        self.in_loss = {node.name for node in subgraph.ancestors(losses)}
         # The number of elements in each sum over rows.
         self._terms: dict[str, float] = {}
         for block in flow.blocks:

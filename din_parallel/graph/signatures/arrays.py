@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from din_parallel.graph import dims, draws
+from din_parallel.graph import dims, rng
 from din_parallel.graph.dims import Shape
 from din_parallel.graph.signatures.signature import (
     Axes,
@@ -216,7 +216,7 @@ def _dilation(node: Node, x: Info, blocks: Info, margins: Info) -> Signature:
 RULES: Rules = {
     **dict.fromkeys(["Gather", "GatherV2", "ResourceGather"], _gather),
     **dict.fromkeys(["MirrorPad", "Pad", "PadV2"], _pad),
-    **dict.fromkeys(["Fill", *draws.STATEFUL], _fill),
+    **dict.fromkeys(["Fill", *rng.STATEFUL], _fill),
     **dict.fromkeys(["BatchToSpaceND", "SpaceToBatchND"], _dilation),
     "BroadcastTo": _broadcast_to,
     "ConcatV2": _concat,

@@ -67,7 +67,7 @@ def _require_rates(study: Study, updates: Sequence[Update]) -> None:
 
 def _require_simple_update(study: Study) -> None:
     """Not if a gradient is part of another loss, or if the script accumulates by itself."""
-    later = study.subgraph.progeny(
+    later = study.subgraph.descendants(
         user.name
         for reduction in study.reductions
         for user in study.subgraph.consumers[reduction.gradient.values]

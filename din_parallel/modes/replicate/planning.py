@@ -9,7 +9,7 @@ import numpy as np
 from din_parallel.compat import marks
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.variables import Parcel
-from din_parallel.graph import draws
+from din_parallel.graph import rng
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.replicated.contraction import GROUPS
 from din_parallel.graph.replicated.exchange import Wire
@@ -214,14 +214,14 @@ class Planner:
 
     def _start_streams(self, study: Study) -> None:
         parcels = []
-        for node in study.effects.draws:
+        for node in study.effects.random_ops:
             if node.name not in self._streams:
                 self._streams.add(node.name)
                 definition = node.operation.node_def
-                start = draws.start_of_stream(definition)
-                if not draws.is_seeded(definition):
+                start = rng.initial_state(definition)
+                if not rng.is_seeded(definition):
                     start[1:] = [self._crew.seed(self._session_name, node.name, i) for i in (1, 2)]
                 if study.survey.own(node.outputs[0]).form != SAME:
                     start[2] ^= self._crew.rank << 32
-                parcels.append(Parcel(draws.stream_name(node.name), start))
+                parcels.append(Parcel(rng.stream_name(node.name), start))
         self._replica.variables.store(parcels)

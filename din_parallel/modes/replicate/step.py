@@ -89,8 +89,8 @@ class Stepper:
 
         def compute(batch: Feeds, own_rows: int, is_seen: bool = True) -> _Outcome:
             factors = plan.factors(_share(own_rows, rows), crew.size, rate)
-            speaks, metadata = is_seen and crew.rank == 0, run.metadata if is_seen else None
-            return self._compute(plan.plan, batch, factors, speaks, options, metadata)
+            prints, metadata = is_seen and crew.rank == 0, run.metadata if is_seen else None
+            return self._compute(plan.plan, batch, factors, prints, options, metadata)
 
         values = self._step(route, run, feeds, rows, compute)
         if applies:
@@ -219,7 +219,7 @@ class Stepper:
         plan: Plan,
         feeds: Feeds,
         factors: Dict[str, Any],
-        speaks: bool,
+        prints: bool,
         options: Any,
         metadata: Any,
     ) -> _Outcome:
@@ -227,9 +227,9 @@ class Stepper:
         if plan.has_collectives:
             crew.start_collectives()
         (whole,) = deal(1, 1)
-        known = {**plan.feeds_for(whole, feeds), **plan.describe(whole, speaks), **factors}
+        known = {**plan.feeds_for(whole, feeds), **plan.describe(whole, prints), **factors}
         wanted = [fetch.tensor for fetch in plan.step.fetches]
-        needed = [*wanted, *filter(None, [plan.stopwatch])]
+        needed = [*wanted, *filter(None, [plan.collective_time])]
         outcome: _Outcome
         began = time.monotonic()
         try:
@@ -241,7 +241,7 @@ class Stepper:
             crew.collectives.stop()
             message = error.message.replace(f"{plan.name}/", "")
             outcome = type(error)(None, None, f"{message}\n\t (on rank {crew.rank})")
-        waited = float(known.get(plan.stopwatch or "", 0.0))
+        waited = float(known.get(plan.collective_time or "", 0.0))
         crew.report.add_seconds("compute", time.monotonic() - began - waited)
         crew.report.add_seconds("collectives", waited)
         return outcome

@@ -43,7 +43,7 @@ class StepTest:
             findings = self._gradients(feeds, rtol)
             before = self._snapshot()
             try:
-                expected = self._route.solo(self._replica).run(feeds, speaks=False)
+                expected = self._route.solo(self._replica).run(feeds, prints=False)
                 expected, after = copy.deepcopy(expected), self._snapshot()
             except tf.errors.OpError as error:
                 raise BadFeeds(error.message.splitlines()[0]) from None
@@ -98,16 +98,16 @@ def _normalised_variables(route: Route, plan: Plan) -> Set[str]:
     Their gradients, or the averages of these, are judged in their place.
     """
     subgraph, effects = route.subgraph, route.effects
-    sums = {cargo.tensor for collective in plan.collectives for cargo in collective.cargo}
-    gradients = subgraph.progeny(subgraph.producers(sums))
+    sums = {payload.tensor for collective in plan.collectives for payload in collective.payloads}
+    gradients = subgraph.descendants(subgraph.producers(sums))
     roots = [
         node.name
         for node in subgraph
         if node.op in _NORMALISING and subgraph.static_shape(node.outputs[0]) != []
     ]
     # Those that lead to a sum over the ranks are part of the model, not of an optimizer.
-    in_model = {node.name for node in subgraph.ancestry(subgraph.producers(sums))}
-    scaled = subgraph.progeny(name for name in roots if name in gradients - in_model)
+    in_model = {node.name for node in subgraph.ancestors(subgraph.producers(sums))}
+    scaled = subgraph.descendants(name for name in roots if name in gradients - in_model)
     adaptive = [
         node
         for node in effects.writers
@@ -116,8 +116,8 @@ def _normalised_variables(route: Route, plan: Plan) -> Set[str]:
     ]
     moved = effects.written_by(adaptive)
     # A moving average of such a variable follows it.
-    updated = subgraph.progeny(node.name for node in adaptive)
-    readers = subgraph.progeny(moved) & updated
+    updated = subgraph.descendants(node.name for node in adaptive)
+    readers = subgraph.descendants(moved) & updated
     followers = [
         node for node in effects.writers if node.name in readers and node.op != "AssignAdd"
     ]

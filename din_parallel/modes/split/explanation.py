@@ -6,7 +6,7 @@ from typing import Dict, Iterator, List
 from din_parallel.engine.blame import source_line
 from din_parallel.engine.report import most_gain
 from din_parallel.graph.batch import Feeds
-from din_parallel.graph.plan import Cargo, Collective, Plan
+from din_parallel.graph.plan import Collective, Payload, Plan
 from din_parallel.graph.subgraph import producer_name
 from din_parallel.modes.split.route import Route
 
@@ -66,23 +66,21 @@ class _Description:
         return f"{name} {dtype} {list(self._feeds[name].shape)}"
 
     def _collective(self, number: int, collective: Collective) -> Iterator[str]:
-        def size(cargo: List[Cargo]) -> str:
-            about = "" if all(item.exact for item in cargo) else "about "
-            return (
-                f"{about}{sum(item.elements for item in cargo) * collective.element_bytes:,} bytes"
-            )
+        def size(items: List[Payload]) -> str:
+            about = "" if all(item.exact for item in items) else "about "
+            return f"{about}{sum(item.elements for item in items) * collective.element_bytes:,} bytes"
 
         when = " that takes its branch" if collective.conditional else ""
-        what = f"{collective.kind} of {size(list(collective.cargo))} a step{when}"
+        what = f"{collective.kind} of {size(list(collective.payloads))} a step{when}"
         yield f"{number}. {what}, in round {collective.round}"
-        by_place: Dict[str, List[Cargo]] = defaultdict(list)
-        for cargo in collective.cargo:
-            by_place[self._place(producer_name(cargo.tensor))].append(cargo)
-        for place, cargo_list in by_place.items():
-            largest = max(cargo_list, key=lambda item: item.elements)
-            more = f" and {len(cargo_list) - 1} more" if len(cargo_list) > 1 else ""
+        by_place: Dict[str, List[Payload]] = defaultdict(list)
+        for payload in collective.payloads:
+            by_place[self._place(producer_name(payload.tensor))].append(payload)
+        for place, payloads in by_place.items():
+            largest = max(payloads, key=lambda item: item.elements)
+            more = f" and {len(payloads) - 1} more" if len(payloads) > 1 else ""
             op = self._op(producer_name(largest.tensor))
-            yield f"     {place}  {size(cargo_list)}: {op}{more}"
+            yield f"     {place}  {size(payloads)}: {op}{more}"
 
     def _on_rank_0(self) -> Iterator[str]:
         stages = self._route.stages

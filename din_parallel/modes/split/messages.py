@@ -30,7 +30,7 @@ class RunStep(NamedTuple):
     share: "Share"
     feeds: Dict[str, Any]
     trial: bool
-    draws_apart: bool = False
+    local_rng: bool = False
 
 
 class CloseSession(NamedTuple):

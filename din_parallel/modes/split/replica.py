@@ -72,12 +72,12 @@ class SplitReplica(Replica):
         # A fetch may be an update, which every rank must make.
         others = {f.tensor.partition(":")[0] for f in program.fetches if f.tensor not in wanted}
         others -= {name.partition(":")[0] for name in step.feeds}
-        fetches = [*wanted, *filter(None, [plan.stopwatch])]
-        speaks = leads and not step.trial
-        feeds = {**step.feeds, **plan.describe(step.share, speaks, step.draws_apart)}
+        fetches = [*wanted, *filter(None, [plan.collective_time])]
+        prints = leads and not step.trial
+        feeds = {**step.feeds, **plan.describe(step.share, prints, step.local_rng)}
         targets = [*program.targets, *sorted(others)]
         began = time.monotonic()
         found = dict(zip(fetches, self.fetch(fetches, targets, feeds, options, metadata)))
         seconds = time.monotonic() - began
-        waited = float(found.get(plan.stopwatch or "", 0.0))
+        waited = float(found.get(plan.collective_time or "", 0.0))
         return Computed([found.get(f.tensor) for f in program.fetches], waited, seconds - waited)

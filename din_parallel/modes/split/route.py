@@ -5,7 +5,7 @@ from typing import Dict, Iterable, List, Mapping, Optional, Set, Tuple
 import tensorflow.compat.v1 as tf
 
 from din_parallel.engine.replica import Replica
-from din_parallel.graph import draws
+from din_parallel.graph import rng
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.effects import Effects, storage
 from din_parallel.graph.plan import Plan
@@ -33,8 +33,10 @@ class Route:
         self.subgraph = subgraph
         self.effects = Effects(subgraph)
         self.trains = self.effects.trains
-        self.draws = [node.operation.node_def for node in self.effects.draws]
-        streams = {draws.stream_name(n.name): storage(draws.stream_variable(n)) for n in self.draws}
+        self.random_ops = [node.operation.node_def for node in self.effects.random_ops]
+        streams = {
+            rng.stream_name(n.name): storage(rng.stream_variable(n)) for n in self.random_ops
+        }
         self.storages: Storages = {
             name: storage(subgraph.nodes[name].operation.node_def)
             for name in self.effects.reads | self.effects.writes

@@ -129,7 +129,7 @@ class SplitSession(StandIn):
 
     def _divide(self, route: Route) -> Route:
         with self._growing, self._chief.report.timing("planning"):
-            self._streams.declare(route.draws)
+            self._streams.declare(route.random_ops)
             self._streams.start()
             body = route
             with our_faults(route):
@@ -146,7 +146,7 @@ class SplitSession(StandIn):
             return {name: as_array(known[name]) for name in stage.subgraph.feeds}
 
         def run_stage(stage: Route, options: Any) -> List[Any]:
-            return stage.solo(self._replica).run(feeds_of(stage), speaks=True, options=options)
+            return stage.solo(self._replica).run(feeds_of(stage), prints=True, options=options)
 
         if route.before:
             # Input may take any time to come, so this is not done in the workers' turn.

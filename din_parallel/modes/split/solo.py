@@ -4,7 +4,7 @@ import itertools
 from typing import Any, List, Mapping, Optional
 
 from din_parallel.engine.replica import Replica
-from din_parallel.graph import draws, ops
+from din_parallel.graph import ops, rng
 from din_parallel.graph.plan import Plan, deal
 from din_parallel.graph.planner import make_whole_plan
 from din_parallel.graph.subgraph import Subgraph
@@ -23,17 +23,17 @@ class Solo:
         self._subgraph = subgraph
         self._replica = replica
         self._copy: Optional[Plan] = None
-        shows = any(node.op in ops.PRINTING or node.op in draws.STATEFUL for node in subgraph)
+        shows = any(node.op in ops.PRINTING or node.op in rng.STATEFUL for node in subgraph)
         if shows or not subgraph.is_as_written:
             plan = make_whole_plan(f"din_parallel_whole_{next(_numbers)}", subgraph)
             replica.load(plan)
             self._copy = plan.without_graphs()
 
-    def run(self, feeds: Mapping[str, Any], speaks: bool, options: Any = None) -> List[Any]:
+    def run(self, feeds: Mapping[str, Any], prints: bool, options: Any = None) -> List[Any]:
         fetches, targets = self._subgraph.fetches, self._subgraph.targets
         if self._copy:
             (share,) = deal(1, 1)
-            feeds = {**self._copy.feeds_for(share, feeds), **self._copy.describe(share, speaks)}
+            feeds = {**self._copy.feeds_for(share, feeds), **self._copy.describe(share, prints)}
             fetches = [fetch.tensor for fetch in self._copy.step.fetches]
             targets = self._copy.step.targets
         return self._replica.fetch(fetches, targets, feeds, options)

@@ -115,7 +115,7 @@ class Splitter:
         def split_step() -> List[Any]:
             self._send_variables(route)
             return self._stepper.run(
-                plan, feeds, False, run.options, run.metadata, draws_apart=not verification
+                plan, feeds, False, run.options, run.metadata, local_rng=not verification
             )
 
         if plan.name in route.on_trial and not verification:

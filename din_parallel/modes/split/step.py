@@ -56,7 +56,7 @@ class Stepper:
         trial: bool = False,
         options: Any = None,
         metadata: Any = None,
-        draws_apart: bool = False,
+        local_rng: bool = False,
     ) -> List[Any]:
         """The fetches as one process would have them, or the error that it would raise."""
         started = time.monotonic()
@@ -64,9 +64,7 @@ class Stepper:
         weights = None if trial else self._balance.weights
         shares = deal(plan.batch.rows(feeds) or 0, self._team.size, weights)
         steps = [
-            RunStep(
-                self._session, plan.name, share, plan.feeds_for(share, feeds), trial, draws_apart
-            )
+            RunStep(self._session, plan.name, share, plan.feeds_for(share, feeds), trial, local_rng)
             for share in shares
         ]
         self._team.tell_each(steps[1:])

@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.variables import Parcel
-from din_parallel.graph import draws
+from din_parallel.graph import rng
 
 
 class Streams:
@@ -19,19 +19,19 @@ class Streams:
 
     def redirect_seeded(self, graph_def: tf.GraphDef) -> None:
         """Have unsplit runs advance the same streams as split ones."""
-        seeded = [n for n in graph_def.node if draws.has_stream(n) and draws.is_seeded(n)]
+        seeded = [n for n in graph_def.node if rng.has_stream(n) and rng.is_seeded(n)]
         self.declare(seeded)
-        graph_def.node.extend([added for node in seeded for added in draws.redirect(node)])
+        graph_def.node.extend([added for node in seeded for added in rng.redirect(node)])
 
     def declare(self, nodes: Sequence[tf.NodeDef]) -> None:
         new = [node for node in nodes if node.name not in self._declared]
         if new:
-            variables = tf.GraphDef(node=map(draws.stream_variable, new))
+            variables = tf.GraphDef(node=map(rng.stream_variable, new))
             variables.versions.producer = tf.GRAPH_DEF_VERSION
             self._replica.add_variables(variables, f"din_parallel_streams_{len(self._declared)}")
             self._declared.update(node.name for node in new)
             self._unstarted += [
-                Parcel(draws.stream_name(node.name), draws.start_of_stream(node)) for node in new
+                Parcel(rng.stream_name(node.name), rng.initial_state(node)) for node in new
             ]
 
     def start(self) -> None:

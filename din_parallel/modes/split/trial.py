@@ -78,7 +78,7 @@ class Trial:
         if self._reference is None:
             self._reference = Solo(self._subgraph.part(self._originals), self._replica)
         try:
-            return self._reference.run(feeds, speaks=False)
+            return self._reference.run(feeds, prints=False)
         except tf.errors.OpError as error:
             raise BadFeeds(error.message.splitlines()[0]) from None
 

@@ -23,8 +23,8 @@ STATEFUL = {
 _PHILOX = 1
 
 
-def is_seeded(draw: tf.NodeDef) -> bool:
-    return any(_seeds(draw))
+def is_seeded(node: tf.NodeDef) -> bool:
+    return any(_seeds(node))
 
 
 def has_stream(node: tf.NodeDef) -> bool:
@@ -32,63 +32,63 @@ def has_stream(node: tf.NodeDef) -> bool:
     return node.op in STATEFUL and not (is_seeded(node) and "Initializer/" in node.name)
 
 
-def stream_name(draw: str) -> str:
-    return f"din_parallel_streams/{draw}"
+def stream_name(node: str) -> str:
+    return f"din_parallel_streams/{node}"
 
 
-def stream_variable(draw: tf.NodeDef) -> tf.NodeDef:
-    name = stream_name(draw.name)
-    variable = tf.NodeDef(name=name, op="VarHandleOp", device=draw.device)
+def stream_variable(node: tf.NodeDef) -> tf.NodeDef:
+    name = stream_name(node.name)
+    variable = tf.NodeDef(name=name, op="VarHandleOp", device=node.device)
     for key, value in (("dtype", tf.int64), ("shape", tf.TensorShape([3])), ("shared_name", name)):
         set_attr(variable, key, value)
     return variable
 
 
-def start_of_stream(draw: tf.NodeDef) -> np.ndarray:
+def initial_state(node: tf.NodeDef) -> np.ndarray:
     """Philox's counter, low half first, and its key."""
-    key, counter = _seeds(draw) if is_seeded(draw) else np.frombuffer(os.urandom(16), np.int64)
+    key, counter = _seeds(node) if is_seeded(node) else np.frombuffer(os.urandom(16), np.int64)
     return np.array([0, counter, key], np.int64)
 
 
-def draw_from(
-    build: Builder, draw: tf.NodeDef, inputs: Sequence[Output], name: str | None = None
+def sample(
+    build: Builder, node: tf.NodeDef, inputs: Sequence[Output], name: str | None = None
 ) -> Output:
     """The op's next numbers, given its shape and any bounds."""
-    stream = Output(f"{stream_name(draw.name)}:0", tf.resource)
+    stream = Output(f"{stream_name(node.name)}:0", tf.resource)
     algorithm = build.constant(_PHILOX, tf.int64)
-    types = _types(draw)
-    op = STATEFUL[draw.op]
+    types = _types(node)
+    op = STATEFUL[node.op]
     return build.op(
         op, stream, algorithm, *inputs, returns=types["dtype"], name=name, T=None, **types
     )
 
 
-def redirect(draw: tf.NodeDef) -> list[tf.NodeDef]:
+def redirect(node: tf.NodeDef) -> list[tf.NodeDef]:
     """Make a node of the script's graph use its stream. Returns the nodes that it then needs."""
-    stream = stream_variable(draw)
+    stream = stream_variable(node)
     build = Builder(stream.name)
-    types = _types(draw)
+    types = _types(node)
     # Nodes that wait for the shape are in the op's own loop, whichever that is.
-    inside = [f"^{build.node('Identity', draw.input[:1], T=types['shape_dtype']).name}"]
+    inside = [f"^{build.node('Identity', node.input[:1], T=types['shape_dtype']).name}"]
     handle = build.node("VarHandleOp", inside)
     handle.attr.MergeFrom(stream.attr)
     handle.attr["_class"].list.s.append(f"loc:@{stream.name}".encode())
     philox = tf.make_tensor_proto(_PHILOX, tf.int64)
     algorithm = build.node("Const", inside, dtype=tf.int64, value=philox)
-    draw.op = STATEFUL[draw.op]
-    draw.input[:] = [handle.name, algorithm.name, *draw.input]
-    for key in [key for key in draw.attr if key != "_class"]:
-        del draw.attr[key]
+    node.op = STATEFUL[node.op]
+    node.input[:] = [handle.name, algorithm.name, *node.input]
+    for key in [key for key in node.attr if key != "_class"]:
+        del node.attr[key]
     for key, value in types.items():
-        set_attr(draw, key, value)
+        set_attr(node, key, value)
     return list(build.graph_def.node)
 
 
-def _seeds(draw: tf.NodeDef) -> list[int]:
-    return [draw.attr[key].i if key in draw.attr else 0 for key in ("seed", "seed2")]
+def _seeds(node: tf.NodeDef) -> list[int]:
+    return [node.attr[key].i if key in node.attr else 0 for key in ("seed", "seed2")]
 
 
-def _types(draw: tf.NodeDef) -> dict[str, tf.DType]:
-    result = "Tout" if "Tout" in draw.attr else "dtype"
+def _types(node: tf.NodeDef) -> dict[str, tf.DType]:
+    result = "Tout" if "Tout" in node.attr else "dtype"
     keys = {"dtype": result, "shape_dtype": "T"}
-    return {ours: tf.as_dtype(draw.attr[theirs].type) for ours, theirs in keys.items()}
+    return {ours: tf.as_dtype(node.attr[theirs].type) for ours, theirs in keys.items()}
