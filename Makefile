@@ -1,12 +1,16 @@
 STACK ?= tf2.15
 DATA ?= data/complete-journey
-TESTS ?= tests
 OUT ?= bench-results/$(STACK)-$(shell date +%Y%m%d-%H%M%S)
 PARTS ?=
 BIN = .venv/$(STACK)/bin
 READY = .venv/$(STACK)/.ready
+PYTEST = $(BIN)/python -m pytest
+# One worker takes all of a file, so that its tests can share a launch.
+PARALLEL = -n 2 --dist loadfile
+# pytest's status when the markers leave it no test.
+OR_NONE_SELECTED = || [ $$? = 5 ]
 
-.PHONY: env test lint data demo bench bench-data
+.PHONY: env test test-system lint data demo bench bench-data
 .PRECIOUS: .venv/%/.ready
 
 env: $(READY)
@@ -15,7 +19,11 @@ env: $(READY)
 	@bash scripts/make-env.sh $*
 
 test: $(READY)
-	$(BIN)/python -m pytest $(TESTS)
+	$(PYTEST) $(PARALLEL) $(or $(TESTS),tests --ignore=tests/system)
+
+test-system: $(READY)
+	$(PYTEST) $(PARALLEL) -m 'not exclusive' $(or $(TESTS),tests/system) $(OR_NONE_SELECTED)
+	$(PYTEST) -m exclusive $(or $(TESTS),tests/system) $(OR_NONE_SELECTED)
 
 lint: .venv/tools/.ready
 	.venv/tools/bin/ruff check .

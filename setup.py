@@ -14,7 +14,11 @@ setup(
     description="Train an unmodified TensorFlow 1 script on N devices, with the result of one.",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
-    packages=find_packages(include=["din_parallel", "din_parallel.*"]),
+    # Messages point to pages of the docs, so those are installed too.
+    packages=[*find_packages(include=["din_parallel", "din_parallel.*"]), "din_parallel.docs"],
+    package_dir={"din_parallel": "din_parallel", "din_parallel.docs": "docs"},
+    package_data={"din_parallel": ["**/*"], "din_parallel.docs": ["*.md"]},
+    exclude_package_data={"": ["*.pyc"]},
     python_requires=">=3.7",
     # TensorFlow is the user's choice. Horovod and mpi4py must be compiled against it and
     # against the system's MPI, which `din-parallel setup` does.
@@ -22,7 +26,7 @@ setup(
     extras_require={
         "contrib": ["tf-slim>=1.1"],
         "sagemaker": SAGEMAKER,
-        "test": ["pytest>=7", *SAGEMAKER],
+        "test": ["hypothesis>=6.79", "pytest>=7", "pytest-xdist>=3", *SAGEMAKER],
     },
     entry_points={"console_scripts": ["din-parallel = din_parallel.commands.main:main"]},
 )

@@ -1,7 +1,7 @@
 """Train an unmodified TensorFlow 1 script on N devices, with the result of one.
 
 A script need not import this package. One that prefers a few explicit lines gets the adapter API
-from here; see docs/adapter-api.md.
+from here; see the page adapter-api.md of the docs, which are installed with the package.
 """
 
 import importlib

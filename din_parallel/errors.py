@@ -1,6 +1,7 @@
 """Failures that the user can act on, and how the toolkit speaks."""
 
 import sys
+from pathlib import Path
 
 EXIT_FAILED = 1
 EXIT_USAGE = 2
@@ -26,6 +27,16 @@ class Refusal(BaseException):
 
     Not an `Exception`, so that a script's `except Exception` does not swallow it.
     """
+
+
+def docs_page(name: str) -> str:
+    """Return the path of a page of the docs, such as `docs_page("faults.md")`, for a message.
+
+    A wheel has the pages inside the package, and a checkout has them beside it.
+    """
+    package = Path(__file__).resolve().parent
+    root = package if (package / "docs").is_dir() else package.parent
+    return str(root / "docs" / name)
 
 
 def show(result: str) -> None:

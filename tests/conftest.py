@@ -3,6 +3,7 @@ import signal
 
 import pytest
 
+pytest_plugins = ["ci_rules"]
 pytest.register_assert_rewrite("conformance", "deploying", "launching")
 
 import launching  # noqa: E402

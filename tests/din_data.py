@@ -1,12 +1,33 @@
-"""Small synthetic records for legacy/din/train.py. Importing this puts legacy/din on the path."""
+"""Small synthetic records for legacy/din/train.py, and what a run of it leaves.
 
+Importing this puts legacy/din on the path.
+"""
+
+import re
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
+import launching
 import numpy as np
 
 DIN_DIRECTORY = Path(__file__).resolve().parents[1] / "legacy" / "din"
+TRAIN = DIN_DIRECTORY / "train.py"
 sys.path.append(str(DIN_DIRECTORY))
+
+
+class Trained(NamedTuple):
+    outcome: launching.Outcome
+    model_dir: object
+
+    def printed(self, pattern):
+        return np.array(re.findall(pattern, self.outcome.stdout), float)
+
+    def variables(self):
+        import tensorflow as tf
+
+        reader = tf.train.load_checkpoint(str(self.model_dir / "final"))
+        return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
 
 
 def write_synthetic(directory, train_rows, test_rows, history=8, items=23, users=17, seed=0):

@@ -60,7 +60,7 @@ _BOOT = r"""
 
 
 needs_toolkit = pytest.mark.skipif(
-    not importlib.util.find_spec("sagemaker_training"), reason="AWS's toolkit is not on this stack"
+    not importlib.util.find_spec("sagemaker_training"), reason="stack: it has no AWS toolkit"
 )
 
 

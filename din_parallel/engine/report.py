@@ -5,6 +5,8 @@ import threading
 import time
 from typing import Any, Dict, Iterator, List, Sequence
 
+from din_parallel.errors import docs_page
+
 FORMAT_VERSION = 1
 
 _ACTIVITIES = {
@@ -136,5 +138,6 @@ class Report:
                 share = self.divided_share
                 steps += f".\n  About {share:.0%} of the training's arithmetic was divided"
             else:
-                steps += ".\n  No training was split. See 'What is split' in docs/split-mode.md"
+                page = docs_page("split-mode.md")
+                steps += f".\n  No training was split. See 'What is split' in {page}"
         return steps

@@ -9,9 +9,8 @@ import launching
 import numpy as np
 import pytest
 from conformance import SCRIPTS, Results, assert_same, case_names
-from din_data import DIN_DIRECTORY, write_synthetic
+from din_data import DIN_DIRECTORY, Trained, write_synthetic
 from launching import write
-from test_din import Trained
 
 SCRIPT, BATCH = "adapted.py", 4
 CASES = case_names(SCRIPT)

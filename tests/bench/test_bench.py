@@ -144,7 +144,7 @@ def timed(tmp_path, contender, timeout=120):
 )
 def test_frameworks_with_wired_input(tmp_path, framework, kind, ranks, rows):
     if framework == "estimator" and not importlib.util.find_spec("tensorflow_estimator"):
-        pytest.skip("this TensorFlow has no Estimator")
+        pytest.skip("stack: this TensorFlow has no Estimator")
     model = tmp_path / "model"
     earlier = contents(earlier_results(model)) if framework == "keras" else {}
     hosts = [Host("localhost", ranks)]

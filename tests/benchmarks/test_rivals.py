@@ -21,7 +21,7 @@ STRATEGIES = {
     "mirrored": (["custom", "keras"], 2),
     "one": (["keras", "custom"], 1),
 }
-TF2 = pytest.mark.skipif(launching.ON_TF1, reason="a TensorFlow 2 program")
+TF2 = pytest.mark.skipif(launching.ON_TF1, reason="stack: a TensorFlow 2 program")
 
 # Leaves the checkpoint `start`, and what legacy/din makes of it after 0, 1, ... steps. The second
 # batch is the first again, because a resumed run starts the records over.

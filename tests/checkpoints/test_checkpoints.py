@@ -67,7 +67,7 @@ def assert_same(outcome, expected):
 )
 def test_resumed_run_ends_as_an_unbroken_one(train, case):
     if case == "estimator" and not importlib.util.find_spec("tensorflow_estimator"):
-        pytest.skip("this TensorFlow has no Estimator")
+        pytest.skip("stack: this TensorFlow has no Estimator")
     train(case, 4).succeeded()
 
     resumed = train(case, 8)

@@ -110,7 +110,7 @@ def saved(tmp_path_factory):
 def original(saved):
     """What TensorFlow 1.15 gives. It leaves its checkpoints in `saved`."""
     if launching.ON_TF1:
-        pytest.skip("this stack is the original")
+        pytest.skip("stack: this is the original")
     if not CAN_COMPARE:
         pytest.skip("compares with TensorFlow 1.15: run `make env STACK=tf1.15`")
     command = [TF1 / "bin/python", SURVEY, "save", saved]

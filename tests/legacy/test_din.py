@@ -1,15 +1,13 @@
 """The main job: legacy/din/train.py, unmodified, on real ranks against one process."""
 
 import re
-from typing import NamedTuple
 
 import launching
 import numpy as np
 import pytest
 from conformance import assert_same
-from din_data import DIN_DIRECTORY, write_synthetic
+from din_data import TRAIN, Trained, write_synthetic
 
-TRAIN = DIN_DIRECTORY / "train.py"
 # Each epoch is 24 batches of 11 rows and one of a single row, and so is not even for any ranks.
 TRAIN_ROWS, TEST_ROWS, EPOCHS = 265, 46, 2
 FLAGS = ["--batch_size=11", "--eval_batch_size=22", f"--epochs={EPOCHS}", "--log_every=1"]
@@ -18,20 +16,6 @@ LAUNCHES = {
     "run -np 3": (launching.run, 3),
     "run -np 4": (launching.run, 4),
 }
-
-
-class Trained(NamedTuple):
-    outcome: launching.Outcome
-    model_dir: object
-
-    def printed(self, pattern):
-        return np.array(re.findall(pattern, self.outcome.stdout), float)
-
-    def variables(self):
-        import tensorflow as tf
-
-        reader = tf.train.load_checkpoint(str(self.model_dir / "final"))
-        return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,7 @@ import launching
 import numpy as np
 import pytest
 from conformance import assert_same
-from din_data import write_synthetic
-from test_din import TRAIN, Trained
+from din_data import TRAIN, Trained, write_synthetic
 
 # Each epoch is 24 steps of 12 rows and one of 7, which is uneven for 2 and 3 ranks.
 BATCH, TRAIN_ROWS, TEST_ROWS, EPOCHS = 12, 295, 46, 2

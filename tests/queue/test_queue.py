@@ -1,6 +1,5 @@
 """`din-parallel queue` on real processes, most of them small shell scripts."""
 
-import importlib.util
 import json
 import os
 import pty
@@ -236,7 +235,7 @@ def test_indexed_job_runs_one_job_a_pod(queue, tmp_path, capfd, monkeypatch):
     assert events(tmp_path) == [["b"], ["b"]]
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("tensorflow_estimator"), reason="needs Estimator")
+@pytest.mark.skipif(not launching.HAS_ESTIMATOR, reason="stack: this TensorFlow has no Estimator")
 def test_sweep_goes_on_from_checkpoints_ends_at_max_steps_and_is_ranked(queue, tmp_path):
     launching.write(
         tmp_path / "train.py",

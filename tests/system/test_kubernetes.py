@@ -269,7 +269,7 @@ def test_multiworker_has_a_device_for_each_slot(gpus, workers):
     assert service["spec"]["selector"] == {"job-name": job["metadata"]["name"]}
 
 
-@pytest.mark.skipif(launching.ON_TF1, reason="a TensorFlow 2 program")
+@pytest.mark.skipif(launching.ON_TF1, reason="stack: a TensorFlow 2 program")
 @pytest.mark.parametrize("loop", ["keras", "custom"])
 def test_tf2_port_trains_from_its_manifest(cluster, tmp_path, loop):
     data = write_synthetic(tmp_path / "data", train_rows=12, test_rows=8)

@@ -9,6 +9,7 @@ import numpy as np
 from din_parallel.compat import marks
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.variables import Parcel
+from din_parallel.errors import docs_page
 from din_parallel.graph import rng
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.replicated.contraction import GROUPS
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 _TOPIC = "the planning of a step"
 _OR_THE_API = (
     "Use split mode, the default, which divides the script's own batches. Or shard the data in "
-    "the script with the adapter API (docs/adapter-api.md)."
+    f"the script with the adapter API ({docs_page('adapter-api.md')})."
 )
 _numbers = itertools.count()
 

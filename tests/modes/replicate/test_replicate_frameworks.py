@@ -122,7 +122,7 @@ def test_a_supervisors_threads_hold_nobody_up(two_hosts):
     assert_same(*(rank.value("supervisor") for rank in two_hosts.ranks))
 
 
-@pytest.mark.skipif(not HAS_ESTIMATOR, reason="this TensorFlow has no Estimator")
+@pytest.mark.skipif(not HAS_ESTIMATOR, reason="stack: this TensorFlow has no Estimator")
 def test_all_ranks_stop_early_together(two_hosts):
     first, second = (rank.value("estimator_stops_early") for rank in two_hosts.ranks)
 
