@@ -7,13 +7,14 @@ import signal
 from pathlib import Path
 from typing import Any, Dict, Sequence
 
-from din_parallel.bench import figures, machine, reports, verdict
+from din_parallel.bench import figures, reports, verdict
 from din_parallel.bench.contenders import Contender
 from din_parallel.bench.figures import Record
 from din_parallel.bench.progress import Progress
 from din_parallel.bench.projection import projections
 from din_parallel.bench.timing import LOG, Failed, Settings, time_run
 from din_parallel.errors import UsageError
+from din_parallel.profiler import machine
 
 _RUNS = "bench-runs"
 _OUTPUTS = (_RUNS, "results.json", "report.md", "report.html")

@@ -9,7 +9,7 @@ from din_parallel.launch.job import Job
 from din_parallel.launch.joining import exit_at_once, exit_with_children
 from din_parallel.launch.report_file import ReportFile, tell_queue
 from din_parallel.launch.script import Script, on_exec
-from din_parallel.profiler.meter import Meter
+from din_parallel.profiler.step_profiler import StepProfiler
 from din_parallel.runtime import shares
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.runtime.world import World
@@ -20,7 +20,7 @@ def run(
     world: World,
     tuning: Tuning,
     leave: Callable[[], None],
-    meter: Optional[Meter],
+    profiler: Optional[StepProfiler],
     guard: Guard,
 ) -> int:
     from din_parallel.modes.split.balance import Balance
@@ -54,8 +54,8 @@ def run(
                 say(report.summary())
             if report_file:
                 report_file.write(report.to_json())
-            if meter:
-                meter.close()
+            if profiler:
+                profiler.close()
         finally:
             leave()
 
@@ -79,8 +79,8 @@ def run(
             exit_with_children(status)
 
     chief.stop_script = stop_script
-    if meter:
-        meter.install(chief.report, stop_script)
+    if profiler:
+        profiler.install(chief.report, stop_script)
     guard.stop_with(finish)
     on_exec(before_exec)
     script.execute()

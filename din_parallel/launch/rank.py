@@ -21,7 +21,7 @@ from din_parallel.launch.guard import Guard
 from din_parallel.launch.job import Job
 from din_parallel.launch.joining import exit_with_children, join_world
 from din_parallel.launch.script import Script
-from din_parallel.profiler.meter import Meter
+from din_parallel.profiler.step_profiler import StepProfiler
 from din_parallel.runtime import devices
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.runtime.world import World, require_tensorflow
@@ -65,7 +65,7 @@ def run(
 def _play(
     job: Job, world: World, device: devices.Device, guard: Guard, leave: Callable[[], None]
 ) -> int:
-    meter = Meter(job.measure, world) if job.measure else None
+    profiler = StepProfiler(job.measure, world) if job.measure else None
     tuning = Tuning(world, device)
     tf1_names.install()
     wrapt.register_post_import_hook(tuning.prepare_tensorflow, "tensorflow")
@@ -73,31 +73,31 @@ def _play(
     if job.mode == "replicate":
         from din_parallel.launch import replicas
 
-        return replicas.run(job, world, tuning, leave, meter, guard)
+        return replicas.run(job, world, tuning, leave, profiler, guard)
     if world.rank > 0:
         _serve(world, tuning)
         leave()
         return 0
-    return lead.run(job, world, tuning, leave, meter, guard)
+    return lead.run(job, world, tuning, leave, profiler, guard)
 
 
 def run_plain(job: Job) -> int:
     """The baseline: the script with the TF1 names and nothing else."""
     script = Script(job.script, job.arguments)
     tf1_names.install()
-    meter = Meter(job.measure, World()) if job.measure else None
+    profiler = StepProfiler(job.measure, World()) if job.measure else None
 
     def stop_script() -> NoReturn:
-        assert meter
-        meter.close()
+        assert profiler
+        profiler.close()
         exit_with_children(0)
 
-    if meter:
-        meter.install(None, stop_script)
+    if profiler:
+        profiler.install(None, stop_script)
     script.execute()
     script.wind_down()
-    if meter:
-        meter.close()
+    if profiler:
+        profiler.close()
     return script.exit_status()
 
 

@@ -13,7 +13,7 @@ from din_parallel.launch.script import Script
 from din_parallel.modes.replicate import lifetime, one_writer
 from din_parallel.modes.replicate.crew import Crew
 from din_parallel.modes.replicate.resuming import CrewSharing
-from din_parallel.profiler.meter import Meter
+from din_parallel.profiler.step_profiler import StepProfiler
 from din_parallel.runtime import shares
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.runtime.world import World
@@ -24,7 +24,7 @@ def run(
     world: World,
     tuning: Tuning,
     leave: Callable[[], None],
-    meter: Optional[Meter],
+    profiler: Optional[StepProfiler],
     guard: Guard,
 ) -> int:
     crew = Crew(world, tuning, job.options, automatic=True)
@@ -48,9 +48,9 @@ def run(
         one_writer.install(crew)
 
     def stop_script() -> NoReturn:
-        assert meter
+        assert profiler
         endings = lifetime.end(crew, lifetime.Ending(0))
-        meter.close()
+        profiler.close()
         if endings:
             leave()
         exit_with_children(0 if endings else EXIT_FAILED)
@@ -60,8 +60,8 @@ def run(
         say(crew.report.summary())
         if report_file:
             report_file.write(crew.report.to_json())
-        if meter:
-            meter.close()
+        if profiler:
+            profiler.close()
 
     def stop() -> None:
         # The script may be in a meeting.
@@ -71,8 +71,8 @@ def run(
             publish()
 
     guard.stop_with(stop)
-    if meter:
-        meter.install(crew.report, stop_script)
+    if profiler:
+        profiler.install(crew.report, stop_script)
     real_errors = _fall_silent() if world.rank else None
     process = os.getpid()
     script.execute()

@@ -1,4 +1,4 @@
-"""What to read off one kind of run: whether it trains, on how many rows, and with what loss."""
+"""Finds out whether one kind of run trains, on how many rows, and with what loss."""
 
 import re
 from typing import Any, Dict, List, Optional, Tuple
@@ -16,7 +16,9 @@ _SAVES = ("Save", "SaveV2", "SaveSlices", "MergeV2Checkpoints")
 _READS = re.compile("IteratorGetNext|Dequeue|Unstage")
 
 
-class Gauge:
+class RunInfo:
+    """Holds what the profiler knows about the runs that have the same feeds and fetches."""
+
     def __init__(self, graph: tf.Graph, run: Run, recurs: bool) -> None:
         # Whether an earlier session has made such runs.
         self.recurs = recurs

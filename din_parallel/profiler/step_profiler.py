@@ -9,17 +9,16 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, List, Opt
 
 import wrapt
 
-from din_parallel.bench import machine
 from din_parallel.compat import marks, seam
 from din_parallel.launch.job import Measure
-from din_parallel.profiler import no_writes, protocol
+from din_parallel.profiler import machine, no_writes, protocol
 from din_parallel.runtime import gpus, tuning
 from din_parallel.runtime.memory import peak_memory_bytes
 from din_parallel.runtime.world import World
 
 if TYPE_CHECKING:
     from din_parallel.engine.report import Report
-    from din_parallel.profiler.gauge import Gauge
+    from din_parallel.profiler.run_info import RunInfo
 
 Execute = Callable[[seam.Run], List[Any]]
 
@@ -28,8 +27,8 @@ _SECONDS_BETWEEN_WRITES = 0.05
 _COMMUNICATION = ("collectives", "dealing", "variables")
 
 
-class Meter:
-    """Making one is collective, and confines the rank to its device."""
+class StepProfiler:
+    """Times each step. Making one is collective, and confines the rank to its device."""
 
     def __init__(self, measure: Measure, world: World) -> None:
         self._steps_left = measure.steps
@@ -50,7 +49,7 @@ class Meter:
         self._own_seconds = 0.0
         self._last_end = self._clock()
         self._other = self._planning = 0.0
-        self._first_gauge: Optional[Gauge] = None
+        self._first_step: Optional[RunInfo] = None
         self._rows = 1.0
         self._has_reopened = False
         self._known_runs: Set[Any] = set()
@@ -69,7 +68,7 @@ class Meter:
             seam.on_import("client.session", lambda module: seam.install(module, seam.Untouched))
 
     def close(self) -> None:
-        """Once the report is finished."""
+        """Print the closing line. Call it once the report is finished."""
         if self._output is None or os.getpid() != self._process:
             return
         report = self._report
@@ -86,51 +85,51 @@ class Meter:
             self._lines.append(protocol.end_line(facts))
             self._write()
 
-    def gauge(self, graph: Any, run: seam.Run) -> "Gauge":
-        """For a kind of run that is new to its session. The time that this takes is left out."""
+    def inspect(self, graph: Any, run: seam.Run) -> "RunInfo":
+        """Analyse a kind of run that is new to its session, outside the measured time."""
         began = time.perf_counter()
-        from din_parallel.profiler.gauge import Gauge
+        from din_parallel.profiler.run_info import RunInfo
 
-        gauge = Gauge(graph, run, recurs=run.key in self._known_runs)
+        info = RunInfo(graph, run, recurs=run.key in self._known_runs)
         self._known_runs.add(run.key)
         self._own_seconds += time.perf_counter() - began
-        return gauge
+        return info
 
-    def time(self, gauge: "Gauge", run: seam.Run, execute: Execute) -> List[Any]:
-        if gauge.saves:
+    def time(self, info: "RunInfo", run: seam.Run, execute: Execute) -> List[Any]:
+        if info.saves:
             return no_writes.skip(run)
-        if not (gauge.trains or gauge.uses_model) or os.getpid() != self._process:
+        if not (info.trains or info.uses_model) or os.getpid() != self._process:
             return execute(run)
-        with self._turn if gauge.trains else contextlib.nullcontext():
-            return self._time(gauge, run, execute)
+        with self._turn if info.trains else contextlib.nullcontext():
+            return self._time(info, run, execute)
 
-    def _open(self, stand_in: seam.StandIn, graph: Any) -> "_Metered":
+    def _open(self, stand_in: seam.StandIn, graph: Any) -> "_ProfiledSession":
         self._has_reopened = True
-        return _Metered(stand_in, graph, self)
+        return _ProfiledSession(stand_in, graph, self)
 
-    def _time(self, gauge: "Gauge", run: seam.Run, execute: Execute) -> List[Any]:
+    def _time(self, info: "RunInfo", run: seam.Run, execute: Execute) -> List[Any]:
         together = self._world.size > 1
         # Several ranks count their rows themselves, and a further fetch would have to travel.
-        extra = gauge.extra_fetches(with_rows=not together)
+        extra = info.extra_fetches(with_rows=not together)
         began, before = self._clock(), self._totals()
         values = execute(run.fetching_too(extra) if extra else run)
         ended = self._clock()
         spent = defaultdict(float, {key: now - before[key] for key, now in self._totals().items()})
         with self._lock:
             # What every new session plans again is part of the script's loop.
-            once = 0.0 if gauge.recurs else spent["planning"]
+            once = 0.0 if info.recurs else spent["planning"]
             self._planning += once
-            if not gauge.trains:
+            if not info.trains:
                 self._other += ended - began - once
                 return values
             between = max(0.0, began - self._last_end - self._other - self._planning + once)
             self._other += spent["planning"] - once
             known = {**run.feeds, **dict(zip((*run.fetches, *extra), values))}
             # A step that is given no batch, as a generator's, most likely draws one like the last.
-            self._rows = (spent["rows"] if together else gauge.rows(known)) or self._rows
-            self._first_gauge = self._first_gauge or gauge
+            self._rows = (spent["rows"] if together else info.rows(known)) or self._rows
+            self._first_step = self._first_step or info
             # A GAN's two losses would make one zigzag.
-            loss = gauge.loss(known) if gauge.loss_name == self._first_gauge.loss_name else None
+            loss = info.loss(known) if info.loss_name == self._first_step.loss_name else None
             self._record(loss, between, ended - max(began, self._last_end), ended, spent)
         return values[: len(run.fetches)]
 
@@ -167,25 +166,26 @@ class Meter:
             self._stop()
 
     def _write(self) -> None:
-        for line in self._lines if self._output is not None else ():
-            os.write(self._output or 1, f"{line}\n".encode())
+        if self._output is not None:
+            for line in self._lines:
+                os.write(self._output, f"{line}\n".encode())
         self._lines.clear()
         self._written_at = time.monotonic()
 
 
-class _Metered(wrapt.ObjectProxy):
-    """A session's stand-in, with its runs timed."""
+class _ProfiledSession(wrapt.ObjectProxy):
+    """Wraps a session's stand-in, and times its runs."""
 
-    def __init__(self, stand_in: seam.StandIn, graph: Any, meter: Meter) -> None:
+    def __init__(self, stand_in: seam.StandIn, graph: Any, profiler: StepProfiler) -> None:
         super().__init__(stand_in)
         self._self_graph = graph
-        self._self_meter = meter
-        self._self_gauges: Dict[Tuple[Any, ...], Gauge] = {}
+        self._self_profiler = profiler
+        self._self_runs: Dict[Tuple[Any, ...], RunInfo] = {}
 
     def run(self, run: seam.Run) -> List[Any]:
-        if run.key not in self._self_gauges:
-            self._self_gauges[run.key] = self._self_meter.gauge(self._self_graph, run)
-        return self._self_meter.time(self._self_gauges[run.key], run, self.__wrapped__.run)
+        if run.key not in self._self_runs:
+            self._self_runs[run.key] = self._self_profiler.inspect(self._self_graph, run)
+        return self._self_profiler.time(self._self_runs[run.key], run, self.__wrapped__.run)
 
 
 def _confine(devices: int, world: World) -> bool:

@@ -1,4 +1,4 @@
-"""The hardware and the versions that a report names, as labels and their texts."""
+"""Describes the hardware and the versions that a report names, as labels and their texts."""
 
 import contextlib
 import os
@@ -12,8 +12,6 @@ from typing import Dict
 import psutil
 
 from din_parallel import __version__
-from din_parallel.errors import ToolkitError
-from din_parallel.install import toolchain
 from din_parallel.runtime import gpus
 
 
@@ -42,8 +40,9 @@ def versions() -> Dict[str, str]:
         import horovod
 
         found["Horovod"] = horovod.__version__
-    with contextlib.suppress(ToolkitError):
-        found["MPI"] = toolchain.mpi_version()
+    with contextlib.suppress(OSError):
+        answer = subprocess.run(["mpirun", "--version"], capture_output=True, text=True)
+        found["MPI"] = (answer.stdout or answer.stderr).strip().partition("\n")[0]
     return found
 
 
