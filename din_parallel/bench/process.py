@@ -12,7 +12,7 @@ from typing import Any, Dict, Iterator, List, Mapping, Optional, Sequence, Set, 
 
 import psutil
 
-from din_parallel.launch import mpirun
+from din_parallel import processes
 from din_parallel.runtime.memory import peak_memory_bytes
 
 # Launchers scatter their ranks over sessions and process groups, but all inherit this.
@@ -31,7 +31,7 @@ class Process:
         self._lines: queue.Queue[Optional[Tuple[float, str]]] = queue.Queue()
         self._started = time.monotonic()
         with log.open("ab") as errors:
-            self._process = mpirun.start(
+            self._process = processes.start(
                 words,
                 env={**os.environ, **environment, _MARK: self._mark},
                 stdin=subprocess.DEVNULL,
@@ -46,13 +46,7 @@ class Process:
 
     def __exit__(self, *_: Any) -> None:
         # A launcher that is asked first removes its shared memory and its ranks on other hosts.
-        for end in (psutil.Process.terminate, psutil.Process.kill):
-            for member in self._members():
-                with contextlib.suppress(psutil.Error):
-                    end(member)
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while self._members() and time.monotonic() < deadline:
-                time.sleep(0.05)
+        processes.end(self._members, _GRACE_SECONDS)
         self._process.kill()
         self._process.wait()
         self._reader.join(_GRACE_SECONDS)
@@ -96,7 +90,7 @@ class Process:
         if self.status is None:
             with contextlib.suppress(psutil.Error):
                 self._seen.update(psutil.Process(self._process.pid).children(recursive=True))
-        return [member for member in self._seen if _is_alive(member)]
+        return [member for member in self._seen if processes.is_alive(member)]
 
     def _read(self, log: Path) -> None:
         assert self._process.stdout
@@ -106,10 +100,3 @@ class Process:
                 with contextlib.suppress(OSError):
                     copy.write(line)
         self._lines.put(None)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    except psutil.Error:
-        return False

@@ -15,7 +15,7 @@ from typing import Callable, Dict, List, NamedTuple, Optional
 
 from din_parallel.checkpoints.manifest import Manifest
 from din_parallel.errors import UsageError, say
-from din_parallel.files import write_whole
+from din_parallel.files import write_atomically
 
 KEPT = 3
 # The first number gives the order: a script may take its step back. The second is the step.
@@ -88,7 +88,7 @@ class Store:
         try:
             write(prefix)
             files = {suffix: _fingerprint(prefix + suffix, sync=True) for suffix in _SUFFIXES}
-            write_whole(Path(f"{prefix}.json"), manifest._replace(files=files).to_json())
+            write_atomically(Path(f"{prefix}.json"), manifest._replace(files=files).to_json())
         except BaseException:
             self._remove(lambda number: number > self._number)
             raise
@@ -113,7 +113,7 @@ class Store:
         pointer = self.directory / _POINTER
         first_line = pointer.read_bytes().partition(b"\n")[0] if pointer.exists() else b""
         if not first_line or _NAME.search(os.fsdecode(first_line)):
-            write_whole(pointer, f'model_checkpoint_path: "{name}"\n')
+            write_atomically(pointer, f'model_checkpoint_path: "{name}"\n')
 
 
 def _read(prefix: str) -> Manifest:

@@ -1,12 +1,10 @@
 """The `din-parallel` command."""
 
 import argparse
-import os
 import signal
-import sys
-from typing import NoReturn, Optional, Sequence
+from typing import Optional, Sequence
 
-from din_parallel import __version__
+from din_parallel import __version__, processes
 from din_parallel.commands import bench, deploy, doctor, explain, queue, run, setup, verify
 from din_parallel.errors import ToolkitError, say
 
@@ -39,11 +37,5 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
         # Those of the user's script must end it as they do under Python.
         if arguments.execute in (run.execute, verify.execute, explain.execute):
             raise
-        _die_of(signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGPIPE)
-
-
-def _die_of(number: int) -> NoReturn:
-    """Without a traceback, and so that a shell's loop stops too."""
-    signal.signal(number, signal.SIG_DFL)
-    os.kill(os.getpid(), number)
-    sys.exit(128 + number)
+        # Without a traceback, and so that a shell's loop stops too.
+        processes.die_of(signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGPIPE)

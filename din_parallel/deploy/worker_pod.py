@@ -6,7 +6,6 @@ Kubernetes signals only this process, and kills all the others the moment that i
 """
 
 import contextlib
-import ctypes
 import os
 import shlex
 import signal
@@ -19,10 +18,10 @@ from typing import List, Set
 
 import psutil
 
+from din_parallel import processes
 from din_parallel.errors import EXIT_FAILED, say
 
 _SSHD = "/usr/sbin/sshd"
-_PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.1
 
 
@@ -36,7 +35,7 @@ def main(port: str) -> int:
     signals: List[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     # Open MPI's daemon may detach from sshd, and must remain a descendant of this process.
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    processes.adopt_orphans()
     with tempfile.TemporaryDirectory() as private:
         sshd = subprocess.Popen(_sshd_command(Path(private), port))
         while not signals and sshd.poll() is None:

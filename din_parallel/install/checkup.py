@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
 
+from din_parallel import processes
 from din_parallel.errors import ToolkitError
 from din_parallel.install import toolchain
 from din_parallel.launch import mpirun
@@ -96,7 +97,7 @@ def _probe(
         **(settings or {}),
     }
     with tempfile.TemporaryFile() as log:
-        process = mpirun.start(
+        process = processes.start(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
         )
         try:
@@ -104,14 +105,14 @@ def _probe(
         except subprocess.TimeoutExpired:
             ending = f"did not end within {timeout:g} s"
         finally:
-            mpirun.stop(process)
+            processes.stop(process)
         log.seek(0)
         lines = log.read().decode(errors="replace").splitlines()
-        last_words = mpirun.last_words(log)
+        excerpt = mpirun.excerpt(log)
     for line in lines:
         if probes.FAULT in line:
             raise ToolkitError(line.partition(probes.FAULT)[2])
     findings = [line.rpartition(probes.FINDING)[2] for line in lines if probes.FINDING in line]
     if process.returncode != 0 or not findings:
-        raise ToolkitError(f"the test {ending}. {cure}{last_words}")
+        raise ToolkitError(f"the test {ending}. {cure}{excerpt}")
     return findings[0]

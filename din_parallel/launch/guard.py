@@ -1,4 +1,4 @@
-"""A rank's safeguards together: the watch, the checkpoints and the failure file."""
+"""A rank's safeguards together: the watchdog, the checkpoints and the failure file."""
 
 import _thread
 import contextlib
@@ -6,12 +6,12 @@ import signal
 import threading
 from typing import TYPE_CHECKING, Callable, NoReturn, Optional
 
+from din_parallel import processes
 from din_parallel.errors import EXIT_FAILED, ToolkitError, say
+from din_parallel.launch.faults.client import WatchdogClient
 from din_parallel.launch.faults.failure_file import FailureFile
-from din_parallel.launch.faults.watch import Watch
 from din_parallel.launch.job import Job, Safeguards
 from din_parallel.launch.joining import abandon_script, exit_with_children
-from din_parallel.runtime import interrupts
 from din_parallel.runtime.world import World
 
 if TYPE_CHECKING:
@@ -23,16 +23,20 @@ _LEAVE_SECONDS = 5.0
 
 class Guard:
     def __init__(
-        self, safeguards: Safeguards, world: World, watch: Watch, failure_file: FailureFile
+        self,
+        safeguards: Safeguards,
+        world: World,
+        watchdog: WatchdogClient,
+        failure_file: FailureFile,
     ) -> None:
         """Collective."""
         self._world = world
         self.failure_file = failure_file
-        self.watch = watch
+        self.watchdog = watchdog
         self._checkpointer: Optional[Checkpointer] = None
         self._ending = threading.Lock()
         if world.size > 1 or safeguards.checkpoint_dir:
-            self.watch.start(world, safeguards.timeout, failure_file.path)
+            self.watchdog.start(world, safeguards.timeout, failure_file.path)
 
     def prepare(
         self, job: Job, refuse: Callable[[str], NoReturn], sharing: Optional["Sharing"] = None
@@ -48,7 +52,7 @@ class Guard:
     def stop_with(self, finish: Callable[[], None]) -> None:
         """On SIGTERM, rank 0 saves, lets `finish` dismiss the other ranks, and dies of it."""
         if self._world.rank == 0:
-            self.watch.stop = lambda: self._stop(finish)
+            self.watchdog.stop = lambda: self._stop(finish)
 
     def script_has_ended(self) -> int:
         """Take the last checkpoint, and return a status for that. Waits for ever during a stop."""
@@ -68,7 +72,7 @@ class Guard:
     def _stop(self, finish: Callable[[], None]) -> None:
         if not self._ending.acquire(blocking=False):
             return
-        if self.watch.has_lost_a_rank:  # The signal is then the launcher's clearing up.
+        if self.watchdog.has_lost_a_rank:  # The signal is then the launcher's clearing up.
             exit_with_children(EXIT_FAILED)
         try:
             with contextlib.suppress(OSError):
@@ -80,9 +84,9 @@ class Guard:
             _thread.start_new_thread(_attempt, (finish, finished))
             finished.wait(_LEAVE_SECONDS)
         finally:
-            self.watch.farewell()
+            self.watchdog.disarm()
             abandon_script()
-            interrupts.die_of(signal.SIGTERM)
+            processes.die_of(signal.SIGTERM)
 
 
 def _attempt(work: Callable[[], None], done: threading.Event) -> None:

@@ -8,8 +8,7 @@ import os
 import threading
 from typing import List, Mapping, NoReturn, Tuple
 
-import psutil
-
+from din_parallel import processes
 from din_parallel.errors import ToolkitError
 from din_parallel.launch import environment
 from din_parallel.launch.faults import versions
@@ -64,9 +63,7 @@ def abandon_script() -> None:
     """Before an exit. No exception will do: scripts catch those, or save a model on the way out."""
     # A pool's thread would replace each child that is killed.
     os.register_at_fork(before=threading.Event().wait)
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            child.kill()
+    processes.end_descendants()
     _flush_files()
 
 

@@ -1,6 +1,6 @@
 """Launch workers around this very process, which becomes rank 0.
 
-A rank is whoever presents its MPI variables. So mpirun's rank 0 is only a stand-in that sends
+A rank is whoever presents its MPI variables. So mpirun's rank 0 is only a placeholder that sends
 its variables here and waits. The script then runs in the process that the user started, and
 its streams, terminal, signals and exit status need no forwarding.
 """
@@ -16,10 +16,9 @@ import sys
 import threading
 from typing import Callable, Dict, Optional, Sequence
 
-import psutil
-
+from din_parallel import processes
 from din_parallel.errors import EXIT_FAILED, say
-from din_parallel.launch import environment, keeper, mpirun, rank
+from din_parallel.launch import environment, mpirun, rank, supervisor
 from din_parallel.launch.hosts import Host
 from din_parallel.launch.job import Job
 from din_parallel.runtime.tuning import tune_allocator
@@ -50,7 +49,7 @@ def main(address: str) -> int:
         launcher.shutdown(socket.SHUT_WR)
         if launcher.recv(1):
             return 0
-    return keeper.RANK_0_GONE
+    return supervisor.RANK_0_GONE
 
 
 class _Workers:
@@ -62,62 +61,60 @@ class _Workers:
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{address}")
         self._listener.listen()
-        self._stand_in: Optional[socket.socket] = None
+        self._placeholder: Optional[socket.socket] = None
         self._end_expected = False
         self._ended = threading.Event()
-        self._keeper = keeper.start(command, on_loss)
-        # A forked child's copy would hide this process's death from the stand-in.
+        self._supervisor = supervisor.start(command, on_loss)
+        # A forked child's copy would hide this process's death from the placeholder.
         os.register_at_fork(after_in_child=self._hang_up)
-        os.register_at_fork(after_in_child=self._keeper.close)
+        os.register_at_fork(after_in_child=self._supervisor.close)
         # Unknown to `threading`, since scripts join every thread that it lists.
         _thread.start_new_thread(self._watch, ())
 
     def take_first_rank(self) -> Dict[str, str]:
-        """Wait for the stand-in, and return its environment."""
-        while self._stand_in is None:
+        """Wait for the placeholder, and return its environment."""
+        while self._placeholder is None:
             peer, _ = self._listener.accept()
             credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             _, user, _ = _CREDENTIALS.unpack(credentials)
             if user == os.geteuid():  # Any user can reach an abstract socket.
-                self._stand_in = peer
+                self._placeholder = peer
             else:
                 peer.close()
         self._listener.close()
-        with self._stand_in.makefile("rb") as message:
+        with self._placeholder.makefile("rb") as message:
             return dict(json.load(message))
 
     def release(self) -> None:
         """Rank 0 has left MPI in good order, so the job may end."""
         self._end_expected = True
         with contextlib.suppress(OSError):
-            if self._stand_in:
-                self._stand_in.send(b".")
+            if self._placeholder:
+                self._placeholder.send(b".")
 
     def dismiss(self) -> None:
         """Wait until the job is gone. Unless it was released, mpirun aborts it."""
         self._end_expected = True
         self._hang_up()
         with contextlib.suppress(OSError):
-            self._keeper.shutdown(socket.SHUT_WR)
+            self._supervisor.shutdown(socket.SHUT_WR)
         self._ended.wait()
 
     def _hang_up(self) -> None:
         self._listener.close()
-        if self._stand_in:
-            self._stand_in.close()
+        if self._placeholder:
+            self._placeholder.close()
 
     def _watch(self) -> None:
-        farewell = self._keeper.recv(1)
+        has_finished = self._supervisor.recv(1)
         self._ended.set()
         if self._end_expected:
             return
         # The script cannot be asked to stop: it may be in a collective that will never return.
         try:
-            if not farewell:
-                say("error: the process that keeps the workers was killed, so the run is stopped.")
-            for child in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    child.kill()
+            if not has_finished:
+                say("error: the workers' supervisor was killed, so the run is stopped.")
+            processes.end_descendants()
             sys.stdout.flush()
         finally:
             os._exit(EXIT_FAILED)

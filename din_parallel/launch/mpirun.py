@@ -1,13 +1,10 @@
-"""The mpirun process: its command line, and a life that ends with ours."""
+"""The command line of mpirun, and what its log says."""
 
-import ctypes
 import os
 import re
-import signal
-import subprocess
 import sys
 from pathlib import Path
-from typing import IO, Any, List, Sequence
+from typing import IO, List, Sequence
 
 import din_parallel
 from din_parallel.errors import ToolkitError
@@ -25,9 +22,6 @@ _PARAMETERS = {
 _OF_ONE_HOST = re.compile(
     r"HOSTNAME|DISPLAY|PWD|OLDPWD|TMPDIR|XDG_RUNTIME_DIR|(SSH|SLURM)_.*|.*_VISIBLE_DEVICES"
 )
-_prctl = ctypes.CDLL(None).prctl
-_PR_SET_PDEATHSIG = 1
-_STOP_SECONDS = 10
 _SHOWN_LINES = 30
 
 
@@ -64,32 +58,8 @@ def command(hosts: Sequence[Host], program: Sequence[str]) -> List[str]:
     return words[:-1]
 
 
-def start(words: Sequence[str], **streams: Any) -> "subprocess.Popen[bytes]":
-    """Start mpirun out of reach of the terminal's Ctrl-C. Call this on the main thread."""
-    parent = os.getpid()
-    return subprocess.Popen(
-        words, start_new_session=True, preexec_fn=lambda: end_with(parent), **streams
-    )
-
-
-def end_with(parent: int) -> None:
-    """Have this process get SIGTERM when its parent is gone."""
-    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
-    if os.getppid() != parent:
-        os._exit(1)
-
-
-def stop(process: "subprocess.Popen[bytes]") -> None:
-    process.terminate()
-    try:
-        process.wait(_STOP_SECONDS)
-    except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
-def last_words(log: IO[bytes]) -> str:
-    """A log, without mpirun's ruled lines, indented to follow a message."""
+def excerpt(log: IO[bytes]) -> str:
+    """Return a log without mpirun's ruled lines, indented to follow a message."""
     log.seek(0)
     lines = [line for line in log.read().decode(errors="replace").splitlines() if line.strip("- ")]
     if len(lines) > 2 * _SHOWN_LINES:  # The cause may be at either end.

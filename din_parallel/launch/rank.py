@@ -15,8 +15,8 @@ from din_parallel.compat import tf1_names
 from din_parallel.errors import EXIT_FAILED, Refusal, ToolkitError, say
 from din_parallel.launch import lead
 from din_parallel.launch.faults import versions
+from din_parallel.launch.faults.client import WatchdogClient
 from din_parallel.launch.faults.failure_file import FailureFile
-from din_parallel.launch.faults.watch import Watch
 from din_parallel.launch.guard import Guard
 from din_parallel.launch.job import Job
 from din_parallel.launch.joining import exit_with_children, join_world
@@ -37,11 +37,11 @@ def run(
         return run_plain(job)
     world = join_world(original_environment)
     failure_file = FailureFile(job.safeguards.failure_file if job and world.rank == 0 else None)
-    watch = Watch()
+    watchdog = WatchdogClient()
 
     def leave() -> None:
         world.leave()
-        watch.farewell()
+        watchdog.disarm()
         after_leaving()
 
     try:
@@ -56,7 +56,9 @@ def run(
             if world.rank == 0:
                 raise
             return 0  # A worker's failure would have mpirun kill rank 0 before it has said why.
-        return _play(job, world, device, Guard(job.safeguards, world, watch, failure_file), leave)
+        return _play(
+            job, world, device, Guard(job.safeguards, world, watchdog, failure_file), leave
+        )
     except ToolkitError as error:
         failure_file.write(str(error))
         raise

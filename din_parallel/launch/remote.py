@@ -5,6 +5,7 @@ import signal
 import tempfile
 from typing import Callable, Sequence
 
+from din_parallel import processes
 from din_parallel.errors import say
 from din_parallel.launch import environment, mpirun, rank
 from din_parallel.launch.faults.protocol import STOP_SIGNALS
@@ -20,7 +21,7 @@ _NOTICES = "OPAL_OUTPUT_STDERR_FD"
 def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None] = lambda: None) -> int:
     program = ["-x", f"{_NOTICES}=2", *mpirun.python_command(__name__, job.encode())]
     with tempfile.TemporaryFile() as log:
-        process = mpirun.start(
+        process = processes.start(
             mpirun.command(hosts, program),
             env={**os.environ, _NOTICES: str(log.fileno())},
             pass_fds=[log.fileno()],
@@ -29,13 +30,13 @@ def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None] = lambda: N
         for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: process.send_signal(signal.SIGUSR1))
         status = process.wait()
-        notices = mpirun.last_words(log)
+        notices = mpirun.excerpt(log)
     # The script's own exit needs no comment, and a worker that exits has said why.
     is_stopped = status == 128 + signal.SIGTERM
     if status and notices and not is_stopped and "exited with non-zero status" not in notices:
         on_loss()
         say(f"error: a rank died or could not start. mpirun ended with status {status}.{notices}")
-    elif status == -signal.SIGKILL:  # By a sentinel, after a link was cut.
+    elif status == -signal.SIGKILL:  # By a watchdog, after a link was cut.
         on_loss()
     return status if status >= 0 else 128 - status
 

@@ -82,7 +82,7 @@ def run(
     refusal = crew.refusal if script.refusal or not script.status else None
     saving_status = guard.script_has_ended()
     status = EXIT_REFUSED if refusal else script.status or saving_status
-    was_signalled = guard.watch.was_signalled()
+    was_signalled = guard.watchdog.was_signalled()
     own = lifetime.Ending(status, script.failure, refusal, was_signalled=was_signalled)
     endings = lifetime.end(crew, own)
     if real_errors is not None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from din_parallel.errors import ToolkitError, UsageError
+from din_parallel.files import write_output
 
 STEPS_FILE = "DIN_PARALLEL_STEPS_FILE"
 
@@ -26,7 +27,7 @@ class ReportFile:
         try:
             if self._path.exists() and self._path.samefile(script):
                 raise UsageError(f"--report {path} would overwrite the script.")
-            self._path.write_text("")
+            write_output(self._path, "")
         except OSError as error:
             raise UsageError(f"cannot write the report {path}: {error.strerror}.") from None
 
@@ -34,6 +35,6 @@ class ReportFile:
         try:
             # Scripts clear their output directory.
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.write_text(json.dumps(report, indent=2) + "\n")
+            write_output(self._path, json.dumps(report, indent=2) + "\n")
         except OSError as error:
             raise ToolkitError(f"cannot write the report {self._path}: {error.strerror}.") from None

@@ -7,10 +7,9 @@ import signal
 import time
 from typing import Any, Callable, List, Optional
 
+from din_parallel import processes
 from din_parallel.errors import say
-from din_parallel.launch import mpirun
 from din_parallel.launch.job import Safeguards
-from din_parallel.runtime import interrupts
 
 # Somebody wants the job to end.
 _REQUESTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
@@ -39,14 +38,14 @@ def supervise(attempt: Callable[[Callable[[], None]], int], safeguards: Safeguar
         if child == 0:
             os.close(heard)
             os.setsid()  # Or the terminal's Ctrl-C would come twice.
-            mpirun.end_with(parent)
+            processes.die_with(parent)
             for number, handler in handlers.items():
                 signal.signal(number, handler)
             return attempt(lambda told=told: _tell(told))  # type: ignore[misc]
         os.close(told)
         status = _wait(child)
         child = None
-        # The pipe stays open until the job's keeper has cleared up.
+        # The pipe stays open until the job's supervisor has cleared up.
         was_told = bool(select.select([heard], [], [], _CLEARING_SECONDS)[0] and os.read(heard, 1))
         os.close(heard)
         is_lost = was_told or (status < 0 and -status not in (*_REQUESTS, signal.SIGPIPE))
@@ -81,5 +80,5 @@ def _pause(seconds: float, requests: List[int]) -> None:
 
 def _end_with(status: int) -> int:
     if status < 0:
-        interrupts.die_of(-status)
+        processes.die_of(-status)
     return status

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import List, NamedTuple, Optional
 
 from din_parallel.errors import ToolkitError, UsageError
-from din_parallel.files import write_whole
+from din_parallel.files import write_atomically
 from din_parallel.queue.sweep import Training
 
 FORMAT_VERSION = 1
@@ -57,7 +57,7 @@ class Ledger:
             ) from None
 
     def write(self, record: Record) -> None:
-        write_whole(self.record, json.dumps({"version": FORMAT_VERSION, **record._asdict()}))
+        write_atomically(self.record, json.dumps({"version": FORMAT_VERSION, **record._asdict()}))
 
     def is_done(self, record: Record) -> bool:
         is_exhausted = record.is_exhausted and record.command == self.training.recipe

@@ -13,8 +13,8 @@ import traceback
 from pathlib import Path
 from typing import List, Optional, Sequence, Tuple
 
+from din_parallel import processes
 from din_parallel.errors import EXIT_FAILED
-from din_parallel.launch import mpirun
 from din_parallel.launch.report_file import STEPS_FILE
 from din_parallel.queue import devices as device_use
 from din_parallel.queue.devices import Device
@@ -103,18 +103,16 @@ class _Keeper:
 
     def _run(self, devices: Sequence[Device], workdir: Path) -> Tuple[Optional[int], Optional[str]]:
         """The command's process group, and why it has failed."""
-        ledger, keeper = self._ledger, os.getpid()
+        ledger = self._ledger
         command = ledger.training.command(str(ledger.directory))
         variables = {STEPS_FILE: str(ledger.steps), **device_use.environment(devices)}
         try:
-            process = subprocess.Popen(
+            process = processes.start(
                 command,
                 cwd=workdir,
                 env={"PYTHONUNBUFFERED": "1", **os.environ, "PATH": search_path(), **variables},
                 # If this process is killed, the job stays locked until the command has stopped.
                 pass_fds=[self._lock],
-                preexec_fn=lambda: mpirun.end_with(keeper),
-                start_new_session=True,
             )
         except OSError as error:
             return None, f"cannot start {command[0]}: {error.strerror}"
@@ -138,13 +136,9 @@ class _Keeper:
 
     def _clear(self, group: int) -> None:
         """What a command leaves behind, as a shell does its child, must not share the device."""
-        deadline = time.monotonic() + _CLEARING_SECONDS
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(group, signal.SIGTERM)
-            while time.monotonic() < deadline and KILL not in self._stops:
-                time.sleep(_POLL_SECONDS)
-                os.killpg(group, 0)
-            os.killpg(group, signal.SIGKILL)
+        processes.end(
+            lambda: processes.group(group), _CLEARING_SECONDS, lambda: KILL in self._stops
+        )
 
     def _outcome(self, failure: Optional[str]) -> Record:
         record = self._record

@@ -1,11 +1,9 @@
 """Keeps the handlers of Ctrl-C and SIGTERM out of what must not be left half done."""
 
 import contextlib
-import ctypes
-import os
 import signal
 import threading
-from typing import Any, Callable, Dict, Iterator, List, NoReturn
+from typing import Any, Callable, Dict, Iterator, List
 
 Handler = Callable[[int, Any], Any]
 
@@ -37,14 +35,6 @@ def deferred() -> Iterator[None]:
             signal.signal(number, handler)
         for number, frame in [(n, _deferred.pop(n)) for n in handlers if n in _deferred]:
             handlers[number](number, frame)
-
-
-def die_of(number: int) -> NoReturn:
-    """End as a process with no handler would. Unlike `signal.signal`, this works on any thread."""
-    ctypes.CDLL(None).signal(int(number), None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-    signal.pthread_kill(threading.get_ident(), number)
-    os._exit(128 + number)  # A container's first process is immune.
 
 
 @prompt

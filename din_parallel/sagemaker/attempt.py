@@ -2,32 +2,29 @@
 
 import collections
 import contextlib
-import ctypes
-import os
 import re
 import signal
 import subprocess
 import sys
 import threading
-import time
 from typing import Deque, List, NamedTuple, Optional
 
 import psutil
 
+from din_parallel import processes
 from din_parallel.launch import mpirun
 from din_parallel.sagemaker.layout import Layout
 
-_PR_SET_CHILD_SUBREAPER = 36
 _RANK_TAG = re.compile(r"\[\d+,\d+\]<stderr>:")
-# How rank 0's sentinel tells of a lost rank.
+# How rank 0's watchdog tells of a lost rank.
 _LOSS = re.compile(r"rank \d+ on \S+ (died|is lost|has been frozen|has not answered)")
 # A script that exits by itself, as argparse does, has given its reason on standard error.
 _BARE_EXIT = re.compile(r"the script ended with status -?\d+( on rank 0)?\.")
 _UNEXPLAINED = "the job ended with status"
 _KEPT_LINES = 200
 _SHOWN_LINES = 6
-# For a rank's side process to write down what it saw.
-_LAST_WORD_SECONDS = 3
+# For a rank's watchdog to write down what it saw.
+_REPORT_SECONDS = 3
 _DEATH_SECONDS = 5
 
 
@@ -47,10 +44,10 @@ class Attempt:
             if stale.exists():
                 stale.unlink()
         # Open MPI's daemon detaches itself, and the runner abandons its SSH server.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        processes.adopt_orphans()
         self._layout = layout
         self._errors: Deque[str] = collections.deque(maxlen=_KEPT_LINES)
-        self._runner = mpirun.start(
+        self._runner = processes.start(
             mpirun.python_command(f"{__package__}.runner"),
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
@@ -60,7 +57,7 @@ class Attempt:
 
     def status(self) -> Optional[int]:
         status = self._runner.poll()
-        return status if status is None or status >= 0 else 128 - status
+        return status and processes.shell_status(status)
 
     def ask_to_stop(self) -> bool:
         """Have the ranks save and stop. False if none has started, so there is nothing to save.
@@ -68,24 +65,17 @@ class Attempt:
         The runner would not pass the signal on, and mpirun would allow the ranks only a second.
         """
         pid = self._layout.rank_0_pid.read_text() if self._layout.rank_0_pid.exists() else ""
-        for process in _descendants():
-            if str(process.pid) == pid:
-                with contextlib.suppress(psutil.Error):
-                    process.send_signal(signal.SIGTERM)
+        processes.send([p for p in processes.descendants() if str(p.pid) == pid], signal.SIGTERM)
         return bool(pid)
 
     def end(self) -> Verdict:
         """Leave no process, and tell how the runner ended."""
         if self.status():
-            psutil.wait_procs(_descendants(but="sshd"), _LAST_WORD_SECONDS)
+            psutil.wait_procs(_descendants(but="sshd"), _REPORT_SECONDS)
         self._runner.kill()
         self._runner.wait()
-        deadline = time.monotonic() + _DEATH_SECONDS
-        while _descendants() and time.monotonic() < deadline:
-            for process in _descendants():
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            psutil.wait_procs(_descendants(), 0.1)
+        processes.end(processes.descendants)
+        psutil.wait_procs(processes.descendants(), _DEATH_SECONDS)  # Reap the adopted ones.
         self._copier.join(_DEATH_SECONDS)
         status = self.status() or 0
         return Verdict(status, self._cause(status) if status else "")
@@ -111,7 +101,7 @@ class Attempt:
 
 def _descendants(but: str = "") -> List[psutil.Process]:
     found = []
-    for process in psutil.Process(os.getpid()).children(recursive=True):
+    for process in processes.descendants():
         with contextlib.suppress(psutil.Error):
             if not but or process.name() != but:
                 found.append(process)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn, Sequence
 
+from din_parallel.files import write_atomically
 from din_parallel.sagemaker.layout import Cluster, Layout
 
 
@@ -28,7 +29,7 @@ def main(encoded: str) -> NoReturn:
         # The runner's replacement for gethostname crashes where there is no /opt/ml.
         variables.pop("LD_PRELOAD", None)
     if variables["OMPI_COMM_WORLD_RANK"] == "0":
-        layout.rank_0_pid.write_text(str(os.getpid()))
+        write_atomically(layout.rank_0_pid, str(os.getpid()))
     os.execve(sys.executable, [sys.executable, "-m", "din_parallel", "run", *run_words], variables)
 
 

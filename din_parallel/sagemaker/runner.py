@@ -12,6 +12,7 @@ from typing import Any, Dict, List
 from sagemaker_training import entry_point, environment, errors, files, mpi, params, trainer
 
 from din_parallel.errors import EXIT_FAILED, ToolkitError, UsageError, say
+from din_parallel.files import write_atomically
 from din_parallel.sagemaker import places, plan, rank
 from din_parallel.sagemaker.layout import Cluster, Layout
 
@@ -40,11 +41,11 @@ def train() -> None:
         raise errors.ClientError(f"mpirun ended with status {status}.") from None
     except ToolkitError as error:
         _statuses.append(error.status)
-        layout.cause.write_text(str(error), encoding="utf-8", errors="replace")
+        write_atomically(layout.cause, str(error))
         raise errors.ClientError(str(error)) from None
     except Exception as error:
         cause = f"cannot start the job: {type(error).__name__}: {error}\n{traceback.format_exc()}"
-        layout.cause.write_text(cause, encoding="utf-8", errors="replace")
+        write_atomically(layout.cause, cause)
         raise
     _statuses.append(0)
 
@@ -68,7 +69,7 @@ def _prepare(layout: Layout) -> Any:
     slots = job.slots or facts.num_gpus or 1
     shared = (program, [rank.encode(layout, words)], variables, slots, cluster.hosts[0])
     if not cluster.leads:
-        layout.host_environment.write_text(json.dumps(dict(os.environ)))
+        write_atomically(layout.host_environment, json.dumps(dict(os.environ)))
         return mpi.WorkerRunner(*shared, cluster.host)
     say(f"every rank runs: din-parallel run {' '.join(map(shlex.quote, words))}")
     return (mpi.MasterRunner if len(cluster.hosts) > 1 else _LoneRunner)(

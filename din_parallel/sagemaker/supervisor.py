@@ -10,6 +10,7 @@ import traceback
 from typing import Any, Dict, Optional
 
 from din_parallel.errors import EXIT_FAILED, ToolkitError, UsageError, say
+from din_parallel.files import write_output
 from din_parallel.sagemaker import lines, plan, ssh
 from din_parallel.sagemaker.attempt import Attempt, Verdict
 from din_parallel.sagemaker.layout import Cluster, Layout
@@ -32,7 +33,7 @@ def supervise(layout: Layout) -> int:
     if verdict.status:
         say(f"error: {verdict.cause}")
         if layout.failure.parent.is_dir():
-            layout.failure.write_text(verdict.cause, encoding="utf-8", errors="replace")
+            write_output(layout.failure, verdict.cause)
     # Only now, since SageMaker ends all hosts when the first fails.
     for line in supervisor.lines.values():
         line.send(verdict)

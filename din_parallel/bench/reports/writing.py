@@ -2,8 +2,6 @@
 
 import json
 import math
-import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,7 @@ from din_parallel.bench.reports.page import page
 from din_parallel.bench.reports.reading import RESULTS_FILE
 from din_parallel.bench.reports.wording import encodable
 from din_parallel.errors import ToolkitError
+from din_parallel.files import write_atomically
 
 
 def write(results: dict, directory: Path) -> None:
@@ -37,13 +36,8 @@ def _strict(value: Any) -> Any:
 
 
 def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(text.encode("utf-8"))
-        os.replace(draft, path)
+        write_atomically(path, text)
     except OSError as error:
         raise ToolkitError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Optional
 
 from din_parallel.errors import UsageError
+from din_parallel.files import write_output
 
 
 class FailureFile:
@@ -23,7 +24,7 @@ class FailureFile:
             if path.exists() and os.path.exists(script) and path.samefile(script):
                 self.path = None
                 raise UsageError(f"--failure-file {path} would overwrite the script.")
-            path.write_text("")
+            write_output(path, "")
             if path.is_file() and not path.is_symlink():
                 path.unlink()
         except OSError as error:
@@ -33,9 +34,9 @@ class FailureFile:
         if not self.path:
             return
         # The cause is on standard error too, so a full disk need not add a second error.
-        with contextlib.suppress(OSError), open(self.path, "ab") as file:
-            if not os.fstat(file.fileno()).st_size:
-                file.write(_headed(cause.rstrip()).encode(errors="replace") + b"\n")
+        with contextlib.suppress(OSError):
+            if not (os.path.exists(self.path) and os.path.getsize(self.path)):
+                write_output(Path(self.path), _headed(cause.rstrip()) + "\n")
 
 
 def _headed(cause: str) -> str:

@@ -1,4 +1,4 @@
-"""The sentinels' own connections: each to rank 0's, apart from MPI, which may be stuck."""
+"""The watchdogs' own connections: each to rank 0's, apart from MPI, which may be stuck."""
 
 import contextlib
 import hmac
@@ -44,7 +44,7 @@ def in_background(work: Callable[..., None], *arguments: Any) -> None:
 
 
 class Peer:
-    """Another rank's sentinel."""
+    """Another rank's watchdog."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(_CONNECT_SECONDS)
@@ -52,42 +52,42 @@ class Peer:
         self._connection = connection
         self._lines = connection.makefile("rb")
 
-    def tell(self, word: str, detail: Any = None) -> None:
+    def send(self, kind: str, detail: Any = None) -> None:
         """Never waits: a peer that does not read will be found silent."""
         with contextlib.suppress(OSError):
-            self._connection.send(f"{json.dumps([word, detail])}\n".encode(), socket.MSG_DONTWAIT)
+            self._connection.send(f"{json.dumps([kind, detail])}\n".encode(), socket.MSG_DONTWAIT)
 
-    def hear(self) -> List[Any]:
+    def receive(self) -> List[Any]:
         try:
-            word, detail = json.loads(self._lines.readline(_LONGEST_LINE))
+            kind, detail = json.loads(self._lines.readline(_LONGEST_LINE))
         except (OSError, ValueError, TypeError):
             return ["gone", None]
-        return [word, detail]
+        return [kind, detail]
 
     def relay(self, rank: int, listener: Listener) -> None:
         self._connection.settimeout(None)
-        word, detail = "joined", self
-        while word != "gone":
-            listener(rank, word, detail)
-            word, detail = self.hear()
-        listener(rank, word, detail)
+        kind, detail = "joined", self
+        while kind != "gone":
+            listener(rank, kind, detail)
+            kind, detail = self.receive()
+        listener(rank, kind, detail)
 
 
-def admit_workers(settings: Settings, listener: Listener) -> None:
+def accept_workers(settings: Settings, listener: Listener) -> None:
     def admit(peer: Peer) -> None:
-        token, rank = peer.hear()
+        token, rank = peer.receive()
         if hmac.compare_digest(ascii(token), ascii(settings.token)):
-            peer.tell("welcome")
+            peer.send("welcome")
             peer.relay(rank, listener)
 
-    door = socket.socket(fileno=settings.listener)
+    server = socket.socket(fileno=settings.listener)
     while True:
         with contextlib.suppress(ConnectionError):
-            in_background(admit, Peer(door.accept()[0]))
+            in_background(admit, Peer(server.accept()[0]))
 
 
-def call_rank_0(settings: Settings, listener: Listener) -> None:
-    peer = next(filter(None, (_call(address, settings) for address in settings.addresses)), None)
+def connect_to_rank_0(settings: Settings, listener: Listener) -> None:
+    peer = next(filter(None, (_connect(address, settings) for address in settings.addresses)), None)
     if peer:
         peer.relay(0, listener)
     else:
@@ -95,10 +95,10 @@ def call_rank_0(settings: Settings, listener: Listener) -> None:
         listener(0, "unreachable", None)
 
 
-def _call(address: str, settings: Settings) -> Optional[Peer]:
+def _connect(address: str, settings: Settings) -> Optional[Peer]:
     try:
         peer = Peer(socket.create_connection((address, settings.port), _CONNECT_SECONDS))
     except OSError:
         return None
-    peer.tell(settings.token, settings.rank)
-    return peer if peer.hear()[0] == "welcome" else None
+    peer.send(settings.token, settings.rank)
+    return peer if peer.receive()[0] == "welcome" else None

@@ -1,20 +1,20 @@
-"""What a rank and its sentinel tell each other."""
+"""What a rank and its watchdog tell each other."""
 
 import signal
 from typing import List, NamedTuple, Optional
 
-SETTINGS = "DIN_PARALLEL_SENTINEL"
+SETTINGS = "DIN_PARALLEL_WATCHDOG"
 # mpirun passes the second on to every rank, whereas the first makes it kill them.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 # Each message is a byte. One below these is a signal that the rank has had, and is sent back.
 # From the rank:
 HANDLED = b"H"  # The signal has reached Python, so the rank need not be killed for it.
-PLEASE_STOP = b"P"  # Have rank 0 stop the job.
+STOP_REQUEST = b"P"  # Have rank 0 stop the job.
 FORKED = b"F"
-FAREWELL = b"Z"
+DISARM = b"Z"  # The rank is about to end in good order.
 FLUSH = b"Q"  # Sent back too, after all the signals that came before it.
-# From the sentinel:
+# From the watchdog:
 LOST = b"X"  # The job has lost a rank.
 
 
@@ -25,7 +25,7 @@ class Settings(NamedTuple):
     hosts: List[str]
     timeout: float
     failure_file: Optional[str]
-    # Where rank 0's sentinel listens, and what proves that a caller belongs to the job.
+    # Where rank 0's watchdog listens, and what proves that a caller belongs to the job.
     addresses: List[str]
     port: int
     token: str

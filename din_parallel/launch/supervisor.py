@@ -13,6 +13,7 @@ import tempfile
 import traceback
 from typing import Callable, Sequence
 
+from din_parallel import processes
 from din_parallel.errors import EXIT_FAILED, say
 from din_parallel.launch import mpirun
 
@@ -24,9 +25,9 @@ _GRACE_SECONDS = 3
 
 
 def start(command: Sequence[str], on_loss: Callable[[], None]) -> socket.socket:
-    """Run mpirun's `command` under a keeper, and return a line to it.
+    """Run mpirun's `command` under a supervisor, and return a line to it.
 
-    Hanging up dismisses the keeper. It sends one byte before it ends, unless it is killed.
+    Hanging up dismisses the supervisor. It sends one byte before it ends, unless it is killed.
     """
     ours, theirs = socket.socketpair()
     parent = os.fork()
@@ -38,7 +39,7 @@ def start(command: Sequence[str], on_loss: Callable[[], None]) -> socket.socket:
             signal.signal(signal.SIGTERM, lambda *_: None)
             # An orphan, since a script may wait for all its children.
             if os.fork() == 0:
-                _keep(command, theirs, on_loss)
+                _supervise(command, theirs, on_loss)
                 with contextlib.suppress(OSError):
                     theirs.send(b".")
             os._exit(0)
@@ -51,19 +52,19 @@ def start(command: Sequence[str], on_loss: Callable[[], None]) -> socket.socket:
     return ours
 
 
-def _keep(command: Sequence[str], rank_0: socket.socket, on_loss: Callable[[], None]) -> None:
+def _supervise(command: Sequence[str], rank_0: socket.socket, on_loss: Callable[[], None]) -> None:
     with tempfile.TemporaryFile() as log:
-        process = mpirun.start(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        process = processes.start(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         while process.poll() is None and not select.select([rank_0], [], [], _POLL_SECONDS)[0]:
             pass
         # mpirun is probably on its way out, and a signal now would cut its clean-up short.
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_GRACE_SECONDS)
         if process.returncode is None:
-            mpirun.stop(process)
+            processes.stop(process)
         elif process.returncode not in (0, RANK_0_GONE):
             on_loss()
             say(
                 "error: a worker died or could not start, so the run is stopped. "
-                f"mpirun ended with status {process.returncode}.{mpirun.last_words(log)}"
+                f"mpirun ended with status {process.returncode}.{mpirun.excerpt(log)}"
             )

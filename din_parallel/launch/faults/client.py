@@ -1,4 +1,4 @@
-"""A rank's side of the watch: it starts the sentinel, and acts on requests to stop."""
+"""A rank's side of its watchdog: it starts that process, and acts on requests to stop."""
 
 import _thread
 import contextlib
@@ -13,6 +13,7 @@ import subprocess
 import threading
 from typing import Any, Callable, Optional
 
+from din_parallel import processes
 from din_parallel.launch import mpirun
 from din_parallel.launch.faults import network, protocol
 from din_parallel.runtime import interrupts
@@ -24,7 +25,7 @@ _FLUSH_SECONDS = 2.0
 _AS_ORPHAN = ("/bin/sh", "-c", 'trap "" TERM USR1; "$@" &', "sh")
 
 
-class Watch:
+class WatchdogClient:
     """Does nothing until it is started."""
 
     def __init__(self) -> None:
@@ -40,7 +41,7 @@ class Watch:
     def start(self, world: World, timeout: float, failure_file: Optional[str]) -> None:
         """Collective. Call it on the main thread."""
         self._leads = world.rank == 0
-        self._line = _start_sentinel(world, timeout, failure_file)
+        self._line = _start_watchdog(world, timeout, failure_file)
         self._line.setblocking(False)
         # Python writes the number there from C, whichever handler the script has set.
         signal.set_wakeup_fd(self._line.fileno(), warn_on_full_buffer=False)
@@ -53,23 +54,23 @@ class Watch:
             after_in_child=self._withdraw_from_child,
         )
         if self._leads:  # A script that ends so has not been lost.
-            os._exit, os.abort = self._with_farewell(os._exit), self._with_farewell(os.abort)
+            os._exit, os.abort = self._disarming(os._exit), self._disarming(os.abort)
         # Unknown to `threading`, since scripts join every thread that it lists.
         _thread.start_new_thread(self._listen, (self._line,))
-        self._flush(_START_SECONDS)  # A rank that died before its sentinel ran would go unnamed.
+        self._flush(_START_SECONDS)  # A rank that died before its watchdog ran would go unnamed.
 
     def was_signalled(self) -> bool:
         """Whether Ctrl-C or SIGTERM has come, whichever handler took it."""
         self._flush(_FLUSH_SECONDS)
         return self._was_signalled
 
-    def farewell(self) -> None:
-        self._tell(protocol.FAREWELL)
+    def disarm(self) -> None:
+        self._send(protocol.DISARM)
 
     def _flush(self, patience: float) -> None:
         self._flushed.clear()
         if self._line:
-            self._tell(protocol.FLUSH)
+            self._send(protocol.FLUSH)
             self._flushed.wait(patience)
 
     def _listen(self, line: socket.socket) -> None:
@@ -91,33 +92,33 @@ class Watch:
             else:
                 self._was_signalled |= byte[0] in (signal.SIGINT, signal.SIGTERM)
                 if byte[0] in protocol.STOP_SIGNALS:
-                    self._tell(protocol.HANDLED)
+                    self._send(protocol.HANDLED)
                     self._act_on(byte[0], surely=False)
 
     def _act_on(self, number: int, surely: bool) -> None:
         if not surely and signal.getsignal(number) is not self._handler:
             return
         if self._line and not (self._leads and number == signal.SIGTERM):
-            self._tell(protocol.PLEASE_STOP)
+            self._send(protocol.STOP_REQUEST)
         elif self.stop:
             _thread.start_new_thread(self.stop, ())
         else:
-            self.farewell()
-            interrupts.die_of(number)
+            self.disarm()
+            processes.die_of(number)
 
-    def _tell(self, byte: bytes) -> None:
+    def _send(self, byte: bytes) -> None:
         line = self._line
         with contextlib.suppress(OSError):
             if line:
                 line.send(byte, socket.MSG_NOSIGNAL)
 
-    def _with_farewell(self, end: Any) -> Any:
+    def _disarming(self, end: Any) -> Any:
         @functools.wraps(end)
-        def bid_farewell_and_end(*status: Any) -> None:
-            self.farewell()
+        def disarm_and_end(*status: Any) -> None:
+            self.disarm()
             end(*status)
 
-        return bid_farewell_and_end
+        return disarm_and_end
 
     def _before_fork(self) -> None:
         """A pool may end its child at once, and that signal must not stop the job."""
@@ -125,7 +126,7 @@ class Watch:
 
     def _after_fork(self) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._masks.before)
-        self._tell(protocol.FORKED)
+        self._send(protocol.FORKED)
 
     def _withdraw_from_child(self) -> None:
         signal.set_wakeup_fd(-1)
@@ -138,24 +139,28 @@ class Watch:
         self._after_fork()
 
 
-def _start_sentinel(world: World, timeout: float, failure_file: Optional[str]) -> socket.socket:
+def _start_watchdog(world: World, timeout: float, failure_file: Optional[str]) -> socket.socket:
     hosts = world.exchange(socket.gethostname())
     is_one_host = len(set(hosts)) == 1
     ours, theirs = socket.socketpair()
     with theirs, network.listen(is_one_host or world.rank > 0) as listener:
-        door = network.own_addresses(is_one_host), listener.getsockname()[1], secrets.token_hex()
+        endpoint = (
+            network.own_addresses(is_one_host),
+            listener.getsockname()[1],
+            secrets.token_hex(),
+        )
         settings = protocol.Settings(
             world.rank,
             os.getpid(),
             hosts,
             timeout,
             failure_file,
-            *world.exchange(door)[0],
+            *world.exchange(endpoint)[0],
             line=theirs.fileno(),
             listener=None if world.rank else listener.fileno(),
         )
         subprocess.run(
-            [*_AS_ORPHAN, *mpirun.python_command(f"{__package__}.sentinel")],
+            [*_AS_ORPHAN, *mpirun.python_command(f"{__package__}.watchdog")],
             env={**os.environ, protocol.SETTINGS: json.dumps(settings)},
             stdout=subprocess.DEVNULL,
             pass_fds=[*filter(None, (settings.line, settings.listener))],

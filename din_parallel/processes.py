@@ -1,0 +1,139 @@
+"""Starting a process whose life ends with ours, and ending a process with all that it started."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import threading
+import time
+from typing import Any, Callable, Iterable, List, NoReturn, Optional, Sequence
+
+import psutil
+
+_libc = ctypes.CDLL(None)
+_prctl = _libc.prctl  # Looked up now, since that takes a lock which a forked child may find held.
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_POLL_SECONDS = 0.02
+_STOP_SECONDS = 10
+# A process that is stuck in a driver or on a mount outlasts SIGKILL.
+_KILL_SECONDS = 5
+
+
+def start(words: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+    """Start a child that dies with this thread, out of reach of the terminal's Ctrl-C."""
+    parent = os.getpid()
+    return subprocess.Popen(
+        words, start_new_session=True, preexec_fn=lambda: die_with(parent), **options
+    )
+
+
+def stop(child: "subprocess.Popen[bytes]") -> None:
+    """Ask a child to end what it has started, as mpirun does. If it will not, end them all."""
+    child.terminate()
+    try:
+        child.wait(_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        members = tree(child.pid)
+        end(lambda: members)
+        child.wait()
+
+
+def end(
+    find: Callable[[], Iterable[psutil.Process]],
+    grace: float = 0,
+    is_urgent: Callable[[], bool] = lambda: False,
+) -> None:
+    """Kill the processes that `find` gives, until it gives no living one.
+
+    With a `grace`, they first get SIGTERM and so many seconds, or until `is_urgent`.
+    """
+
+    def have_ended(number: Optional[int] = None) -> bool:
+        living = list(filter(is_alive, find()))
+        if number:
+            send(living, number)
+        return not living
+
+    if grace and not have_ended(signal.SIGTERM):
+        wait_until(lambda: is_urgent() or have_ended(), grace)
+    wait_until(lambda: have_ended(signal.SIGKILL), _KILL_SECONDS)
+
+
+def end_descendants() -> None:
+    """Kill what this process has started so far."""
+    members = descendants()
+    end(lambda: members)
+
+
+def send(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def wait_until(condition: Callable[[], object], seconds: float) -> bool:
+    """Return whether the condition came to hold in that time."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True
+
+
+def tree(pid: int) -> List[psutil.Process]:
+    """Return a process and then its descendants, or nothing if it has gone."""
+    try:
+        root = psutil.Process(pid)
+        return [root, *root.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def descendants() -> List[psutil.Process]:
+    return tree(os.getpid())[1:]
+
+
+def group(leader: int) -> List[psutil.Process]:
+    """Return the members of a process group, which outlives its leader."""
+    members = []
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(pid) == leader:
+                members.append(psutil.Process(pid))
+    return members
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        ended = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+        return bool(process.is_running() and process.status() not in ended)
+    except psutil.Error:
+        return False
+
+
+def adopt_orphans() -> None:
+    """Keep a descendant that detaches itself, as a daemon does, among this process's own."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with(parent: int) -> None:
+    """Have this process get SIGTERM when its parent is gone."""
+    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def die_of(number: int) -> NoReturn:
+    """End as a process with no handler would. Unlike `signal.signal`, this works on any thread."""
+    _libc.signal(int(number), None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.pthread_kill(threading.get_ident(), number)
+    os._exit(128 + number)  # A container's first process is immune.
+
+
+def shell_status(returncode: int) -> int:
+    """Return the status that a shell would show: 137 for the -9 of a killed child."""
+    return returncode if returncode >= 0 else 128 - returncode
