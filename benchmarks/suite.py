@@ -25,8 +25,8 @@ from link import Unavailable, two_hosts
 from din_parallel.bench import reports, rounds
 from din_parallel.bench.contenders import Contender
 from din_parallel.bench.timing import Settings
-from din_parallel.commands.options import count_of
 from din_parallel.errors import ToolkitError
+from din_parallel.launch.options import count_of
 from din_parallel.runtime import gpus
 
 _LINK_MEGABITS = 1000

@@ -5,8 +5,10 @@ import ctypes
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 from typing import Any, Callable, Iterable, List, NoReturn, Optional, Sequence
 
 import psutil
@@ -19,6 +21,17 @@ _POLL_SECONDS = 0.02
 _STOP_SECONDS = 10
 # A process that is stuck in a driver or on a mount outlasts SIGKILL.
 _KILL_SECONDS = 5
+
+
+def python_command(module: str, *arguments: str) -> List[str]:
+    """Return words that call a module's `main`, where the working directory shadows no import."""
+    home = str(Path(__file__).resolve().parents[1])
+    # The path's first entry is a filler, which the script's directory replaces.
+    code = (
+        f"import sys; sys.path[:] = [sys.prefix, *filter(None, sys.path), {home!r}]; "
+        f"from {module} import main; sys.exit(main(*sys.argv[1:]))"
+    )
+    return [sys.executable, "-c", code, *arguments]
 
 
 def start(words: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":

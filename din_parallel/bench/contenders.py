@@ -6,8 +6,8 @@ import shlex
 from pathlib import Path
 from typing import Callable, List, Mapping, NamedTuple, Optional, Sequence
 
+from din_parallel import processes
 from din_parallel.errors import UsageError
-from din_parallel.launch import mpirun
 from din_parallel.launch.hosts import Host
 from din_parallel.launch.job import Job, Measure
 from din_parallel.runtime.shares import AUTO
@@ -73,7 +73,7 @@ def of_script(
         script, *arguments = command
         job = Job(script, [word.replace("{out}", str(directory)) for word in arguments], mode=mode)
         job = job._replace(measure=Measure(steps, devices, str(directory)), shares=shares)
-        return mpirun.python_command(_LAUNCHER, job.encode(), json.dumps(hosts))
+        return processes.python_command(_LAUNCHER, job.encode(), json.dumps(hosts))
 
     options = ["--plain"] if mode == PLAIN else ["-np", str(_count(hosts)), "--mode", mode]
     if mode != PLAIN and [host.name for host in hosts] != ["localhost"]:

@@ -20,9 +20,8 @@ from typing import List, Sequence
 
 from din_parallel.bench import contenders, reports, rounds
 from din_parallel.bench.timing import Settings
-from din_parallel.commands import options
 from din_parallel.errors import EXIT_FAILED, UsageError, say, show
-from din_parallel.launch import hosts
+from din_parallel.launch import hosts, options
 from din_parallel.launch.script import Script
 from din_parallel.runtime import world
 

@@ -15,7 +15,6 @@ import time
 from pathlib import Path
 from typing import Any, Dict, List, NoReturn, Tuple
 
-from din_parallel.commands import options
 from din_parallel.deploy import (
     sagemaker_request,
     sagemaker_service,
@@ -25,6 +24,7 @@ from din_parallel.deploy.sagemaker_request import Order, Request
 from din_parallel.deploy.sagemaker_source import Source
 from din_parallel.deploy.submission import Submission
 from din_parallel.errors import UsageError, say
+from din_parallel.launch import options
 
 _DAY = 24 * 3600
 

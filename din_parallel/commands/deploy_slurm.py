@@ -8,10 +8,10 @@ Submit it from the script's working directory, with `din-parallel` on the PATH.
 
 import argparse
 
-from din_parallel.commands import options
 from din_parallel.deploy import arrays, slurm
 from din_parallel.deploy.submission import Submission
 from din_parallel.errors import say
+from din_parallel.launch import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

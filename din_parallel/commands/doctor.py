@@ -7,8 +7,8 @@ The exit status is 1 if any check fails.
 import argparse
 import textwrap
 
-from din_parallel.commands import options
 from din_parallel.errors import EXIT_FAILED
+from din_parallel.launch import options
 
 _VERDICTS = {True: "ok", False: "FAILED", None: "skipped"}
 

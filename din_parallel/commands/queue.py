@@ -17,8 +17,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, List
 
-from din_parallel.commands import options
 from din_parallel.errors import ToolkitError, UsageError, show
+from din_parallel.launch import options
 
 if TYPE_CHECKING:
     from din_parallel.queue.ledger import Ledger

@@ -11,8 +11,8 @@ The exit status is the script's, or 3 if a training step was refused.
 
 import argparse
 
-from din_parallel.commands import options, training
 from din_parallel.errors import UsageError
+from din_parallel.launch import options, training
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

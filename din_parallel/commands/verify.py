@@ -12,7 +12,7 @@ This really runs the script, with whatever it writes or deletes until then.
 import argparse
 import math
 
-from din_parallel.commands import options
+from din_parallel.launch import options
 from din_parallel.launch.job import Job
 
 

@@ -9,7 +9,7 @@ from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Set, Tu
 from din_parallel import processes
 from din_parallel.errors import ToolkitError
 from din_parallel.install import toolchain
-from din_parallel.launch import mpirun
+from din_parallel.launch import mpirun, programs
 from din_parallel.launch.hosts import Host
 from din_parallel.runtime import gpus, probes
 
@@ -62,7 +62,7 @@ def _tensorflow(timeout: float) -> str:
 
 
 def _mpi(timeout: float) -> str:
-    launcher = toolchain.mpi_version()
+    launcher = programs.mpi_version()
     return f"{launcher}; {_probe('mpi', timeout, _REBUILD)}"
 
 
@@ -86,7 +86,7 @@ def _probe(
     name: str, timeout: float, cure: str, ranks: int = 1, settings: Optional[Dict[str, str]] = None
 ) -> str:
     """Return the probe's finding, or raise its fault. `cure` is for one that cannot tell."""
-    command = mpirun.python_command(probes.__name__, name)
+    command = processes.python_command(probes.__name__, name)
     if ranks > 1:
         command = mpirun.command([Host("localhost", ranks)], command)
     environment = {

@@ -9,19 +9,12 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
-from typing import Iterable, List, NamedTuple, Optional, Tuple
+from typing import List, NamedTuple, Optional, Tuple
 
 from din_parallel.errors import ToolkitError
+from din_parallel.launch import programs
 from din_parallel.runtime import gpus
 
-# Program: its Debian or Ubuntu package, and its Fedora or RHEL package.
-_SYSTEM_PARTS = {
-    "g++": ("g++", "gcc-c++"),
-    "make": ("make", "make"),
-    "cmake": ("cmake", "cmake"),
-    "mpirun": ("openmpi-bin", "openmpi"),
-    "mpicxx": ("libopenmpi-dev", "openmpi-devel"),
-}
 # The oldest and the newest Python, and what to install there. The first that fits is advised.
 _STACKS = [
     ((3, 7), (3, 7), "tensorflow==1.15.5 'protobuf<3.21' 'numpy<1.19'"),
@@ -69,31 +62,14 @@ class Toolchain(NamedTuple):
 
 def discover(device: str) -> Toolchain:
     """Find every part of the build, or say exactly what to install."""
-    require_programs(_SYSTEM_PARTS)
+    programs.require(programs.PACKAGES)
     if not Path(sysconfig.get_paths()["include"], "Python.h").exists():
         raise ToolkitError(
             "Python's headers are missing. Install them: apt-get install "
             f"python{sys.version_info[0]}.{sys.version_info[1]}-dev"
         )
     tensorflow = find_tensorflow()
-    return Toolchain(tensorflow, mpi_version(), _choose_nccl(device, tensorflow))
-
-
-def require_programs(programs: Iterable[str]) -> None:
-    missing = [program for program in programs if not shutil.which(program)]
-    if missing:
-        debian, fedora = (" ".join(n) for n in zip(*(_SYSTEM_PARTS[name] for name in missing)))
-        raise ToolkitError(
-            f"not on PATH: {', '.join(missing)}. Install with\n"
-            f"  apt-get install {debian}    (Debian, Ubuntu)\n"
-            f"  dnf install {fedora}    (Fedora, RHEL; then `module load mpi`)"
-        )
-
-
-def mpi_version() -> str:
-    require_programs(["mpirun"])
-    answer = subprocess.run(["mpirun", "--version"], capture_output=True, text=True)
-    return (answer.stdout or answer.stderr).strip().partition("\n")[0]
+    return Toolchain(tensorflow, programs.mpi_version(), _choose_nccl(device, tensorflow))
 
 
 def find_tensorflow(timeout: Optional[float] = None) -> TensorFlowBuild:

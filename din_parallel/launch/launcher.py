@@ -6,8 +6,9 @@ import os
 import sys
 from typing import Callable, Optional, Sequence
 
+from din_parallel import processes
 from din_parallel.errors import ToolkitError, UsageError, say
-from din_parallel.launch import environment, local, mpirun, rank, remote, restarts
+from din_parallel.launch import environment, local, rank, remote, restarts
 from din_parallel.launch.hosts import Host
 from din_parallel.launch.job import Job
 from din_parallel.runtime import world
@@ -21,7 +22,9 @@ def run(job: Job, hosts: Optional[Sequence[Host]]) -> int:
         # A vocabulary that is built from a set would give each rank different ids. Python reads
         # this only as it starts.
         os.environ[_HASH_SEED] = "0"
-        os.execv(sys.executable, mpirun.python_command(__name__, job.encode(), json.dumps(hosts)))
+        os.execv(
+            sys.executable, processes.python_command(__name__, job.encode(), json.dumps(hosts))
+        )
     if hosts is not None:
         require_no_launcher("-np, -H and --hostfile start ranks", "these options")
     if not job.safeguards.max_restarts:

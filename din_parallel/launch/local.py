@@ -57,7 +57,7 @@ class _Workers:
 
     def __init__(self, hosts: Sequence[Host], on_loss: Callable[[], None]) -> None:
         address = f"din-parallel-{secrets.token_hex(16)}"
-        command = mpirun.command(hosts, mpirun.python_command(__name__, address))
+        command = mpirun.command(hosts, processes.python_command(__name__, address))
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{address}")
         self._listener.listen()

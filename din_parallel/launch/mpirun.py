@@ -2,13 +2,10 @@
 
 import os
 import re
-import sys
-from pathlib import Path
 from typing import IO, List, Sequence
 
-import din_parallel
 from din_parallel.errors import ToolkitError
-from din_parallel.install import toolchain
+from din_parallel.launch import programs
 from din_parallel.launch.hosts import Host
 
 # Open MPI's parameters, unless the user sets OMPI_MCA_<name>.
@@ -25,20 +22,9 @@ _OF_ONE_HOST = re.compile(
 _SHOWN_LINES = 30
 
 
-def python_command(module: str, *arguments: str) -> List[str]:
-    """Call a module's `main`, without the working directory on the path to shadow imports."""
-    home = str(Path(din_parallel.__file__).resolve().parents[1])
-    # The path's first entry is a filler, which the script's directory replaces.
-    code = (
-        f"import sys; sys.path[:] = [sys.prefix, *filter(None, sys.path), {home!r}]; "
-        f"from {module} import main; sys.exit(main(*sys.argv[1:]))"
-    )
-    return [sys.executable, "-c", code, *arguments]
-
-
 def command(hosts: Sequence[Host], program: Sequence[str]) -> List[str]:
     """Run `program` once for each slot of `hosts`, with ranks in their order."""
-    version = toolchain.mpi_version()
+    version = programs.mpi_version()
     if "Open MPI" not in version and "OpenRTE" not in version:
         raise ToolkitError(
             f"-np needs Open MPI, but mpirun is {version!r}. Start the ranks with that launcher: "

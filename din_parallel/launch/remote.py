@@ -19,7 +19,7 @@ _NOTICES = "OPAL_OUTPUT_STDERR_FD"
 
 
 def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None] = lambda: None) -> int:
-    program = ["-x", f"{_NOTICES}=2", *mpirun.python_command(__name__, job.encode())]
+    program = ["-x", f"{_NOTICES}=2", *processes.python_command(__name__, job.encode())]
     with tempfile.TemporaryFile() as log:
         process = processes.start(
             mpirun.command(hosts, program),

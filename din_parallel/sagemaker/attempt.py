@@ -12,7 +12,6 @@ from typing import Deque, List, NamedTuple, Optional
 import psutil
 
 from din_parallel import processes
-from din_parallel.launch import mpirun
 from din_parallel.sagemaker.layout import Layout
 
 _RANK_TAG = re.compile(r"\[\d+,\d+\]<stderr>:")
@@ -48,7 +47,7 @@ class Attempt:
         self._layout = layout
         self._errors: Deque[str] = collections.deque(maxlen=_KEPT_LINES)
         self._runner = processes.start(
-            mpirun.python_command(f"{__package__}.runner"),
+            processes.python_command(f"{__package__}.runner"),
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
         )

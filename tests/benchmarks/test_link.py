@@ -1,6 +1,5 @@
 """benchmarks/link.py: two hosts in network namespaces."""
 
-import contextlib
 import json
 import subprocess
 import sys
@@ -8,21 +7,13 @@ from pathlib import Path
 
 import launching
 import pytest
+from other_hosts import hosts_or_skip
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "benchmarks"))
 
 from link import Unavailable, two_hosts
 
 PAYLOAD, MEGABITS = 2_000_000, 40
-
-
-@contextlib.contextmanager
-def hosts_or_skip(megabits):
-    try:
-        with two_hosts(megabits) as link:
-            yield link
-    except Unavailable as reason:
-        pytest.skip(str(reason))
 
 
 def test_a_payload_between_two_hosts_is_counted_and_slowed(tmp_path):

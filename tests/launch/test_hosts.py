@@ -1,20 +1,22 @@
-"""Host lists and hostfiles, and launches over a stand-in for ssh that stays on this machine."""
+"""Host lists and hostfiles, and launches over a fake ssh that stays on this machine."""
 
 import json
 import os
 import signal
 
 import launching
+import other_hosts
 import pytest
-from launching import DIN_PARALLEL, Launch, write, write_program
+from launching import DIN_PARALLEL, Launch, write
+from other_hosts import OTHER, UNREACHABLE
 
 from din_parallel.errors import UsageError
 from din_parallel.launch import hosts
 from din_parallel.launch.hosts import Host
 
+cluster = other_hosts.cluster
+
 A2_B1 = [Host("a", 2), Host("b.example", 1)]
-# Loopback addresses that belong to no interface, so Open MPI takes them for other machines.
-OTHER, UNREACHABLE = "127.0.0.2", "127.0.0.3"
 
 
 @pytest.mark.parametrize(
@@ -73,29 +75,6 @@ def test_ranks_fill_the_hosts_in_order():
     assert hosts.place(offered, 3) == [("a", 2), ("b", 1)]
     with pytest.raises(UsageError, match="-np 7 is more than the 6 slot"):
         hosts.place(offered, 7)
-
-
-@pytest.fixture
-def cluster(tmp_path):
-    """Variables that make mpirun reach "other hosts" through a login-like local shell."""
-    ssh = write_program(
-        tmp_path / "stand-in-login",
-        f"""
-        while [ "${{1#-}}" != "$1" ]; do shift; done
-        host=$1; shift
-        [ $host = {UNREACHABLE} ] && echo "no route to $host" >&2 && exit 255
-        mkdir -p {tmp_path}/$host
-        exec env -i PATH="$PATH" HOME="$HOME" {launching.MARK}=${launching.MARK} \\
-            TMPDIR={tmp_path}/$host LOGGED_IN_TO=$host sh -c "$*"
-        """,
-    )
-    return {
-        "OMPI_MCA_plm_rsh_agent": ssh,
-        "OMPI_MCA_btl": "self,tcp",
-        "OMPI_MCA_btl_tcp_if_include": "lo",
-        "OMPI_MCA_oob_tcp_if_include": "lo",
-        "GREETING": "a b",
-    }
 
 
 @pytest.mark.parametrize("first, second", [("localhost", OTHER), (OTHER, "localhost")])

@@ -1,42 +1,22 @@
 """Ranks share the cores well by default, and a user's own setting wins."""
 
 import os
+from pathlib import Path
 
 import launching
 import pytest
 
 from din_parallel.runtime.tuning import share_of_cores
 
-SCRIPT = """
-import json, os, time
-import tensorflow as tf
-
-def threads():
-    return {int(task): os.sched_getaffinity(int(task)) for task in os.listdir("/proc/self/task")}
-
-# Makes TensorFlow set up its devices before any session.
-tf.data.make_one_shot_iterator(tf.data.Dataset.range(3).map(lambda x: x + 1))
-result = {}
-for name, wish in [("default", {}), ("own", {"intra_op_parallelism_threads": 3,
-                                              "inter_op_parallelism_threads": 5})]:
-    before = threads()
-    session = tf.Session(config=tf.ConfigProto(**wish))
-    session.run(tf.constant(1))
-    time.sleep(0.5)  # Now and then there is also a thread that ends by itself, and is no pool's.
-    started = [sorted(cores) for task, cores in threads().items() if task not in before]
-    config = session._config
-    sizes = [config.intra_op_parallelism_threads, config.inter_op_parallelism_threads]
-    result[name] = [*sizes, started]
-print(json.dumps({**result, "script": sorted(os.sched_getaffinity(0))}))
-"""
+SCRIPT = Path(__file__).parents[1] / "scripts" / "thread_pools.py"
 
 
 @pytest.mark.parametrize("launch", [launching.run, launching.horovodrun])
-def test_sessions_are_pinned_and_sized_and_the_script_is_not(tmp_path, launch):
+def test_sessions_are_pinned_and_sized_and_the_script_is_not(launch):
     cores = sorted(os.sched_getaffinity(0))
     share = max(1, len(cores) // 2)
 
-    seen = launch(launching.write(tmp_path / "train.py", SCRIPT)).json()
+    seen = launch(SCRIPT).json()
 
     intra, _, started = seen["default"]
     assert intra == share

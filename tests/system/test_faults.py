@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 from launching import DIN_PARALLEL, Launch, write
-from test_link import hosts_or_skip
+from other_hosts import hosts_or_skip
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "counted.py"
 STEPS = 400

@@ -14,7 +14,6 @@ import threading
 from typing import Any, Callable, Optional
 
 from din_parallel import processes
-from din_parallel.launch import mpirun
 from din_parallel.launch.faults import network, protocol
 from din_parallel.runtime import interrupts
 from din_parallel.runtime.world import World
@@ -160,7 +159,7 @@ def _start_watchdog(world: World, timeout: float, failure_file: Optional[str]) -
             listener=None if world.rank else listener.fileno(),
         )
         subprocess.run(
-            [*_AS_ORPHAN, *mpirun.python_command(f"{__package__}.watchdog")],
+            [*_AS_ORPHAN, *processes.python_command(f"{__package__}.watchdog")],
             env={**os.environ, protocol.SETTINGS: json.dumps(settings)},
             stdout=subprocess.DEVNULL,
             pass_fds=[*filter(None, (settings.line, settings.listener))],

@@ -5,14 +5,15 @@ import os
 import re
 import signal
 import textwrap
+from pathlib import Path
 
 import launching
+import other_hosts
 import pytest
-import test_hosts
-import test_tuning
 from launching import DIN_PARALLEL, Launch, write
 
-cluster = test_hosts.cluster
+cluster = other_hosts.cluster
+THREAD_POOLS = Path(__file__).parents[2] / "scripts" / "thread_pools.py"
 
 # Only rank 0 is heard, so `tell` leaves each rank's results in a file.
 PRELUDE = """
@@ -282,7 +283,9 @@ def test_thread_pools_are_sized_and_pinned_on_every_rank(script, tmp_path):
     cores = sorted(os.sched_getaffinity(0))
     share = max(1, len(cores) // 2)
 
-    replicate(script(test_tuning.SCRIPT.replace("print(json.dumps(", "tell(("), "")).succeeded()
+    replicate(
+        script(THREAD_POOLS.read_text().replace("print(json.dumps(", "tell(("), "")
+    ).succeeded()
 
     used = []
     for seen in told(tmp_path):
@@ -300,7 +303,7 @@ def test_other_launchers(script, tmp_path, cluster, launcher):
         losses = [float(session.run([update, loss])[1]) for _ in range(2)]
         tell([losses, hash("word"), os.environ.get("LOGGED_IN_TO", "localhost")])
         """)
-    hosts = ["localhost", "localhost" if launcher == "horovodrun" else test_hosts.OTHER]
+    hosts = ["localhost", "localhost" if launcher == "horovodrun" else other_hosts.OTHER]
     hosts = hosts[::-1] if "first" in launcher else hosts
 
     if launcher == "horovodrun":

@@ -3,8 +3,8 @@
 import argparse
 from typing import Any, Container, Dict, Iterable, List, Optional
 
-from din_parallel.commands import options
 from din_parallel.errors import UsageError
+from din_parallel.launch import options
 from din_parallel.launch.job import Job, Safeguards
 from din_parallel.modes.replicate.options import COMPRESSIONS, LR_SCALES, Options
 from din_parallel.runtime import shares

@@ -1,0 +1,33 @@
+"""The system's programs that the toolkit needs, and the packages that have them."""
+
+import shutil
+import subprocess
+from typing import Iterable
+
+from din_parallel.errors import ToolkitError
+
+# Program: its Debian or Ubuntu package, and its Fedora or RHEL package.
+PACKAGES = {
+    "g++": ("g++", "gcc-c++"),
+    "make": ("make", "make"),
+    "cmake": ("cmake", "cmake"),
+    "mpirun": ("openmpi-bin", "openmpi"),
+    "mpicxx": ("libopenmpi-dev", "openmpi-devel"),
+}
+
+
+def require(programs: Iterable[str]) -> None:
+    missing = [program for program in programs if not shutil.which(program)]
+    if missing:
+        debian, fedora = (" ".join(n) for n in zip(*(PACKAGES[name] for name in missing)))
+        raise ToolkitError(
+            f"not on PATH: {', '.join(missing)}. Install with\n"
+            f"  apt-get install {debian}    (Debian, Ubuntu)\n"
+            f"  dnf install {fedora}    (Fedora, RHEL; then `module load mpi`)"
+        )
+
+
+def mpi_version() -> str:
+    require(["mpirun"])
+    answer = subprocess.run(["mpirun", "--version"], capture_output=True, text=True)
+    return (answer.stdout or answer.stderr).strip().partition("\n")[0]
