@@ -17,12 +17,11 @@ from din_parallel.commands import (
     deploy_kubernetes,
     deploy_sagemaker,
     deploy_slurm,
-    options,
-    training,
 )
 from din_parallel.deploy.arrays import Array
 from din_parallel.deploy.submission import Submission
 from din_parallel.errors import UsageError
+from din_parallel.launch import options, training
 from din_parallel.queue import sweep
 
 _TARGETS = (deploy_sagemaker, deploy_kubernetes, deploy_slurm)
