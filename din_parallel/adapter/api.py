@@ -8,12 +8,12 @@ from typing import Any, List, Optional, Sequence, TypeVar
 import wrapt
 
 from din_parallel.compat import marks, seam, tf1_names
+from din_parallel.config import Options
 from din_parallel.errors import EXIT_FAILED, Refusal, UsageError, say
 from din_parallel.launch import joining
 from din_parallel.launch.report_file import ReportFile
 from din_parallel.modes.replicate import lifetime
 from din_parallel.modes.replicate.crew import Crew
-from din_parallel.modes.replicate.options import Options
 
 T = TypeVar("T")
 

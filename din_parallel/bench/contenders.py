@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Callable, List, Mapping, NamedTuple, Optional, Sequence
 
 from din_parallel import processes
+from din_parallel.config import AUTO, Job, Measure
 from din_parallel.errors import UsageError
 from din_parallel.launch.hosts import Host
-from din_parallel.launch.job import Job, Measure
-from din_parallel.runtime.shares import AUTO
 
 PLAIN, PLAIN_ON_ONE, TUNED = "plain", "plain-one-device", "tuned"
 SPLIT, REPLICATE = "split", "replicate"

@@ -11,8 +11,8 @@ This really runs the script, with whatever it writes or deletes until then.
 
 import argparse
 
+from din_parallel.config import Job
 from din_parallel.launch import options
-from din_parallel.launch.job import Job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,8 +12,8 @@ This really runs the script, with whatever it writes or deletes until then.
 import argparse
 import math
 
+from din_parallel.config import Job
 from din_parallel.launch import options
-from din_parallel.launch.job import Job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

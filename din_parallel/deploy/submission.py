@@ -2,8 +2,8 @@
 
 from typing import List, NamedTuple, Optional
 
+from din_parallel.config import Job
 from din_parallel.errors import UsageError
-from din_parallel.launch.job import Job
 
 
 class Submission(NamedTuple):

@@ -7,10 +7,10 @@ import threading
 from typing import TYPE_CHECKING, Callable, NoReturn, Optional
 
 from din_parallel import processes
+from din_parallel.config import Job, Safeguards
 from din_parallel.errors import EXIT_FAILED, ToolkitError, say
 from din_parallel.launch.faults.client import WatchdogClient
 from din_parallel.launch.faults.failure_file import FailureFile
-from din_parallel.launch.job import Job, Safeguards
 from din_parallel.launch.joining import abandon_script, exit_with_children
 from din_parallel.runtime.world import World
 

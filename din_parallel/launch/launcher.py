@@ -7,10 +7,10 @@ import sys
 from typing import Callable, Optional, Sequence
 
 from din_parallel import processes
+from din_parallel.config import Job
 from din_parallel.errors import ToolkitError, UsageError, say
 from din_parallel.launch import environment, local, rank, remote, restarts
 from din_parallel.launch.hosts import Host
-from din_parallel.launch.job import Job
 from din_parallel.runtime import world
 
 _HASH_SEED = "PYTHONHASHSEED"

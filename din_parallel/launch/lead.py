@@ -3,14 +3,14 @@
 import os
 from typing import Callable, NoReturn, Optional
 
+from din_parallel import config
+from din_parallel.config import Job
 from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, ToolkitError, UsageError, say
 from din_parallel.launch.guard import Guard
-from din_parallel.launch.job import Job
 from din_parallel.launch.joining import exit_at_once, exit_with_children
 from din_parallel.launch.report_file import ReportFile, tell_queue
 from din_parallel.launch.script import Script, on_exec
 from din_parallel.profiler.step_profiler import StepProfiler
-from din_parallel.runtime import shares
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.runtime.world import World
 
@@ -33,7 +33,7 @@ def run(
         if verification and world.size == 1:
             raise UsageError("verify compares several ranks with one. Pass -np 2 or more.")
         # A verdict should not depend on the ranks' speeds.
-        weights = shares.weights_of(shares.EQUAL if verification else job.shares, world.size)
+        weights = config.weights_of(config.EQUAL if verification else job.shares, world.size)
         chief.balance = Balance(world.size, weights)
         script = Script(job.script, job.arguments)
         report_file = None if job.report is None else ReportFile(job.report, job.script)

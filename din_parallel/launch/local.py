@@ -17,10 +17,10 @@ import threading
 from typing import Callable, Dict, Optional, Sequence
 
 from din_parallel import processes
+from din_parallel.config import Job
 from din_parallel.errors import EXIT_FAILED, say
 from din_parallel.launch import environment, mpirun, rank, supervisor
 from din_parallel.launch.hosts import Host
-from din_parallel.launch.job import Job
 from din_parallel.runtime.tuning import tune_allocator
 
 _CREDENTIALS = struct.Struct("iII")

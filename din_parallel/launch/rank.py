@@ -12,13 +12,13 @@ from typing import Callable, Mapping, NoReturn, Optional
 import wrapt
 
 from din_parallel.compat import tf1_names
+from din_parallel.config import Job
 from din_parallel.errors import EXIT_FAILED, Refusal, ToolkitError, say
 from din_parallel.launch import lead
 from din_parallel.launch.faults import versions
 from din_parallel.launch.faults.client import WatchdogClient
 from din_parallel.launch.faults.failure_file import FailureFile
 from din_parallel.launch.guard import Guard
-from din_parallel.launch.job import Job
 from din_parallel.launch.joining import exit_with_children, join_world
 from din_parallel.launch.script import Script
 from din_parallel.profiler.step_profiler import StepProfiler

@@ -6,11 +6,11 @@ import tempfile
 from typing import Callable, Sequence
 
 from din_parallel import processes
+from din_parallel.config import Job
 from din_parallel.errors import say
 from din_parallel.launch import environment, mpirun, rank
 from din_parallel.launch.faults.protocol import STOP_SIGNALS
 from din_parallel.launch.hosts import Host
-from din_parallel.launch.job import Job
 
 # SIGINT would make mpirun kill the job. This one it passes on to the ranks.
 _INTERRUPT = signal.SIGUSR2

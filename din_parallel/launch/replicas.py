@@ -4,9 +4,10 @@ import faulthandler
 import os
 from typing import Callable, NoReturn, Optional
 
+from din_parallel import config
+from din_parallel.config import Job
 from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, ToolkitError, UsageError, say
 from din_parallel.launch.guard import Guard
-from din_parallel.launch.job import Job
 from din_parallel.launch.joining import exit_at_once, exit_with_children
 from din_parallel.launch.report_file import ReportFile, tell_queue
 from din_parallel.launch.script import Script
@@ -14,7 +15,6 @@ from din_parallel.modes.replicate import lifetime, one_writer
 from din_parallel.modes.replicate.crew import Crew
 from din_parallel.modes.replicate.resuming import CrewSharing
 from din_parallel.profiler.step_profiler import StepProfiler
-from din_parallel.runtime import shares
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.runtime.world import World
 
@@ -32,7 +32,7 @@ def run(
     failure = report_file = None
     try:
         guard.prepare(job, crew.refuse, CrewSharing(crew))
-        crew.fixed_batches = shares.batches_of(job.shares, world.size)
+        crew.fixed_batches = config.batches_of(job.shares, world.size)
         script = Script(job.script, job.arguments)
         if job.report is not None and world.rank == 0:
             report_file = ReportFile(job.report, job.script)

@@ -8,8 +8,8 @@ import time
 from typing import Any, Callable, List, Optional
 
 from din_parallel import processes
+from din_parallel.config import Safeguards
 from din_parallel.errors import say
-from din_parallel.launch.job import Safeguards
 
 # Somebody wants the job to end.
 _REQUESTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)

@@ -3,11 +3,10 @@
 import argparse
 from typing import Any, Container, Dict, Iterable, List, Optional
 
+from din_parallel import config
+from din_parallel.config import COMPRESSIONS, LR_SCALES, Job, Options, Safeguards
 from din_parallel.errors import UsageError
 from din_parallel.launch import options
-from din_parallel.launch.job import Job, Safeguards
-from din_parallel.modes.replicate.options import COMPRESSIONS, LR_SCALES, Options
-from din_parallel.runtime import shares
 
 _OF_REPLICATE_MODE = (*Options._fields, "host_sharded")
 _ALL = ("mode", "unsplittable", "shares", "report", *_OF_REPLICATE_MODE, *Safeguards._fields)
@@ -67,12 +66,12 @@ def words(arguments: argparse.Namespace, without: Container[str] = ()) -> List[s
 
 def _shares(given: Optional[str], mode: str, replicating: Options) -> str:
     if given is None:
-        return shares.AUTO
+        return config.AUTO
     if mode == "split":
-        shares.weights_of(given)
+        config.weights_of(given)
     elif replicating.merge_every:
-        shares.batches_of(given)
-    elif given != shares.EQUAL:
+        config.batches_of(given)
+    elif given != config.EQUAL:
         raise UsageError(
             "--shares needs split mode or --merge-every. Otherwise every replica takes one batch "
             "a step."

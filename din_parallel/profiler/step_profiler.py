@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, List, Opt
 import wrapt
 
 from din_parallel.compat import marks, seam
-from din_parallel.launch.job import Measure
+from din_parallel.config import Measure
 from din_parallel.profiler import machine, no_writes, protocol
 from din_parallel.runtime import gpus, tuning
 from din_parallel.runtime.memory import peak_memory_bytes

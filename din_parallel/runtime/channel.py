@@ -31,13 +31,27 @@ class Channel:
         pieces = [(rank, piece) for rank, message in messages for piece in _encode(message)]
         self._finish([self._comm.Isend([piece, self._mpi.BYTE], rank) for rank, piece in pieces])
 
-    def tell_workers(self, message: Any) -> None:
+    def send_to_workers(self, message: Any) -> None:
         pieces = _encode(message)
         workers = range(1, self._comm.size)
         self._finish([self._comm.Isend([p, self._mpi.BYTE], r) for r in workers for p in pieces])
 
-    def hear_workers(self) -> List[Any]:
+    def receive_from_workers(self) -> List[Any]:
         return [self.receive(rank) for rank in range(1, self._comm.size)]
+
+    def broadcast(self, value: Any) -> Any:
+        """Return rank 0's value. All ranks must call it."""
+        if self._comm.rank:
+            return self.receive(0)
+        self.send_to_workers(value)
+        return value
+
+    def allgather(self, value: Any) -> List[Any]:
+        """Return every rank's value. All ranks must call it."""
+        if self._comm.rank:
+            self.send([(0, value)])
+            return list(self.broadcast(None))
+        return list(self.broadcast([value, *self.receive_from_workers()]))
 
     def receive(self, rank: int) -> Any:
         status = self._mpi.Status()

@@ -25,11 +25,11 @@ from typing import (
 
 import numpy as np
 
+from din_parallel.config import Options
 from din_parallel.errors import Refusal, say
 from din_parallel.modes.replicate import chance
 from din_parallel.modes.replicate.host_parts import HostParts
 from din_parallel.modes.replicate.merger import Merger
-from din_parallel.modes.replicate.options import Options
 from din_parallel.modes.replicate.report import ReplicaReport
 from din_parallel.runtime import interrupts
 from din_parallel.runtime.collectives import Collectives

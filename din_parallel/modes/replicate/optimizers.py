@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Sequence, Set
 import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.marks import Update
+from din_parallel.config import Options
 from din_parallel.graph.replicated.study import Study
 from din_parallel.graph.subgraph import Unsplittable
-from din_parallel.modes.replicate.options import Options
 
 if TYPE_CHECKING:
     from din_parallel.modes.replicate.crew import Crew

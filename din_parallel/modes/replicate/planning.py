@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Dict, List, NamedTuple, Optional, Sequence, Se
 import numpy as np
 
 from din_parallel.compat import marks
+from din_parallel.config import Options
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.variables import Parcel
 from din_parallel.errors import docs_page
@@ -23,7 +24,6 @@ from din_parallel.graph.subgraph import Subgraph, Unsplittable, producer_name
 from din_parallel.modes.replicate import fetches, host_constants, notices
 from din_parallel.modes.replicate.digests import digest
 from din_parallel.modes.replicate.optimizers import options_of
-from din_parallel.modes.replicate.options import Options
 from din_parallel.modes.replicate.route import Route
 from din_parallel.runtime.horovod_graphs import summing
 

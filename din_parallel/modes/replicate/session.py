@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 from din_parallel.compat import marks
 from din_parallel.compat.private_graph import PoolChoice, PrivateGraph
 from din_parallel.compat.seam import Run, StandIn
+from din_parallel.config import Options
 from din_parallel.engine.blame import explain
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.variables import as_array
@@ -24,7 +25,6 @@ from din_parallel.modes.replicate.agreement import Agreement
 from din_parallel.modes.replicate.apart import ApartStepper
 from din_parallel.modes.replicate.crew import Crew
 from din_parallel.modes.replicate.inputs import Inputs
-from din_parallel.modes.replicate.options import Options
 from din_parallel.modes.replicate.planning import Planner
 from din_parallel.modes.replicate.resuming import chiefs_arrays
 from din_parallel.modes.replicate.route import Route

@@ -68,7 +68,9 @@ class _Description:
     def _collective(self, number: int, collective: Collective) -> Iterator[str]:
         def size(items: List[Payload]) -> str:
             about = "" if all(item.exact for item in items) else "about "
-            return f"{about}{sum(item.elements for item in items) * collective.element_bytes:,} bytes"
+            return (
+                f"{about}{sum(item.elements for item in items) * collective.element_bytes:,} bytes"
+            )
 
         when = " that takes its branch" if collective.conditional else ""
         what = f"{collective.kind} of {size(list(collective.payloads))} a step{when}"

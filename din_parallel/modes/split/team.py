@@ -54,13 +54,13 @@ class Team:
         self._jobs.put((lambda: self.tell(message), None))
 
     def tell(self, message: Any) -> None:
-        self._channel.tell_workers(message)
+        self._channel.send_to_workers(message)
 
     def tell_each(self, messages: Sequence[Any]) -> None:
         self._channel.send(list(enumerate(messages, start=1)))
 
     def replies(self) -> List[Reply]:
-        return self._channel.hear_workers()
+        return self._channel.receive_from_workers()
 
     def answers(self) -> List[Any]:
         """The workers' replies to something that has no reason to fail."""

@@ -1,0 +1,137 @@
+"""What the user asked to run."""
+
+import base64
+import json
+import math
+import numbers
+from typing import List, NamedTuple, Optional, Sequence
+
+from din_parallel.errors import UsageError
+
+AUTO, EQUAL = "auto", "equal"
+LR_SCALES = {"none": 0.0, "linear": 1.0, "sqrt": 0.5}
+COMPRESSIONS = ("none", "fp16")
+
+
+class Options(NamedTuple):
+    lr_scale: str = "none"
+    warmup_steps: int = 0
+    compression: str = "none"
+    accumulate: int = 1
+    # The steps for which ranks train apart. With 0 they exchange the gradients of every step.
+    merge_every: int = 0
+
+    def checked(self) -> "Options":
+        for name, choices in (("lr_scale", tuple(LR_SCALES)), ("compression", COMPRESSIONS)):
+            if getattr(self, name) not in choices:
+                raise UsageError(
+                    f"{name} is {getattr(self, name)!r}, but must be one of {', '.join(choices)}."
+                )
+        for name, least in (("warmup_steps", 0), ("accumulate", 1), ("merge_every", 0)):
+            value = getattr(self, name)
+            if not isinstance(value, numbers.Integral) or int(value) < least:
+                raise UsageError(f"{name} is {value!r}, but must be an integer, {least} or more.")
+        if self.merge_every and self.compression != "none":
+            raise UsageError(
+                "--merge-every exchanges no gradients, so there are none to compress. To send "
+                "less, merge less often."
+            )
+        return self
+
+    @property
+    def changes_rate(self) -> bool:
+        return self.lr_scale != "none" or self.warmup_steps > 0
+
+    def rate_factor(self, ranks: int, updates_done: int) -> float:
+        ramp = min(1.0, (updates_done + 1) / max(1, self.warmup_steps))
+        return ramp * float((ranks * self.accumulate) ** LR_SCALES[self.lr_scale])
+
+
+class Measure(NamedTuple):
+    """What `bench` asks of a run."""
+
+    steps: int
+    # Into how many devices a host's cores are divided. Each rank keeps to one.
+    devices: int
+    # What `{out}` stands for.
+    directory: str
+
+
+class Safeguards(NamedTuple):
+    """How a run meets faults."""
+
+    # For how many seconds a rank may be frozen or unreachable. With 0, for ever.
+    timeout: float = 300.0
+    checkpoint_dir: Optional[str] = None
+    checkpoint_every: float = 300.0
+    max_restarts: int = 0
+    failure_file: Optional[str] = None
+
+
+class Job(NamedTuple):
+    script: str
+    arguments: List[str]
+    unsplittable: str = "refuse"
+    report: Optional[str] = None
+    # For `verify` and `explain`, which stop the script once they have their answer.
+    steps_to_verify: int = 0
+    rtol: float = 1e-3
+    explains: bool = False
+    # Or "replicate", or "plain".
+    mode: str = "split"
+    # For replicate mode.
+    options: Options = Options()
+    measure: Optional[Measure] = None
+    safeguards: Safeguards = Safeguards()
+    # Directories of which each host has its own part.
+    host_sharded: Sequence[str] = ()
+    shares: str = AUTO
+
+    def encode(self) -> str:
+        """One word for a command line, since mpirun reads meaning into arguments such as `:`."""
+        return base64.b64encode(json.dumps(self).encode()).decode()
+
+    @classmethod
+    def decode(cls, word: str) -> "Job":
+        job = cls(*json.loads(base64.b64decode(word)))
+        measure = Measure(*job.measure) if job.measure else None
+        return job._replace(
+            options=Options(*job.options),
+            measure=measure,
+            safeguards=Safeguards(*job.safeguards),
+            host_sharded=tuple(job.host_sharded),
+        )
+
+
+def weights_of(shares: str, ranks: Optional[int] = None) -> Optional[List[float]]:
+    """Read `--shares` as a weight for each rank, or None if they follow the ranks' speeds."""
+    if shares == AUTO:
+        return None
+    if shares == EQUAL:
+        return [1.0] * (ranks or 1)
+    try:
+        weights = [float(word) for word in shares.split(",")]
+    except ValueError:
+        weights = [math.nan]
+    if not (min(weights) > 0 and math.isfinite(sum(weights))):
+        raise UsageError(
+            f"--shares takes {AUTO}, {EQUAL} or a positive number for each rank, such as 2,1. "
+            f"It was given {shares!r}."
+        )
+    if ranks and len(weights) != ranks:
+        raise UsageError(f"--shares {shares} is for {len(weights)} rank(s), but there are {ranks}.")
+    return weights
+
+
+def batches_of(shares: str, ranks: Optional[int] = None) -> Optional[List[int]]:
+    """Read it as whole batches, of which the rank with the least share takes one."""
+    weights = weights_of(shares, ranks)
+    if weights is None:
+        return None
+    ratios = [weight / min(weights) for weight in weights]
+    if not all(math.isfinite(ratio) and math.isclose(ratio, round(ratio)) for ratio in ratios):
+        raise UsageError(
+            "with --merge-every, ranks take whole batches, so each number in --shares must be a "
+            f"multiple of the least, as in 2,1. It was given {shares!r}."
+        )
+    return [round(ratio) for ratio in ratios]
