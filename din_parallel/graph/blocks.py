@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from din_parallel.graph import dims
+from din_parallel.graph import dims, ops
 from din_parallel.graph.dims import Dim
 from din_parallel.graph.layouts import IN_SEQUENCE, SUMMED, WHOLE, Order, Rows, Sizes, sizes_at
 from din_parallel.graph.site import Decision, Site, padded
@@ -12,14 +12,7 @@ from din_parallel.graph.subgraph import Node
 from din_parallel.graph.values import Unknown, constants, shape_of, slice_spec, value_of
 
 
-def decide(site: Site) -> Decision | None:
-    rule = _RULES.get(site.node.op)
-    try:
-        return rule(site) if rule else None
-    except Unknown:
-        return None
-
-
+@ops.handles("layout", "Reshape")
 def _reshape(site: Site) -> Decision | None:
     if not isinstance(site.layouts[0], Rows):
         return None
@@ -58,6 +51,7 @@ def _ordered(node: Node, axis: int, order: Order, sources: Sequence[Rows]) -> Ro
     return Rows(axis, order, frozenset([node.name]).union(*(rows.origins for rows in sources)))
 
 
+@ops.handles("layout", "ConcatV2")
 def _stack(site: Site) -> Decision | None:
     """Concatenation along the batch axis, as of attention heads, or of a table's gradients."""
     if site.signature is None:
@@ -97,8 +91,9 @@ def _some_blocks(site: Site, rows: Rows, block: Dim, length: Dim) -> Rows:
     return _ordered(site.node, rows.axis, ((count, None),), [rows])
 
 
+@ops.handles("layout", "Split SplitV")
 def _split(site: Site) -> Decision | None:
-    evenly = site.node.op == "Split"
+    evenly = len(site.inputs) == 2  # It is given no lengths.
     rows, block = _even_blocks(site, int(evenly))
     shape = site.inputs[int(evenly)].shape or ()
     if constants(site.inputs[0 if evenly else 2])[0] % len(shape) != rows.axis:
@@ -110,6 +105,7 @@ def _split(site: Site) -> Decision | None:
     return padded(site.node, [WHOLE, rows] if evenly else [rows, Sizes((True,) * count)], parts)
 
 
+@ops.handles("layout", "Slice")
 def _slice(site: Site) -> Decision | None:
     """The gradient of a concatenation."""
     rows, block = _even_blocks(site, 0)
@@ -121,6 +117,7 @@ def _slice(site: Site) -> Decision | None:
     return Decision([rows, bounds, bounds], [_some_blocks(site, rows, block, size[rows.axis])])
 
 
+@ops.handles("layout", "Tile")
 def _tile(site: Site) -> Decision | None:
     rows, _ = _even_blocks(site, 0)
     times = value_of(site.inputs[1])[rows.axis]
@@ -130,6 +127,7 @@ def _tile(site: Site) -> Decision | None:
     return padded(site.node, [rows], [_ordered(site.node, rows.axis, order, [rows])])
 
 
+@ops.handles("layout", "BatchToSpaceND SpaceToBatchND")
 def _dilation(site: Site) -> Decision | None:
     """A dilated convolution folds offsets into the batch axis, and out of it again."""
     rows, block = _even_blocks(site, 0)
@@ -140,6 +138,7 @@ def _dilation(site: Site) -> Decision | None:
     )
 
 
+@ops.handles("layout", "StridedSlice")
 def _first_row(site: Site) -> Decision | None:
     """`x[0]` and `x[:1]`. `rewrite` has the other ranks give zeros."""
     rows, _ = _even_blocks(site, 0)
@@ -150,16 +149,3 @@ def _first_row(site: Site) -> Decision | None:
     return (
         padded(site.node, [rows], [SUMMED]) if first and site.node.attr("T").is_floating else None
     )
-
-
-_RULES = {
-    "BatchToSpaceND": _dilation,
-    "SpaceToBatchND": _dilation,
-    "ConcatV2": _stack,
-    "Reshape": _reshape,
-    "Slice": _slice,
-    "Split": _split,
-    "SplitV": _split,
-    "StridedSlice": _first_row,
-    "Tile": _tile,
-}

@@ -6,7 +6,7 @@ from typing import Sequence
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import functions, ops, rng
+from din_parallel.graph import functions, rng
 from din_parallel.graph.batch import Batch
 from din_parallel.graph.builder import Builder, Output, set_attr
 from din_parallel.graph.effects import Effects, only_makes_a_handle
@@ -37,7 +37,7 @@ class Copier:
         self._shared = {
             node.name
             for node in subgraph
-            if node.op in ops.VARIABLES
+            if node.rule.variable
             or (node.name in effects.obstacles and only_makes_a_handle(node, subgraph))
         }
 
@@ -49,7 +49,7 @@ class Copier:
     def _copy_all(self) -> None:
         for block in self._flow.blocks:
             for node in block.nodes:
-                if node.op in ops.VARIABLES:
+                if node.rule.variable:
                     variable = self._variables.node.add()
                     variable.CopyFrom(self._definition(node))
                     variable.attr.pop("_class", None)
@@ -104,7 +104,7 @@ class Copier:
             if other in self._subgraph.nodes:
                 copy = _COLOCATED + self._copy_name(other).encode()
                 definition.attr["_class"].list.s.append(copy)
-        if node.kind == "Enter":
+        if node.rule.enters:
             loop = node.attr("frame_name")
             set_attr(definition, "frame_name", self._builder.frame_name(loop))
             set_attr(definition, "parallel_iterations", self._overlap[loop])
@@ -118,7 +118,7 @@ class Copier:
             inputs[0] = self._builder.op("Identity", inputs[0], after=controls)
             rng.sample(self._builder, node.operation.node_def, inputs, definition.name)
             return
-        if node.op in ops.PRINTING:
+        if node.rule.prints:
             inputs[0] = self._print_once(definition, inputs[0], controls)
         definition.input.extend([x.name for x in inputs] + [f"^{name}" for name in controls])
         self._builder.graph_def.node.add().CopyFrom(definition)

@@ -9,8 +9,8 @@ from din_parallel.graph.flow import Flow
 from din_parallel.graph.layouts import Rows
 from din_parallel.graph.partition import Partition
 from din_parallel.graph.plan import Work
+from din_parallel.graph.rule import Cost
 from din_parallel.graph.shapes import Shapes
-from din_parallel.graph.signatures import HEAVY
 from din_parallel.graph.subgraph import Node
 
 # About what a core does while one collective passes.
@@ -27,7 +27,7 @@ def work_of(partition: Partition) -> Work:
     for node, count in operations(partition.flow, partition.shapes):
         decision = partition.decisions[node.name]
         has_rows = any(isinstance(layout, Rows) for layout in (*decision.inputs, *decision.outputs))
-        if has_rows and not (node.op in rng.STATEFUL and rng.is_seeded(node.operation.node_def)):
+        if has_rows and not (node.rule.rng_op and rng.is_seeded(node.operation.node_def)):
             divided += count
         elif count:
             whole[node.name] = count
@@ -51,18 +51,21 @@ def _turns(flow: Flow, shapes: Shapes) -> dict[str, float]:
     turns: dict[str, float] = {}
     filled_by: dict[str | None, str] = {}
     for block in flow.blocks:
-        limits = {node.outputs[0]: node.inputs[1] for node in block.nodes if node.op == "Less"}
-        for node in block.nodes if block.loop else ():
-            loop = (flow.frame(node.name) or ("",))[-1]
+        if not block.loop:
+            continue
+        limits = {node.outputs[0]: node.inputs[1] for node in block.nodes if node.rule.less_than}
+        for node in block.nodes:
+            loop, rule = (flow.frame(node.name) or ("",))[-1], node.rule
+            cell = shapes[node.inputs[0]].cell if rule.uses_cell else None
             count = None
-            if node.op == "LoopCond" and node.inputs[0] in limits:
+            if rule.loop_condition and node.inputs[0] in limits:
                 count = (shapes[limits[node.inputs[0]]].value or [None])[0]
-            elif node.op in ("TensorArrayReadV3", "TensorArrayWriteV3"):
-                count = shapes.length(shapes[node.inputs[0]].cell)
-            elif node.op == "StackPushV2":
-                filled_by[shapes[node.inputs[0]].cell] = loop
-            elif node.op == "StackPopV2" and filled_by.get(shapes[node.inputs[0]].cell) in turns:
-                turns[loop] = turns[filled_by[shapes[node.inputs[0]].cell]]
+            elif rule.on_stack and not rule.loads:
+                filled_by[cell] = loop
+            elif rule.on_stack and filled_by.get(cell) in turns:
+                turns[loop] = turns[filled_by[cell]]
+            elif not rule.stacked and not rule.concatenated:
+                count = shapes.length(cell)
             if count and shapes.is_exact([count]):
                 turns.setdefault(loop, shapes.estimate([count]))
     return turns
@@ -73,7 +76,7 @@ def repeatable(partition: Partition) -> Callable[[Node], bool]:
     subgraph, shapes = partition.subgraph, partition.shapes
     # A control input, such as an assertion, has no part in a value, and a copy keeps it.
     barred = subgraph.descendants(
-        (n.name for n in subgraph if n.op_def.is_stateful or n.kind in ("Enter", "Switch")),
+        (n.name for n in subgraph if n.op_def.is_stateful or n.rule.enters or n.rule.switches),
         by_controls=False,
     )
     cheap: set[str] = set()
@@ -95,28 +98,24 @@ def repeatable(partition: Partition) -> Callable[[Node], bool]:
 def _hides_products(node: Node) -> bool:
     if (
         not node.inputs
-        or "Iterator" in node.op
+        or node.rule.pipeline
         or not functions.calls_any(node.operation, node.op_def)
     ):
         return False
     called = functions.called_by(node.operation.node_def, node.operation.graph).values()
-    return any(inner.op in HEAVY for function in called for inner in function.node_def)
+    return any(ops.rule_of(inner.op).heavy for function in called for inner in function.node_def)
 
 
 def _operations(node: Node, shapes: Shapes) -> float:
-    if node.kind in ops.FREE:
+    cost = node.rule.cost
+    if cost is Cost.FREE:
         return 0.0
     signature = shapes.signatures[node.name]
     if signature and signature.work:
         return 2 * shapes.estimate(signature.work)
-    if any(word in node.op for word in ("GRU", "RNN")) or _hides_products(node):
-        # As if each row of its first input met each weight in the others once.
+    if cost is Cost.RECURRENT or _hides_products(node):
         rows, *others = (shapes[tensor].shape or () for tensor in node.inputs)
         return 2 * shapes.estimate(rows[:-1]) * max(map(shapes.estimate, [(), *others]))
-    # A lookup or a sparse update touches only some rows of its table.
-    sparse = any(word in node.op for word in ("Gather", "Scatter", "Sparse"))
-    if "Gather" in node.op:
-        tensors = node.outputs
-    else:
-        tensors = node.inputs[-1:] if sparse else node.inputs + node.outputs
+    touched = {Cost.LOOKUP: node.outputs, Cost.SPARSE: node.inputs[-1:]}
+    tensors = touched.get(cost, node.inputs + node.outputs)
     return max((shapes.estimate(shapes[tensor].shape or ()) for tensor in tensors), default=0.0)

@@ -7,34 +7,11 @@ from typing import Collection, Iterable
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import functions, ops, rng
-from din_parallel.graph.signatures import HEAVY
+from din_parallel.graph import functions, rng
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, is_reference
 
-_PASSING = ops.FORWARDING | {"Merge"}
 _GRADIENT_SCOPE = re.compile(r"_grad(_\d+)?/|(^|/)gradient_tape/|/grad_ys_\d+")
-_OPTIMIZER = re.compile(r"(Resource)?(Sparse)?Apply[A-Z]")
-_UPDATE = re.compile(r"Resource|Assign\w*VariableOp")
-
 _HANDLES = (tf.resource, tf.variant)
-
-_FEED_IT = "Compute its result in a separate run, and pass it in through feed_dict."
-# The first pattern that matches the type of a stateful op says what is wrong with it.
-_OBSTACLES = [
-    ("PyFunc", "calls Python code, which only rank 0 has", _FEED_IT),
-    (
-        "Iterator|Queue|Reader|Dataset|Stage",
-        "reads input inside the graph",
-        "Fetch each batch in a separate run, and pass it in through feed_dict.",
-    ),
-    (
-        ops.SAMPLERS,
-        "draws random numbers in a way that the ranks cannot share",
-        "Draw them with NumPy, and pass them in through feed_dict.",
-    ),
-    ("Table", "uses a lookup table, which only rank 0 has", _FEED_IT),
-    ("", "depends on state that only rank 0 has", _FEED_IT),
-]
 
 
 def storage(variable: tf.NodeDef) -> str:
@@ -45,7 +22,7 @@ def storage(variable: tf.NodeDef) -> str:
 
 
 def is_optimizer(node: Node) -> bool:
-    return bool(_OPTIMIZER.match(node.op))
+    return node.rule.optimizer
 
 
 def computes_gradient(node: Node) -> bool:
@@ -64,7 +41,7 @@ def only_makes_a_handle(node: Node, subgraph: Subgraph) -> bool:
 def varying_nodes(subgraph: Subgraph) -> set[str]:
     """Those that depend on feeds or random numbers, rather than on variables alone."""
     sources = [user.name for name in subgraph.feeds for user in subgraph.consumers[name]]
-    return subgraph.descendants([*sources, *(n.name for n in subgraph if n.op in rng.STATEFUL)])
+    return subgraph.descendants([*sources, *(n.name for n in subgraph if n.rule.rng_op)])
 
 
 def varying_tensors(subgraph: Subgraph) -> set[str]:
@@ -80,13 +57,11 @@ class Effects:
         self._written = {node.name: self._written_by(node) for node in subgraph}
         self.writers = [node for node in subgraph if self._written[node.name]]
         self.writes = self.written_by(self.writers)
-        self.reads = {
-            node.name for node in subgraph if node.op in ops.VARIABLES and self._is_read(node)
-        }
+        self.reads = {node.name for node in subgraph if node.rule.variable and self._is_read(node)}
         # An input pipeline may write these later, in runs that do not mention them.
-        self.captured = self.written_by(node for node in self.writers if "Dataset" in node.op)
+        self.captured = self.written_by(node for node in self.writers if node.rule.dataset)
         self.random_ops = [node for node in subgraph if _has_stream(node)]
-        self.heavy = any(node.op in HEAVY for node in subgraph)
+        self.heavy = any(node.rule.heavy for node in subgraph)
         self.trains = self._trains()
         obstacles = ((node.name, self._obstacle(node)) for node in subgraph)
         # For each op that only rank 0 can run: why, and what to do if that prevents splitting.
@@ -96,7 +71,7 @@ class Effects:
     @property
     def main_op(self) -> str:
         """The op to name when the run as a whole is at fault."""
-        updates = [node for node in self.writers if is_optimizer(node)]
+        updates = [node for node in self.writers if node.rule.optimizer]
         return (updates or self.writers or list(self._subgraph))[0].name
 
     def written_by(self, nodes: Iterable[Node]) -> set[str]:
@@ -104,9 +79,9 @@ class Effects:
 
     def variable_behind(self, tensor: str) -> str | None:
         node = self._subgraph.producer(tensor)
-        while node and node.kind in _PASSING:
+        while node and (node.rule.forwards or node.rule.merges):
             node = self._subgraph.producer(node.inputs[0])
-        return node.name if node and node.op in ops.VARIABLES else None
+        return node.name if node and node.rule.variable else None
 
     def require_portable(self, among: Collection[str] | None = None) -> None:
         """Raise if an op could behave differently on a worker than on rank 0."""
@@ -123,22 +98,22 @@ class Effects:
         raise Unsplittable(name, problem, advice)
 
     def _obstacle(self, node: Node) -> tuple[str, str] | None:
-        definition = node.op_def
+        rule = node.rule
         if _has_stream(node):
             return None
         if functions.calls_any(node.operation, node.op_def):
-            if not re.search("Iterator|Dataset", node.op):
+            if not rule.pipeline:
                 if functions.is_pure(node.operation):
                     return None
                 return "calls a graph function with state", "Build that part from ordinary ops."
-        elif node.op not in ops.HOST_BOUND:
-            updates = self._written[node.name] and _UPDATE.match(node.op)
-            if not definition.is_stateful or node.op in ops.SELF_CONTAINED or updates:
+        elif not rule.host_bound:
+            updates = self._written[node.name] and rule.updates_resource
+            if not node.op_def.is_stateful or rule.self_contained or updates:
                 return None
-        return next((what, cure) for kinds, what, cure in _OBSTACLES if re.search(kinds, node.op))
+        return rule.obstacle
 
     def _trains(self) -> bool:
-        if self.heavy and any(map(is_optimizer, self.writers)):
+        if self.heavy and any(node.rule.optimizer for node in self.writers):
             return True
         sources = self._subgraph.ancestors(node.name for node in self.writers)
         return any(map(computes_gradient, sources))
@@ -146,13 +121,13 @@ class Effects:
     def _is_read(self, variable: Node) -> bool:
         tensor = variable.outputs[0]
         return tensor in self._subgraph.fetches or any(
-            user.op not in ops.OVERWRITING or user.inputs[1] == tensor
+            not user.rule.overwrites or user.inputs[1] == tensor
             for user in self._subgraph.consumers[tensor]
         )
 
     def _written_by(self, node: Node) -> set[str]:
         """The variables that an op may write. When in doubt, all that it can reach."""
-        if node.kind in _PASSING or node.op in ops.VARIABLE_READERS:
+        if node.rule.forwards or node.rule.merges or node.rule.reads_variable:
             return set()
         takes_reference = any(argument.is_ref for argument in node.op_def.input_arg)
         found: set[str] = set()
@@ -166,7 +141,7 @@ class Effects:
             source = self._subgraph.producer(pending.pop())
             if source is not None and source.name not in seen:
                 seen.add(source.name)
-                if source.op in ops.VARIABLES:
+                if source.rule.variable:
                     found.add(source.name)
                 pending += [t for t in source.inputs if self._is_handle(t) or self._is_reference(t)]
         return found
@@ -179,4 +154,4 @@ class Effects:
 
 
 def _has_stream(node: Node) -> bool:
-    return node.op in rng.STATEFUL and rng.has_stream(node.operation.node_def)
+    return bool(node.rule.rng_op) and rng.has_stream(node.operation.node_def)

@@ -14,6 +14,7 @@ import tensorflow.compat.v1 as tf
 
 from din_parallel.graph.builder import Builder, Output
 from din_parallel.graph.flow import Guard
+from din_parallel.graph.layouts import SUMMED
 from din_parallel.graph.local import Local
 from din_parallel.graph.plan import Collective, Payload
 from din_parallel.graph.schedule import rounds_left
@@ -73,11 +74,11 @@ class Exchange:
     def reduce(
         self, term: Output, reduction: str, guard: Guard, payload: Payload | None = None
     ) -> Output:
-        if reduction == "Sum":
+        if reduction == SUMMED.reduction:
             return self.sum(term, guard, payload)
         # TensorFlow's own op treats NaN and booleans as it would on one device; MPI's does not.
         terms = self._request(False, self._builder.op("ExpandDims", term, 0), guard, payload)
-        typed: dict[str, Any] = {"T": None} if reduction in ("All", "Any") else {}
+        typed: dict[str, Any] = {"T": None} if term.dtype == tf.bool else {}
         return self._builder.op(reduction, terms, 0, **typed)
 
     def finish(self) -> Output | None:

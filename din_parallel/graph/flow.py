@@ -30,16 +30,16 @@ class Flow:
         self.back_edges = {
             node.name: tensor
             for node in subgraph
-            if node.kind == "Merge"
+            if node.rule.merges
             for tensor in node.inputs
-            if getattr(subgraph.producer(tensor), "kind", None) == "NextIteration"
+            if any(subgraph.nodes[name].rule.iterates for name in subgraph.producers([tensor]))
         }
         needs = {
             node.name: subgraph.producers(self.forward_inputs(node)) + node.controls
             for node in subgraph
         }
         ordered = [subgraph.nodes[name] for name in _sorted(needs)]
-        if any(node.kind in ("Enter", "Merge", "Switch") for node in ordered):
+        if any(node.rule.enters or node.rule.merges or node.rule.switches for node in ordered):
             self.blocks = self._group(ordered, needs)
             for block in self.blocks:
                 self._find_guards(block)
@@ -62,12 +62,12 @@ class Flow:
         homes: dict[str, str] = {}
         for node in ordered:
             frame = max((self.frame(name) for name in needs[node.name]), key=len, default=())
-            if node.kind == "Enter":
+            if node.rule.enters:
                 frame += (node.attr("frame_name"),)
                 self.parallel_iterations[frame[-1]] = node.attr("parallel_iterations")
             loop = frame[0] if frame else None
             for name in (node.name, *node.outputs):
-                self._frames[name] = frame[:-1] if node.kind == "Exit" else frame
+                self._frames[name] = frame[:-1] if node.rule.exits else frame
             home = homes[node.name] = f"{loop} (loop)" if loop else node.name
             blocks.setdefault(home, Block(loop, [])).nodes.append(node)
         block_needs = {
@@ -81,7 +81,7 @@ class Flow:
         guards = [self.guard(name) for name in sources]
         guard: Guard = frozenset().union(*guards)
         first = block.nodes[0]
-        if first.kind == "Merge":
+        if first.rule.merges:
             common = guard.intersection(*guards[: len(first.inputs)])
             rest = guard - common
             exhaustive = any((predicate, 1 - branch) in rest for predicate, branch in rest)
@@ -89,14 +89,14 @@ class Flow:
         for node in block.nodes:
             for name in (node.name, *node.outputs):
                 self._guards[name] = guard
-        if first.kind == "Switch":
+        if first.rule.switches:
             predicate = self._behind_identities(first.inputs[1])
             for branch, tensor in enumerate(first.outputs):
                 self._guards[tensor] = guard | {(predicate, branch)}
 
     def _behind_identities(self, tensor: str) -> str:
         node = self._subgraph.producer(tensor)
-        while node and node.op == "Identity":
+        while node and node.rule.identity:
             tensor = node.inputs[0]
             node = self._subgraph.producer(tensor)
         return tensor

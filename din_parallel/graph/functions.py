@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import ops
+from din_parallel.graph.ops import rule_of
 
 
 def called_by(node: tf.NodeDef, graph: tf.Graph) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def is_pure(operation: tf.Operation) -> bool:
     """Whether a call depends on nothing but its inputs."""
     definitions = called_by(operation.node_def, operation.graph).values()
     return not operation.op_def.is_stateful and not any(
-        definition.signature.is_stateful or node.op in ops.HOST_BOUND
+        definition.signature.is_stateful or rule_of(node.op).host_bound
         for definition in definitions
         for node in definition.node_def
     )
@@ -77,11 +77,11 @@ def is_pure(operation: tf.Operation) -> bool:
 def is_elementwise(operation: tf.Operation) -> bool:
     """Whether it is a plain call of a function such as `swish`."""
     graph = operation.graph
-    if operation.type != "PartitionedCall" and operation.type not in graph._functions:
+    if not rule_of(operation.type).calls and operation.type not in graph._functions:
         return False
     return len(operation.outputs) == 1 and all(
-        node.op in ops.ELEMENTWISE
-        or (node.op == "Const" and not node.attr["value"].tensor.tensor_shape.dim)
+        rule_of(node.op).elementwise
+        or (rule_of(node.op).constant and not node.attr["value"].tensor.tensor_shape.dim)
         for definition in called_by(operation.node_def, graph).values()
         for node in definition.node_def
     )

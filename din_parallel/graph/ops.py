@@ -1,96 +1,190 @@
-"""Kinds of ops. An op in none of the tables here or in `signatures` runs whole, if stateless."""
+"""The registry, which has one `Rule` for each type of op, and the traits of the ops.
 
+Only a registration names an op. Everything else asks the rule:
+
+    >>> rule_of("ResourceApplyAdam").optimizer, rule_of("SomeCustomOp").signature
+    (True, None)
+"""
+
+from __future__ import annotations
+
+import functools
 import re
+from typing import Any, Callable, TypeVar
+
+from din_parallel.graph.rule import FEED_IT, Cost, Rule
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+_named: dict[str, dict[str, Any]] = {}
+_families: list[tuple[str, dict[str, Any]]] = []
 
 
-def _names(text: str) -> frozenset:
-    return frozenset(text.split())
+@functools.lru_cache(maxsize=4096)
+def rule_of(op: str) -> Rule:
+    fields: dict[str, Any] = {}
+    for pattern, traits in _families:
+        if re.search(pattern, op):
+            fields.update(traits)
+    return Rule(**{**fields, **_named.get(op, {})})
 
 
-# Each output element depends on the same element of each input, after broadcasting.
-ELEMENTWISE = _names("""
-    Abs AccumulateNV2 Acos Acosh Add AddN AddV2 ApproximateEqual AsString Asin Asinh Atan Atan2
-    Atanh BesselI0e BesselI1e Betainc BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast Ceil
-    CheckNumerics CheckNumericsV2 ClipByValue Complex ComplexAbs Conj Cos Cosh DebugGradientIdentity
-    Digamma Div DivNoNan Elu EluGrad Equal Erf Erfc Erfinv Exp Expm1 Floor FloorDiv FloorMod Greater
-    GreaterEqual Identity Igamma Igammac Imag Inv InvGrad Invert IsFinite IsInf IsNan LeakyRelu
-    LeakyReluGrad LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr Maximum
-    Minimum Mod Mul MulNoNan Ndtri Neg NotEqual OnesLike PlaceholderWithDefault Polygamma Pow
-    PreventGradient Real RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad RightShift
-    Rint Round Rsqrt RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Snapshot
-    Softplus SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference StopGradient
-    StringToHashBucket StringToHashBucketFast StringToNumber Sub Tan Tanh TanhGrad TruncateDiv
-    TruncateMod Xdivy Xlog1py Xlogy ZerosLike Zeta
-""")
-
-# Output 0 is input 0.
-FORWARDING = _names("""
-    Enter Exit Identity NextIteration PlaceholderWithDefault PreventGradient Print Snapshot
-    StopGradient Switch
-""")
-
-# They read only their inputs' shapes.
-MEASURING = _names("Rank Shape ShapeN Size")
-
-# Linear in input 0, and the output is no larger.
-LINEAR = _names("ExpandDims Neg Reshape Slice Squeeze StridedSlice Sum Transpose")
-# Linear in these inputs taken together, but the output may be larger. Worth it only in a loop.
-GROWING = {
-    **dict.fromkeys(["BroadcastTo", "GatherV2", "Pad", "SplitV", "Tile", "Unpack"], slice(0, 1)),
-    "ConcatV2": slice(0, -1),
-    "Pack": slice(None),
-    "Split": slice(1, 2),
-    "StridedSliceGrad": slice(4, 5),
-    "UnsortedSegmentSum": slice(0, 1),
-}
-# Linear in either input.
-BILINEAR = _names("BatchMatMul BatchMatMulV2 MatMul Mul")
-ADDING = _names("Add AddN AddV2 Sub")
-
-# They move or name data, and do no arithmetic.
-FREE = FORWARDING | MEASURING | _names("""
-    Const ExpandDims IdentityN Merge ReadVariableOp Reshape Squeeze StackPopV2 StackPushV2
-    TensorArrayReadV3 TensorArrayWriteV3 VarHandleOp Variable VariableV2
-""")  # fmt: skip
-
-VARIABLES = _names("VarHandleOp Variable VariableV2")
-VARIABLE_READERS = _names("""
-    IsVariableInitialized ReadVariableOp ResourceGather ResourceGatherNd VarIsInitializedOp
-    VariableShape
-""")
-OVERWRITING = _names("Assign AssignVariableOp")
-# Duplicate indices add up, so rows may be merged before they travel.
-ADDING_SCATTERS = _names("ResourceScatterAdd ResourceScatterSub ScatterAdd ScatterSub")
-
-CELL_MAKERS = _names("StackV2 TensorArrayGradV3 TensorArrayV3")
-# For each op that stores a tensor for later in the step: the input that holds it.
-CELL_WRITERS = {"StackPushV2": 1, "TensorArrayWriteV3": 2, "TensorArrayScatterV3": 2}
-CELL_READERS = _names("StackPopV2 TensorArrayGatherV3 TensorArrayReadV3")
-# Their tensor is the cell's elements stacked on a new first axis.
-CELL_STACKING = _names("TensorArrayGatherV3 TensorArrayScatterV3")
-CELL_CONCATENATING = _names("TensorArrayConcatV3 TensorArraySplitV3")
-
-PRINTING = _names("Print PrintV2")
-
-# Stateful, but with no state beyond the step or the variables that they are given.
-SELF_CONTAINED = VARIABLES | VARIABLE_READERS | PRINTING | _names("""
-    Assert CheckNumerics CheckNumericsV2 StackCloseV2 StackPopV2 StackPushV2 StackV2
-    TensorArrayCloseV3 TensorArrayConcatV3 TensorArrayGatherV3 TensorArrayGradV3 TensorArrayReadV3
-    TensorArrayScatterV3 TensorArraySizeV3 TensorArraySplitV3 TensorArrayV3 TensorArrayWriteV3
-""")  # fmt: skip
-
-# Registered as stateless, though they depend on the process or the host.
-HOST_BOUND = _names("""
-    EagerPyFunc GenerateVocabRemapping ImmutableConst MatchingFiles PyFuncStateless ReadFile
-    WriteFile
-""")
-
-FUSED_NORMS = _names("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
-FUSED_NORM_GRADIENTS = _names("FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3")
-SPARSE_PRODUCT = "SparseTensorDenseMatMul"
-
-SAMPLERS = "Random|TruncatedNormal|Multinomial|Sampler|SampleDistorted|FractionalMaxPool"
+def registered() -> list[str]:
+    """The ops that are registered by name."""
+    return sorted(_named)
 
 
+def register(names: str, **fields: Any) -> None:
+    """Add to the rules of some ops, whose names are separated by spaces."""
+    for op in names.split():
+        known = _named.setdefault(op, {})
+        if known.keys() & fields.keys():
+            raise ValueError(f"{op} already has {sorted(known.keys() & fields.keys())}")
+        known.update(fields)
+    rule_of.cache_clear()
+
+
+def handles(field: str, names: str, **traits: Any) -> Callable[[Handler], Handler]:
+    """Register the decorated function as one of the handlers in these ops' rules."""
+
+    def decorate(handler: Handler) -> Handler:
+        register(names, **{field: handler}, **traits)
+        return handler
+
+    return decorate
+
+
+def _family(pattern: str, **traits: Any) -> None:
+    """Give traits to the ops whose names match. A later family, or a name, takes precedence."""
+    _families.append((pattern, traits))
+
+
+_family("Scatter|Sparse", cost=Cost.SPARSE)
+_family("Gather", cost=Cost.LOOKUP)
+_family("GRU|RNN", cost=Cost.RECURRENT)
+_family("^(Resource)?(Sparse)?Apply[A-Z]", optimizer=True)
+_family(r"Apply(\w*GradientDescent|(Keras)?Momentum)$", linear_optimizer=True)
+_family(r"^Resource|^Assign\w*VariableOp", updates_resource=True)
+_family("Summary", summary=True)
+_family("Iterator|Dataset", pipeline=True)
+_family("Dataset", dataset=True)
+_family("Enqueue", enqueues=True)
+_family("IteratorGetNext|Dequeue|Unstage", dequeues=True)
+_family("Table", obstacle=("uses a lookup table, which only rank 0 has", FEED_IT))
+_family(
+    "Random|TruncatedNormal|Multinomial|Sampler|SampleDistorted|FractionalMaxPool",
+    random=True,
+    obstacle=(
+        "draws random numbers in a way that the ranks cannot share",
+        "Draw them with NumPy, and pass them in through feed_dict.",
+    ),
+)
+_family(
+    "Iterator|Queue|Reader|Dataset|Stage",
+    obstacle=(
+        "reads input inside the graph",
+        "Fetch each batch in a separate run, and pass it in through feed_dict.",
+    ),
+)
+_family("PyFunc", calls_python=True, obstacle=("calls Python code, which only rank 0 has", FEED_IT))
+
+register("ExpandDims Neg Reshape Slice Squeeze StridedSlice Sum Transpose", linear=True)
+register("BroadcastTo GatherV2 Pad SplitV Tile Unpack UnsortedSegmentSum", linear_in=slice(0, 1))
+register("ConcatV2", linear_in=slice(0, -1), concatenates=True)
+register("Pack", linear_in=slice(None))
+register("Split", linear_in=slice(1, 2))
+register("StridedSliceGrad", linear_in=slice(4, 5))
+register("BatchMatMul BatchMatMulV2 MatMul Mul", factors=(0, 1))
+register("RealDiv", factors=(0,))
+register("Add AddN AddV2 Sub", adds=True)
+register("Identity Mul Neg", scales=True)
+register("Pow Rsqrt Sign Sqrt", normalises=True)
+register("Sum", sums=True)
+register("Less", less_than=True)
+register("GatherV2 ResourceGather", looks_up=True)
+
+_VIEW: dict[str, Any] = {"aliases": True, "cost": Cost.FREE}
+register("Identity", identity=True, forwards=True, **_VIEW)
+register("PlaceholderWithDefault PreventGradient Print RefIdentity", forwards=True, **_VIEW)
+register("Snapshot StopGradient", forwards=True, **_VIEW)
+register("Reshape", reshapes=True, **_VIEW)
+register("ExpandDims Squeeze", **_VIEW)
+register("IdentityN", cost=Cost.FREE)
+register("Placeholder", placeholder=True)
+register("Const", constant=True, cost=Cost.FREE)
+register("Rank Shape ShapeN Size", measures=True, cost=Cost.FREE)
+register("Shape", gives_shape=True)
+register("Unique Where", keeps_sizes=True)
+
+register("Enter RefEnter", enters=True, forwards=True, **_VIEW)
+register("Exit RefExit", exits=True, forwards=True, **_VIEW)
+register("NextIteration RefNextIteration", iterates=True, forwards=True, **_VIEW)
+register("Switch RefSwitch", switches=True, forwards=True, **_VIEW)
+register("Merge RefMerge", merges=True, keeps_sizes=True, **_VIEW)
+register("LoopCond", loop_condition=True)
+register("PartitionedCall", calls=True)
+
+_cell_op = functools.partial(register, self_contained=True)
+_cell_op("StackV2 TensorArrayGradV3 TensorArrayV3", makes_cell=True)
+_cell_op("StackPushV2", stores=1, on_stack=True, cost=Cost.FREE)
+_cell_op("StackPopV2", loads=True, on_stack=True, cost=Cost.FREE)
+_cell_op("TensorArrayWriteV3", stores=2, cost=Cost.FREE)
+_cell_op("TensorArrayReadV3", loads=True, cost=Cost.FREE)
+_cell_op("TensorArrayScatterV3", stores=2, stacked=True)
+_cell_op("TensorArrayGatherV3", loads=True, stacked=True)
+_cell_op("TensorArrayConcatV3 TensorArraySplitV3", concatenated=True)
+_cell_op("StackCloseV2 TensorArrayCloseV3 TensorArraySizeV3")
+
+register("VarHandleOp Variable VariableV2", variable=True, self_contained=True, cost=Cost.FREE)
+_reader = functools.partial(register, reads_variable=True, self_contained=True)
+_reader("IsVariableInitialized ResourceGather ResourceGatherNd VarIsInitializedOp VariableShape")
+_reader("ReadVariableOp", cost=Cost.FREE)
+register("ResourceGather VarHandleOp", resource=True)
+register("Assign AssignVariableOp", overwrites=True)
+register("AssignAdd", increments=True)
+SCATTERS = "ResourceScatterAdd ResourceScatterSub ScatterAdd ScatterSub"
+register(SCATTERS, adds_rows=True)
+register("MergeV2Checkpoints Save SaveSlices SaveV2", saves=True)
+register("LoadAndRemapMatrix Restore RestoreSlice RestoreV2", restores=True)
+
+register("Assert CheckNumerics CheckNumericsV2", self_contained=True)
+register("Print PrintV2", prints=True, self_contained=True)
+register("EagerPyFunc PyFuncStateless", host_bound=True)
+register("GenerateVocabRemapping ImmutableConst MatchingFiles ReadFile WriteFile", host_bound=True)
+register("RandomStandardNormal", rng_op="StatefulStandardNormalV2")
+register("RandomUniform", rng_op="StatefulUniform")
+register("RandomUniformInt", rng_op="StatefulUniformInt")
+register("TruncatedNormal", rng_op="StatefulTruncatedNormal")
+RNG_OPS = " ".join(op for op in registered() if rule_of(op).rng_op)
+NORMS = "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3"
+NORM_GRADIENTS = "FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3"
+
+
+# For code that has yet to ask the rules. Do not add uses.
 def is_sampler(op: str) -> bool:
-    return bool(re.search(SAMPLERS, op))
+    return rule_of(op).random
+
+
+def __getattr__(name: str) -> Any:
+    fields = {
+        "ADDING": "adds",
+        "ADDING_SCATTERS": "adds_rows",
+        "CELL_READERS": "loads",
+        "CELL_WRITERS": "stores",
+        "ELEMENTWISE": "elementwise",
+        "FORWARDING": "forwards",
+        "GROWING": "linear_in",
+        "HOST_BOUND": "host_bound",
+        "LINEAR": "linear",
+        "MEASURING": "measures",
+        "OVERWRITING": "overwrites",
+        "PRINTING": "prints",
+        "SELF_CONTAINED": "self_contained",
+        "VARIABLES": "variable",
+        "VARIABLE_READERS": "reads_variable",
+    }
+    if name == "FUSED_NORMS":
+        return frozenset(NORMS.split())
+    if name not in fields:
+        raise AttributeError(name)
+    return frozenset(op for op in _named if fields[name] in _named[op])

@@ -10,7 +10,7 @@ from typing import Iterator
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import dims, ops, rng, rules
+from din_parallel.graph import dims, propagation
 from din_parallel.graph.batch import Batch
 from din_parallel.graph.effects import varying_tensors
 from din_parallel.graph.flow import Block, Flow
@@ -26,12 +26,10 @@ from din_parallel.graph.layouts import (
     serves_as,
 )
 from din_parallel.graph.shapes import Shapes, forward_cell
-from din_parallel.graph.signatures import HEAVY
 from din_parallel.graph.site import Decision, Site, padded
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, producer_name
 
 _MOST_LOOP_PASSES = 12
-_CELL_USERS = {*ops.CELL_WRITERS, *ops.CELL_READERS, *ops.CELL_CONCATENATING}
 
 
 def can_send(dtype: tf.DType) -> bool:
@@ -50,7 +48,7 @@ class Partition:
         self._used_once = {
             tensor
             for tensor, users in subgraph.consumers.items()
-            if sum(user.op not in ops.MEASURING for user in users) == 1
+            if sum(not user.rule.measures for user in users) == 1
         }.difference(subgraph.fetches)
         while True:
             self._assign()
@@ -107,7 +105,7 @@ class Partition:
         tensors = [merge.outputs[0], step]
         current = self.layouts[tensors[0]]
         shapes = [self.shapes[tensor] for tensor in (*self.flow.forward_inputs(merge), step)]
-        wanted = rules.common_layout([self.layouts[tensor] for tensor in tensors], shapes)
+        wanted = propagation.common_layout([self.layouts[tensor] for tensor in tensors], shapes)
         if wanted == current or self._loop_variables.get(merge.name) == WHOLE:
             return False
         self._loop_variables[merge.name] = wanted
@@ -115,14 +113,14 @@ class Partition:
 
     def _decide(self, node: Node, loop: str | None) -> None:
         pinned = node.name in self._pinned or f"{loop} (loop)" in self._pinned
-        if node.op in _CELL_USERS:
+        if node.rule.uses_cell:
             decision = self._through_cell(node, pinned)
         elif pinned:
             decision = padded(node)
-        elif node.op in rng.STATEFUL:
-            decision = self._draw(node)
+        elif node.rule.rng_op:
+            decision = self._random(node)
         else:
-            decision = self._on_loop_variable(node) or rules.decide(self._site(node, loop))
+            decision = self._on_loop_variable(node) or propagation.decide(self._site(node, loop))
         self.decisions[node.name] = decision
         for tensor, layout in zip(node.outputs, decision.outputs):
             if tensor not in self.subgraph.feeds:
@@ -142,14 +140,14 @@ class Partition:
             [tensor in self._varying for tensor in node.inputs],
         )
 
-    def _draw(self, node: Node) -> Decision:
+    def _random(self, node: Node) -> Decision:
         """Random numbers in the shape of a tensor, as for dropout, are laid out as it is."""
         measure = self.subgraph.producer(node.inputs[0])
-        rows = self.layouts[measure.inputs[0]] if measure and measure.op == "Shape" else WHOLE
+        rows = self.layouts[measure.inputs[0]] if measure and measure.rule.gives_shape else WHOLE
         signature = self.shapes.signatures[node.name]
         if not isinstance(rows, Rows) or not signature or not self._can_locate(rows):
             return padded(node)
-        return rules.split_along(node, signature, str(signature.outputs[0][rows.axis]), rows)
+        return propagation.split_along(node, signature, str(signature.outputs[0][rows.axis]), rows)
 
     def _can_locate(self, rows: Rows) -> bool:
         """Whether a rank can work out where its rows are in the whole tensor."""
@@ -171,13 +169,13 @@ class Partition:
         if node.name in self.flow.back_edges:
             layout = self.layouts[self.flow.forward_inputs(node)[0]]
             return padded(node, [layout] * len(node.inputs), [layout])
-        if node.kind not in ("Enter", "NextIteration"):
+        if not node.rule.enters and not node.rule.iterates:
             return None
         users = self.subgraph.consumers[node.outputs[0]]
         merge = next((user for user in users if user.name in self.flow.back_edges), None)
         if merge is None:
             return None
-        if node.kind == "NextIteration":
+        if node.rule.iterates:
             layout = self.layouts[merge.outputs[0]]
         else:
             layout = self.layouts[node.inputs[0]]
@@ -195,8 +193,8 @@ class Partition:
                 "Choose between its results instead.",
             )
         key = f"{forward_cell(cell)} (cell)"
-        index = ops.CELL_WRITERS.get(node.op)
-        stacked = node.op in ops.CELL_STACKING
+        index = node.rule.stores
+        stacked = node.rule.stacked
         offered = WHOLE if index is None or pinned else self.layouts[node.inputs[index]]
         if key in self._pinned:
             self.cells[cell] = WHOLE
@@ -204,23 +202,23 @@ class Partition:
         uneven = index is not None and isinstance(layout, Rows) and offered == WHOLE
         if uneven and not self._fits_cell(node.inputs[index or 0], cell, layout, stacked):
             self._unsettled.add(key)
-        if layout != WHOLE and (pinned or node.op in ops.CELL_CONCATENATING):
+        if layout != WHOLE and (pinned or node.rule.concatenated):
             self._unsettled.add(key)
         if stacked and isinstance(layout, Rows):
             layout = layout.on(layout.axis + 1)
         if index is None:
-            return padded(node, outputs=[layout] if node.op in ops.CELL_READERS else [])
-        return padded(node, [*[WHOLE] * index, layout], [layout] * (node.op == "StackPushV2"))
+            return padded(node, outputs=[layout] if node.rule.loads else [])
+        return padded(node, [*[WHOLE] * index, layout], [layout] * node.rule.on_stack)
 
     def _storable(self, node: Node, cell: str, offered: Layout) -> Layout:
-        if node.op == "StackPushV2":
+        if node.rule.on_stack:
             return offered
         if cell != forward_cell(cell):
             # Elements that get no gradient are read as zeros shaped like the forward ones.
             forward = self.cells.get(forward_cell(cell))
             return forward if isinstance(forward, Rows) else SUMMED if offered == SUMMED else WHOLE
         if isinstance(offered, Rows):
-            axis = offered.axis - (node.op in ops.CELL_STACKING)
+            axis = offered.axis - node.rule.stacked
             if axis >= 0:
                 return Rows(axis) if offered.order == UNIFORM else offered.on(axis)
         return SUMMED if offered == SUMMED else WHOLE
@@ -270,9 +268,9 @@ class Partition:
         pending = [node]
         while pending:
             node = pending.pop()
-            if node.op in HEAVY or node.op in _CELL_USERS:
+            if node.rule.heavy or node.rule.uses_cell:
                 return set()
-            if node.name not in found and node.op not in ops.MEASURING:
+            if node.name not in found and not node.rule.measures:
                 found.add(node.name)
                 inside = [tensor for tensor in node.inputs if self.flow.frame(tensor)]
                 pending += [self.subgraph.nodes[name] for name in self.subgraph.producers(inside)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Iterable, Iterator
 
-from din_parallel.graph import cost, ops
+from din_parallel.graph import cost
 from din_parallel.graph.batch import Batch, Feeds, candidate_batches, unsplit_batch
 from din_parallel.graph.copier import Copier
 from din_parallel.graph.effects import Effects, computes_gradient, varying_tensors
@@ -15,7 +15,6 @@ from din_parallel.graph.partition import Partition
 from din_parallel.graph.plan import Plan
 from din_parallel.graph.rewrite import rewrite
 from din_parallel.graph.shapes import Shapes
-from din_parallel.graph.signatures import DENSE_HEAVY
 from din_parallel.graph.sinking import sink_cuts
 from din_parallel.graph.subgraph import Subgraph, Unsplittable
 
@@ -114,8 +113,8 @@ def _operations(subgraph: Subgraph, feeds: Feeds) -> float:
 def _unfed_batches(subgraph: Subgraph, feeds: Feeds) -> Iterator[Batch]:
     """Batches that the graph makes itself, as of a generator's noise."""
     varying = varying_tensors(subgraph)
-    layers = [node for node in subgraph if node.op in DENSE_HEAVY and not computes_gradient(node)]
-    inputs = (node.inputs[2 if "BackpropInput" in node.op else 0] for node in layers)
+    layers = [node for node in subgraph if node.rule.dense_heavy and not computes_gradient(node)]
+    inputs = (node.inputs[node.rule.rows_input] for node in layers)
     shapes = (subgraph.static_shape(tensor) for tensor in inputs if tensor in varying)
     for rows in sorted({shape[0] or 0 for shape in shapes if shape} - {0, 1}):
         yield unsplit_batch(subgraph, feeds, rows)
@@ -127,7 +126,7 @@ def _sizes_of_fed_graphs(subgraph: Subgraph, feeds: Feeds) -> dict[int, str]:
     A graph is a square sparse matrix that is fed and applied to activations. Each number comes
     with such an op.
     """
-    products = [node for node in subgraph if node.op == ops.SPARSE_PRODUCT]
+    products = [node for node in subgraph if node.rule.sparse_product]
     activations = varying_tensors(subgraph) if products else set()
     found: dict[int, str] = {}
     for node in products:

@@ -8,13 +8,9 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from din_parallel.graph import ops
 from din_parallel.graph.effects import Effects, varying_nodes
 from din_parallel.graph.flow import Flow
 from din_parallel.graph.subgraph import Node, Subgraph
-
-# Their result is the very memory of a reference variable, or may be.
-_ALIASING = ops.FORWARDING | {"ExpandDims", "Merge", "Reshape", "Squeeze"}
 
 
 def put_reads_first(subgraph: Subgraph, effects: Effects) -> None:
@@ -42,9 +38,9 @@ def put_reads_first(subgraph: Subgraph, effects: Effects) -> None:
             if flow.frame(node.name):
                 pending += exits[flow.frame(node.name)[0]]
                 continue
-            if node.name != variable and not flow.guard(node.name) and node.kind != "Switch":
+            if node.name != variable and not flow.guard(node.name) and not node.rule.switches:
                 yield node
-            if node.name == variable or flow.guard(node.name) or node.kind in _ALIASING:
+            if node.name == variable or flow.guard(node.name) or node.rule.aliases:
                 pending += [user for t in node.outputs for user in subgraph.consumers[t]]
 
     found = {variable: list(reads(variable)) for variable in effects.writes}

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Callable
+
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph import cost, ops, rng, sparse
 from din_parallel.graph.builder import Output, set_attr
 from din_parallel.graph.convert import Converter, Sources
 from din_parallel.graph.copier import Copier
-from din_parallel.graph.effects import Effects, is_optimizer
+from din_parallel.graph.effects import Effects
 from din_parallel.graph.exchange import Exchange
-from din_parallel.graph.layouts import SUMMED, WHOLE, Partial, Rows
+from din_parallel.graph.layouts import SUMMED, WHOLE, Layout, Partial, Rows
 from din_parallel.graph.norm import Norm
 from din_parallel.graph.partition import Partition, can_send
 from din_parallel.graph.plan import Fetch, Plan, Probe, Program
@@ -82,54 +85,72 @@ class _Rewriter(Copier):
     def _copy(self, node: Node) -> None:
         decision = self._partition.decisions[node.name]
         inputs = [self._get(tensor, want) for tensor, want in zip(node.inputs, decision.inputs)]
-        definition = self._definition(node)
-        self._adapt_attrs(node, definition)
-        made = decision.outputs[0] if decision.outputs else WHOLE
-        if node.op in rng.STATEFUL and isinstance(made, Rows):
-            self._draw_rows(node, definition, inputs, made)
-            return
-        if node.op in ops.FUSED_NORMS | ops.FUSED_NORM_GRADIENTS:
-            if made != WHOLE and node.attr("is_training"):
-                self._normalise(node, inputs)
-                return
-        elif node.op in ops.ADDING_SCATTERS and isinstance(decision.inputs[1], Rows):
-            inputs[1:] = self._exchange_update(node, inputs[1])
-        elif node.op == ops.SPARSE_PRODUCT and made != WHOLE:
-            inputs[:3] = sparse.own_entries(self._builder, self._local, *inputs[:3])
-        elif (
-            made == SUMMED and decision.inputs[0] != SUMMED and node.op in ("Mean", "StridedSlice")
-        ):
-            name, definition.name = definition.name, self._builder.fresh_name(node.op)
-            finish = self._local.weighted if node.op == "Mean" else self._local.own_term
-            finish(inputs[0]._replace(name=f"{definition.name}:0"), name)
+        definition = self._adapted(node)
+        is_divided = any(layout != WHOLE for layout in (*decision.inputs, *decision.outputs))
+        emit = node.rule.emit if is_divided and node.rule.emit else _Rewriter._emit_copy
+        emit(self, node, definition, inputs)
+
+    def _emit_copy(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
         self._probe_gradient(node, inputs)
         self._add(node, definition, inputs)
 
-    def _adapt_attrs(self, node: Node, definition: tf.NodeDef) -> None:
-        signature = self._shapes.signatures[node.name]
-        for key, value in signature.attrs.items() if signature else ():
-            set_attr(definition, key, value)
-        if node.op == "Squeeze" and signature and signature.attrs.get("squeeze_dims") == []:
+    def _adapted(self, node: Node) -> tf.NodeDef:
+        definition, signature = self._definition(node), self._shapes.signatures[node.name]
+        if signature:
+            for key, value in signature.attrs.items():
+                set_attr(definition, key, value)
+        if node.rule.adapt:
+            node.rule.adapt(self, node, definition)
+        return definition
+
+    @ops.handles("adapt", "Squeeze")
+    def _squeeze_nothing(self, node: Node, definition: tf.NodeDef) -> None:
+        if self._shapes.signatures[node.name] and not definition.attr["squeeze_dims"].list.i:
             definition.op = "Identity"
             del definition.attr["squeeze_dims"]
-        # A shape in an attribute may have the batch size baked in.
-        key, layout = "shape", None
-        if node.op in ("EnsureShape", "PlaceholderWithDefault"):
-            layout = self._partition.layouts[node.outputs[0]]
-        elif node.op in ("TensorArrayGatherV3", "TensorArrayV3"):
-            handle = node.outputs[0] if node.op == "TensorArrayV3" else node.inputs[0]
-            key, layout = (
-                "element_shape",
-                self._partition.cells.get(self._shapes[handle].cell or ""),
-            )
-        if isinstance(layout, Rows) and definition.attr[key].shape.dim:
-            definition.attr[key].shape.dim[layout.axis].size = -1
 
-    def _draw_rows(
-        self, node: Node, definition: tf.NodeDef, inputs: list[Output], rows: Rows
+    @ops.handles("adapt", "EnsureShape PlaceholderWithDefault")
+    def _open_shape(self, node: Node, definition: tf.NodeDef) -> None:
+        _open_rows(definition, "shape", self._partition.layouts[node.outputs[0]])
+
+    @ops.handles("adapt", "TensorArrayGatherV3 TensorArrayV3")
+    def _open_element_shape(self, node: Node, definition: tf.NodeDef) -> None:
+        cell = self._shapes[node.outputs[0] if node.rule.makes_cell else node.inputs[0]].cell
+        _open_rows(definition, "element_shape", self._partition.cells.get(cell or "", WHOLE))
+
+    @ops.handles("emit", "Mean")
+    def _emit_mean(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
+        self._emit_term(node, definition, inputs, self._local.weighted)
+
+    @ops.handles("emit", "StridedSlice")
+    def _emit_first_row(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
+        self._emit_term(node, definition, inputs, self._local.own_term)
+
+    def _emit_term(
+        self, node: Node, definition: tf.NodeDef, inputs: list[Output], to_term: Callable
     ) -> None:
+        """Where an op turns rows into a sum over the ranks, `to_term` makes this rank's term."""
+        decision = self._partition.decisions[node.name]
+        if decision.outputs[0] == SUMMED and decision.inputs[0] != SUMMED:
+            name, definition.name = definition.name, self._builder.fresh_name(node.op)
+            to_term(inputs[0]._replace(name=f"{definition.name}:0"), name)
+        self._add(node, definition, inputs)
+
+    @ops.handles("emit", ops.SCATTERS)
+    def _emit_scatter(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
+        self._emit_copy(node, definition, [inputs[0], *self._exchange_update(node, inputs[1])])
+
+    @ops.handles("emit", "SparseTensorDenseMatMul")
+    def _emit_product(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
+        entries = sparse.own_entries(self._builder, self._local, *inputs[:3])
+        self._add(node, definition, [*entries, inputs[3]])
+
+    @ops.handles("emit", ops.RNG_OPS)
+    def _emit_random(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
         """Draw what one device would and keep a part. Unseeded, a rank may draw only its own."""
         build, original = self._builder, node.operation.node_def
+        (rows,) = self._partition.decisions[node.name].outputs
+        assert isinstance(rows, Rows)
         name, controls = definition.name, self._controls(node)
         shape = self._get(node.inputs[0], WHOLE)
         if rng.is_seeded(original):
@@ -147,17 +168,25 @@ class _Rewriter(Copier):
         build.graph_def.node.add().CopyFrom(definition)
         build.op("Merge", part, part._replace(name=f"{definition.name}:0"), N=2, name=name)
 
-    def _normalise(self, node: Node, inputs: list[Output]) -> None:
+    def _emit_norm(
+        self, node: Node, definition: tf.NodeDef, inputs: list[Output], spell_out: Callable
+    ) -> None:
+        if not node.attr("is_training"):
+            self._add(node, definition, inputs)
+            return
         build, guard = self._builder, self._flow.guard(node.name)
         payload = self._converter.payload(node.outputs[1], self._shapes[node.inputs[2]].shape)
         norm = Norm(build, self._local, node, lambda term: self._exchange.sum(term, guard, payload))
         inputs[0] = build.op("Identity", inputs[0], after=self._controls(node))
-        outputs = norm.forward(inputs) if node.op in ops.FUSED_NORMS else norm.backward(inputs)
+        outputs = spell_out(norm, inputs)
         build.op(
             "IdentityN", *outputs, T=[x.dtype for x in outputs], name=self._copy_name(node.name)
         )
         for tensor, output in zip(node.outputs[1:3], outputs[1:]):
             self._probe([tensor], [output])
+
+    ops.register(ops.NORMS, emit=functools.partial(_emit_norm, spell_out=Norm.forward))
+    ops.register(ops.NORM_GRADIENTS, emit=functools.partial(_emit_norm, spell_out=Norm.backward))
 
     def _exchange_update(self, node: Node, indices: Output) -> tuple[Output, Output]:
         variable, index_info, _ = self._shapes.inputs(node)
@@ -188,9 +217,9 @@ class _Rewriter(Copier):
 
     def _probe_gradient(self, node: Node, inputs: list[Output]) -> None:
         """Have trials compare what an optimizer is given."""
-        if node.op in ops.ADDING_SCATTERS:
+        if node.rule.adds_rows:
             given = [1, 2]
-        elif is_optimizer(node):
+        elif node.rule.optimizer:
             names = [argument.name for argument in node.op_def.input_arg]
             given = [names.index(name) for name in ("indices", "grad", "delta") if name in names]
         else:
@@ -222,8 +251,7 @@ class _Rewriter(Copier):
         if not self._is_cheap_to_repeat(node):
             return None
         self._repeat_sources(node)
-        definition = self._definition(node)
-        self._adapt_attrs(node, definition)
+        definition = self._adapted(node)
         definition.name = self._builder.fresh_name(node.op)
         self._add(node, definition, [self._get(source, WHOLE) for source in node.inputs])
         index = node.outputs.index(tensor)
@@ -241,3 +269,9 @@ class _Rewriter(Copier):
             elif source and is_divided and tensor not in self._repeated:
                 self._repeated.add(tensor)
                 pending += [(tensor, True), *((t, False) for t in reversed(source.inputs))]
+
+
+def _open_rows(definition: tf.NodeDef, key: str, layout: Layout) -> None:
+    """A shape in an attribute may have the batch size baked in."""
+    if isinstance(layout, Rows) and definition.attr[key].shape.dim:
+        definition.attr[key].shape.dim[layout.axis].size = -1

@@ -13,13 +13,9 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph.builder import Builder, Output, set_attr
+from din_parallel.graph.ops import RNG_OPS, rule_of
 
-STATEFUL = {
-    "RandomStandardNormal": "StatefulStandardNormalV2",
-    "RandomUniform": "StatefulUniform",
-    "RandomUniformInt": "StatefulUniformInt",
-    "TruncatedNormal": "StatefulTruncatedNormal",
-}
+STATEFUL = frozenset(RNG_OPS.split())
 _PHILOX = 1
 
 
@@ -29,7 +25,8 @@ def is_seeded(node: tf.NodeDef) -> bool:
 
 def has_stream(node: tf.NodeDef) -> bool:
     """Initialisers run once and on rank 0, so they are left as they are."""
-    return node.op in STATEFUL and not (is_seeded(node) and "Initializer/" in node.name)
+    can_have = bool(rule_of(node.op).rng_op)
+    return can_have and not (is_seeded(node) and "Initializer/" in node.name)
 
 
 def stream_name(node: str) -> str:
@@ -57,7 +54,8 @@ def sample(
     stream = Output(f"{stream_name(node.name)}:0", tf.resource)
     algorithm = build.constant(_PHILOX, tf.int64)
     types = _types(node)
-    op = STATEFUL[node.op]
+    op = rule_of(node.op).rng_op
+    assert op
     return build.op(
         op, stream, algorithm, *inputs, returns=types["dtype"], name=name, T=None, **types
     )
@@ -75,7 +73,7 @@ def redirect(node: tf.NodeDef) -> list[tf.NodeDef]:
     handle.attr["_class"].list.s.append(f"loc:@{stream.name}".encode())
     philox = tf.make_tensor_proto(_PHILOX, tf.int64)
     algorithm = build.node("Const", inside, dtype=tf.int64, value=philox)
-    node.op = STATEFUL[node.op]
+    node.op = rule_of(node.op).rng_op
     node.input[:] = [handle.name, algorithm.name, *node.input]
     for key in [key for key in node.attr if key != "_class"]:
         del node.attr[key]

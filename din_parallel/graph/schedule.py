@@ -28,7 +28,9 @@ def rounds_left(graph_def: tf.GraphDef, sources: Mapping[str, str]) -> dict[str,
     pending = sorted((places[name], 0, name) for name in left)
     while pending:
         _, count, name = heapq.heappop(pending)
-        for earlier, added in needs[name] if count == left[name] else ():
+        if count != left[name]:
+            continue
+        for earlier, added in needs[name]:
             if left.get(earlier, -1) < count + added:
                 left[earlier] = count + added
                 heapq.heappush(pending, (places.get(earlier, 0), count + added, earlier))

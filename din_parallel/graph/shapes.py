@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from typing import Any, Sequence
+from typing import Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -19,8 +19,6 @@ from din_parallel.graph.values import Info
 _INDEX_TYPES = (tf.int32, tf.int64)
 _UNKNOWN = Info(None)
 _GRADIENT_OF = " gradient "
-# Their results are at most as long as their inputs, and often nearly so.
-_KEEPING_SIZES = ("Merge", "Unique", "Where")
 
 
 def forward_cell(cell: str) -> str:
@@ -54,7 +52,7 @@ class Shapes:
 
     def inputs(self, node: Node) -> list[Info]:
         infos = [self._infos.get(tensor, _UNKNOWN) for tensor in node.inputs]
-        if node.op == "ResourceGather":
+        if node.rule.resource and node.rule.looks_up:
             infos[0] = self.content(infos[0].cell)
         return infos
 
@@ -105,9 +103,9 @@ class Shapes:
 
     def _infer(self, node: Node) -> None:
         inputs = self.inputs(node)
-        signature = signature_of(node, inputs) or self._bare_squeeze(node, inputs)
-        self.signatures[node.name] = signature
+        self.signatures[node.name] = signature_of(node, inputs)
         outputs = self._special(node, inputs) or self._computed(node, inputs)
+        signature = self.signatures[node.name]
         if not outputs and signature:
             outputs = [Info(shape) for shape in signature.output_shapes(inputs)]  # type: ignore[arg-type]
         for index, tensor in enumerate(node.outputs):
@@ -123,44 +121,50 @@ class Shapes:
             sources = [info.shape for info in inputs if info.shape and len(info.shape) > axis]
             if sources and size.coefficient == 1 and [n for _, n in size.powers] == [1]:
                 guesses = [self.estimate([source[axis]]) for source in sources]
-                guess = sum(guesses) if node.op == "ConcatV2" else max(guesses)
-                if node.op in _KEEPING_SIZES or self.signatures[node.name]:
+                guess = sum(guesses) if node.rule.concatenates else max(guesses)
+                if node.rule.keeps_sizes or self.signatures[node.name]:
                     self._guesses.setdefault(size, int(guess))
-
-    def _bare_squeeze(self, node: Node, inputs: Sequence[Info]) -> Signature | None:
-        """A squeeze of whichever axes are 1, if the feeds settle which those are."""
-        shape = inputs[0].shape if node.op == "Squeeze" and not node.attr("squeeze_dims") else None
-        sizes = [dims.evaluated(size, self._examples) for size in shape or ()]
-        if not shape or None in sizes:
-            return None
-        self.ones.update((dim, size == 1) for dim, size in zip(shape, sizes) if dim != size)
-        return squeezing(inputs[0], [axis for axis, size in enumerate(sizes) if size == 1])
 
     def _computed(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
         if node.outputs and self._subgraph.dtype(node.outputs[0]) in _INDEX_TYPES:
             return [Info(a.shape, tuple(a.flat)) for a in values.evaluate(node, inputs) or ()]
         return []
 
-    def _special(self, node: Node, inputs: Sequence[Info]) -> list[Any]:
+    def _special(self, node: Node, inputs: Sequence[Info]) -> list[Info] | None:
         """The outputs of the ops that neither a signature nor a value describes."""
-        if node.kind in ops.FORWARDING or node.op == "EnsureShape":
-            return [inputs[0]] * len(node.outputs)
-        if node.op == "IdentityN":
-            return [*inputs]
-        if node.kind == "Merge":
-            # With its own earlier result, so that what a loop has made unknown stays so.
-            known = [self._infos[t] for t in (*node.inputs, node.outputs[0]) if t in self._infos]
-            return [_join(node.outputs[0], known)]
-        if node.op == "Reshape" and inputs[0].value is None:
-            return [Info(_reshaped(inputs[0].shape, inputs[1].value))]  # type: ignore[arg-type]
-        if node.op == "Range" and inputs[0].value == (0,) and inputs[2].value == (1,):
-            return self._computed(node, inputs) or [Info(inputs[1].value)]
-        if node.op == "Unique":
-            return [_UNKNOWN, Info(inputs[0].shape)]
-        if node.op == "BroadcastGradientArgs":
-            return self._unbroadcasting(node, inputs)
-        return self._through_cell(node, inputs)
+        if node.rule.forwards:
+            return self._forward(node, inputs)
+        if node.rule.uses_cell:
+            return self._through_cell(node, inputs)
+        return node.rule.infer(self, node, inputs) if node.rule.infer else None
 
+    @ops.handles("infer", "EnsureShape")
+    def _forward(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
+        return [inputs[0]] * len(node.outputs)
+
+    @ops.handles("infer", "Merge RefMerge")
+    def _merge(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
+        # With its own earlier result, so that what a loop has made unknown stays so.
+        known = [self._infos[t] for t in (*node.inputs, node.outputs[0]) if t in self._infos]
+        return [_join(node.outputs[0], known)]
+
+    @ops.handles("infer", "Squeeze")
+    def _squeeze(self, node: Node, inputs: Sequence[Info]) -> None:
+        """A squeeze of whichever axes are 1 has a signature if the feeds settle which those are."""
+        shape = inputs[0].shape or ()
+        sizes = [dims.evaluated(size, self._examples) for size in shape]
+        if shape and None not in sizes and not node.attr("squeeze_dims"):
+            self.ones.update((dim, size == 1) for dim, size in zip(shape, sizes) if dim != size)
+            ones = [axis for axis, size in enumerate(sizes) if size == 1]
+            self.signatures[node.name] = squeezing(inputs[0], ones)
+
+    @ops.handles("infer", "Range")
+    def _range(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
+        if inputs[0].value != (0,) or inputs[2].value != (1,):
+            return []
+        return self._computed(node, inputs) or [Info(inputs[1].value)]
+
+    @ops.handles("infer", "BroadcastGradientArgs")
     def _unbroadcasting(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
         shapes = [info.value for info in inputs if info.value is not None]
         if len(shapes) < len(inputs):
@@ -177,44 +181,49 @@ class Shapes:
         """Whether these axes go only to sums that are reshaped at once."""
         consumers = self._subgraph.consumers
         return all(
-            total.op == "Sum"
+            total.rule.sums
             and total.outputs[0] not in self._subgraph.fetches
-            and all(user.op == "Reshape" for user in consumers[total.outputs[0]])
+            and all(user.rule.reshapes for user in consumers[total.outputs[0]])
             for total in consumers[axes]
         )
 
+    @ops.handles("infer", "VarHandleOp")
+    def _variable(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
+        declared = tf.TensorShape(node.attr("shape"))
+        if declared.is_fully_defined():
+            self._contents[node.name] = {node.name: Info(tuple(declared.as_list()))}
+        return [Info(None, cell=node.name)]
+
+    @ops.handles("infer", "StackV2 TensorArrayV3")
+    def _new_cell(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
+        if not node.attr("dynamic_size", True):
+            self._lengths[node.name] = inputs[0]
+        return [Info(None, cell=node.name)]
+
+    @ops.handles("infer", "TensorArrayGradV3")
+    def _gradient_cell(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
+        cell = inputs[0].cell
+        return [Info(None, cell=cell and f"{cell}{_GRADIENT_OF}{node.attr('source')}")]
+
+    @ops.handles("infer", "TensorArraySizeV3")
+    def _cell_length(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
+        return [self._lengths.get(forward_cell(inputs[0].cell or ""), _UNKNOWN)]
+
     def _through_cell(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
-        if node.op in ("StackV2", "TensorArrayV3", "VarHandleOp"):
-            if node.op == "VarHandleOp":
-                declared = tf.TensorShape(node.attr("shape"))
-                if declared.is_fully_defined():
-                    self._contents[node.name] = {node.name: Info(tuple(declared.as_list()))}
-            elif node.op == "TensorArrayV3" and not node.attr("dynamic_size"):
-                self._lengths[node.name] = inputs[0]
-            return [Info(None, cell=node.name)]
-        cell = inputs[0].cell if inputs else None
+        rule, cell = node.rule, inputs[0].cell
         if cell is None:
             return []
-        if node.op == "TensorArrayGradV3":
-            return [Info(None, cell=f"{cell}{_GRADIENT_OF}{node.attr('source')}")]
-        if node.op == "TensorArraySizeV3":
-            return [self._lengths.get(forward_cell(cell), _UNKNOWN)]
-        if node.op in ops.CELL_WRITERS:
-            stored = inputs[ops.CELL_WRITERS[node.op]]
-            if node.op in ops.CELL_STACKING:
+        if not rule.loads:
+            stored = _UNKNOWN if rule.stores is None else inputs[rule.stores]
+            if rule.stacked:
                 stored = Info(stored.shape and stored.shape[1:])
             self._contents.setdefault(cell, {})[node.name] = stored
-            return [stored] if node.op == "StackPushV2" else []
-        if node.op in ops.CELL_CONCATENATING:
-            self._contents.setdefault(cell, {})[node.name] = _UNKNOWN
-        elif node.op == "TensorArrayGatherV3":
-            element, count = self.content(cell).shape, inputs[1].shape
-            return [Info(count + element)] if element is not None and count else []
-        elif node.op == "StackPopV2":
-            return [self.content(cell)]
-        elif node.op == "TensorArrayReadV3":
-            return [Info(self.content(cell).shape)]
-        return []
+            return [stored] if rule.on_stack else []
+        element = self.content(cell)
+        if rule.stacked:
+            count = inputs[1].shape
+            return [Info(count + element.shape)] if element.shape is not None and count else []
+        return [element if rule.on_stack else Info(element.shape)]
 
     def _record(self, tensor: str, info: Info) -> None:
         shape = _completed(tensor, info.shape, self._subgraph.static_shape(tensor))
@@ -257,9 +266,15 @@ def _join(owner: str, infos: Sequence[Info]) -> Info:
     )
 
 
-def _reshaped(shape: Shape | None, wanted: Shape | None) -> OpenShape | None:
-    if wanted is None or -1 not in wanted:
-        return wanted
+@ops.handles("infer", "Reshape")
+def _reshape(shapes: Shapes, node: Node, inputs: Sequence[Info]) -> list[Info]:
+    shape, wanted = inputs[0].shape, inputs[1].value
+    if inputs[0].value is not None or wanted is None:
+        return []
     others = dims.product(size for size in wanted if size != -1)
-    rest = None if shape is None else dims.ratio(dims.product(shape), others)
-    return tuple(rest if size == -1 else size for size in wanted)
+    rest = None if shape is None or -1 not in wanted else dims.ratio(dims.product(shape), others)
+    return [Info(tuple(rest if size == -1 else size for size in wanted))]  # type: ignore[misc]
+
+
+ops.register("IdentityN", infer=lambda shapes, node, inputs: [*inputs])
+ops.register("Unique", infer=lambda shapes, node, inputs: [_UNKNOWN, Info(inputs[0].shape)])

@@ -5,7 +5,7 @@ That divides what no input leads to, such as dropout masks and zero states of a 
 
 from __future__ import annotations
 
-from din_parallel.graph import dims, rules
+from din_parallel.graph import dims, propagation
 from din_parallel.graph.layouts import UNIFORM, WHOLE, Rows, sizes_at
 from din_parallel.graph.partition import Partition
 from din_parallel.graph.site import Decision
@@ -36,7 +36,7 @@ def _wanted_rows(partition: Partition, node: Node) -> Rows | None:
         want
         for user in subgraph.consumers[tensor]
         for name, want in zip(user.inputs, partition.decisions[user.name].inputs)
-        if name == tensor and user.op != "Shape"
+        if name == tensor and not user.rule.gives_shape
     }
     rows = wants.pop() if len(wants) == 1 else None
     shape = partition.shapes[tensor].shape
@@ -56,10 +56,10 @@ def _make_as_rows(partition: Partition, node: Node, rows: Rows) -> None:
     if not signature or not isinstance(label, str):
         return
     (tensor,) = node.outputs
-    partition.decisions[node.name] = rules.split_along(node, signature, label, rows)
+    partition.decisions[node.name] = propagation.split_along(node, signature, label, rows)
     partition.layouts[tensor] = rows
     for user in partition.subgraph.consumers[tensor]:
-        if user.op == "Shape":
+        if user.rule.gives_shape:
             sizes = sizes_at(rows.axis, len(signature.outputs[0]))
             partition.decisions[user.name] = Decision([rows], [sizes])
             partition.layouts[user.outputs[0]] = sizes

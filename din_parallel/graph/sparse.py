@@ -48,7 +48,7 @@ def behind_scalings(
     # In half precision, a sum could overflow where its scaled terms do not.
     while partition.subgraph.dtype(rows) in (tf.float32, tf.float64):
         node = partition.subgraph.producer(rows)
-        if node is None or node.controls or node.op not in ("Identity", "Mul", "Neg"):
+        if node is None or node.controls or not node.rule.scales:
             break
         # Whatever else waits for the op might update a variable that it must read first.
         if len(partition.subgraph.followers(node.name)) > 1:

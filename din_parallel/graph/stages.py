@@ -9,15 +9,14 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Iterable, NamedTuple
 
-from din_parallel.graph import ops, values
 from din_parallel.graph.effects import Effects, computes_gradient, is_data, only_makes_a_handle
 from din_parallel.graph.flow import Flow
-from din_parallel.graph.signatures import DENSE_HEAVY, HEAVY, has_rule
+from din_parallel.graph.rule import Cost
+from din_parallel.graph.signatures import has_signature
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, is_reference
 
 _OBSERVED = "makes a number of rows that only its result shows"
 _APART = "Make that update in a separate run."
-_SHAPE_IS_KNOWN = ops.FREE | ops.SELF_CONTAINED | values.FOLLOWED
 
 
 class Stages(NamedTuple):
@@ -35,7 +34,7 @@ def find_stages(subgraph: Subgraph, effects: Effects) -> Stages | None:
 
 def _must_not_be_copied(node: Node) -> bool:
     """A copy of a seeded sampler would repeat the numbers of the original."""
-    return ops.is_sampler(node.op) and bool(node.attr("seed") or node.attr("seed2"))
+    return node.rule.random and bool(node.attr("seed") or node.attr("seed2"))
 
 
 class _Finder:
@@ -45,11 +44,11 @@ class _Finder:
         self._nodes = subgraph.nodes
         self._flow = subgraph.derived(Flow)
         self._writers = {node.name for node in effects.writers}
-        self._heavy = {node.name for node in subgraph if node.op in HEAVY}
+        self._heavy = {node.name for node in subgraph if node.rule.heavy}
         self._in_model = subgraph.descendants(self._heavy | self._writers)
         # Running these twice would show.
         self._once = {node.name for node in effects.random_ops}
-        self._once |= {node.name for node in subgraph if node.op in ops.PRINTING}
+        self._once |= {node.name for node in subgraph if node.rule.prints}
 
     def stages(self) -> Stages | None:
         reasons = {
@@ -80,11 +79,11 @@ class _Finder:
         subgraph = self._subgraph
         fed = (node.name for name in subgraph.feeds for node in subgraph.consumers[name])
         from_input = subgraph.descendants([*fed, *hosts]) - self._in_model - hosts
-        layers = (node for node in subgraph if node.op in DENSE_HEAVY)
+        layers = (node for node in subgraph if node.rule.dense_heavy)
         pending = [name for node in layers for name in subgraph.producers(node.inputs)]
         while pending:
             node = self._nodes[pending.pop()]
-            if node.name not in from_input or node.op in ops.MEASURING:
+            if node.name not in from_input or node.rule.measures:
                 continue
             from_input.remove(node.name)
             if self._hides_rows(node) and self._is_always_computed(node.name):
@@ -93,7 +92,8 @@ class _Finder:
                 pending += subgraph.producers(node.inputs)
 
     def _hides_rows(self, node: Node) -> bool:
-        if node.kind in _SHAPE_IS_KNOWN or has_rule(node):
+        rule = node.rule
+        if rule.cost is Cost.FREE or rule.self_contained or rule.value or has_signature(node):
             return False
         shapes = map(self._subgraph.static_shape, node.outputs)
         return any(shape is None or shape[:1] == [None] for shape in shapes)
@@ -123,8 +123,9 @@ class _Finder:
         subgraph, effects = self._subgraph, self._effects
         readers = defaultdict(set)
         for node in (self._nodes[name] for name in late | borrowed):
-            for tensor in node.inputs if node.kind not in ops.FORWARDING else ():
-                readers[effects.variable_behind(tensor)].add(node.name)
+            if not node.rule.forwards:
+                for tensor in node.inputs:
+                    readers[effects.variable_behind(tensor)].add(node.name)
         updates = [node for node in effects.writers if node.name not in late]
         can_go_first = (
             not late & subgraph.descendants(node.name for node in updates) & set(effects.obstacles)
@@ -176,7 +177,7 @@ class _Finder:
             if not self._is_data(tensor) or not self._is_always_computed(tensor):
                 yield from (user.name for user in subgraph.consumers[tensor])
         for name in subgraph.producers(t for t in node.inputs if not self._is_data(t)):
-            if self._nodes[name].op in ops.CELL_MAKERS:
+            if self._nodes[name].rule.makes_cell:
                 yield name
 
     def _require_no_update_before(self, early: set[str], reasons: dict[str, str]) -> None:
@@ -212,8 +213,8 @@ class _Finder:
         handed = (handed | body.feeds) - whole.feeds
         outermost = sorted(name for name in early if not self._flow.frame(name))
         before = whole.part(sorted(handed), outermost) if early else None
-        for name in early & set(reasons) if before and not before.is_as_written else ():
-            if _must_not_be_copied(self._nodes[name]):
+        for name in early & set(reasons):
+            if before and not before.is_as_written and _must_not_be_copied(self._nodes[name]):
                 problem = "is a seeded sampler in a Keras model that is fitted on a dataset"
                 raise Unsplittable(name, problem, "Sample in the dataset, or fit on arrays.")
         return Stages(before, body, after, reasons)

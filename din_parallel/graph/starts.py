@@ -9,8 +9,6 @@ import tensorflow.compat.v1 as tf
 from din_parallel.graph.effects import Effects
 from din_parallel.graph.subgraph import Node, Subgraph
 
-_RESTORES = ("LoadAndRemapMatrix", "Restore", "RestoreSlice", "RestoreV2")
-
 
 class Starts(NamedTuple):
     """Variables go by the names of their nodes. A warm start both initialises and restores."""
@@ -22,7 +20,7 @@ class Starts(NamedTuple):
 
 
 def find_starts(subgraph: Subgraph, effects: Effects) -> Starts:
-    restores = [node for node in subgraph if node.op in _RESTORES]
+    restores = [node for node in subgraph if node.rule.restores]
     after_restores = subgraph.descendants(node.name for node in restores)
     collections = (subgraph.graph.get_collection(name) for name in ("variables", "local_variables"))
     variables = (variable for collection in collections for variable in collection)

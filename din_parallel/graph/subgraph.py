@@ -9,6 +9,8 @@ from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, Seque
 
 import tensorflow.compat.v1 as tf
 
+from din_parallel.graph.ops import rule_of
+
 T = TypeVar("T")
 
 
@@ -30,6 +32,7 @@ class Node:
         self.op_def = op_def or operation.op_def
         self.name: str = operation.name
         self.op: str = operation.type
+        self.rule = rule_of(self.op)
         # The op's type, taking `RefSwitch` for `Switch` and so on.
         self.kind = self.op[3:] if self.op.startswith("Ref") else self.op
         self.inputs: list[str] = [tensor.name for tensor in operation.inputs]
@@ -198,4 +201,4 @@ class Subgraph:
     def _is_fed_placeholder(self, name: str) -> bool:
         # Any other op runs for its control edges even when its output is fed.
         is_given = f"{name}:0" in self.feeds or f"{name}:0" in self.connections
-        return is_given and self.graph.get_operation_by_name(name).type == "Placeholder"
+        return is_given and rule_of(self.graph.get_operation_by_name(name).type).placeholder

@@ -1,7 +1,7 @@
 """Follows the small integer tensors that graphs compute shapes, axes and permutations with.
 
-A value is a NumPy array of `Dim`s. A rule returns one for each output, with None for an element
-that it cannot name.
+A value is a NumPy array of `Dim`s. A handler takes the node and its inputs. It returns a value for
+each output, with None for an element that it cannot name.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import dims
+from din_parallel.graph import dims, ops
 from din_parallel.graph.dims import Dim, Shape
 from din_parallel.graph.subgraph import Node
 
@@ -162,11 +162,8 @@ def _prod(node: Node, x: Info, axes: Info) -> list[Any]:
     return [[result] if node.attr("keep_dims") else result]
 
 
-_add = _arithmetic(lambda a, b: a + b, lambda a, b: dims.total([a, b]))
-
-_RULES: dict[str, Callable[..., Sequence[Any]]] = {
-    "Add": _add,
-    "AddV2": _add,
+_VALUES: dict[str, Callable[..., Sequence[Any]]] = {
+    "Add AddV2": _arithmetic(lambda a, b: a + b, lambda a, b: dims.total([a, b])),
     "Cast": lambda node, x: [array(x)],
     "ConcatOffset": _concat_offsets,
     "ConcatV2": lambda node, *xs: [np.concatenate([array(x) for x in xs[:-1]], *constants(xs[-1]))],
@@ -187,8 +184,7 @@ _RULES: dict[str, Callable[..., Sequence[Any]]] = {
     "Range": _range,
     "Rank": lambda node, x: [len(shape_of(x))],
     "Reshape": lambda node, x, shape: [array(x).reshape(constants(shape))],
-    "Shape": lambda node, x: [shape_of(x)],
-    "ShapeN": lambda node, *xs: [shape_of(x) for x in xs],
+    "Shape ShapeN": lambda node, *xs: [shape_of(x) for x in xs],
     "Size": lambda node, x: [dims.product(shape_of(x))],
     "Slice": _slice,
     "Squeeze": lambda node, x: [array(x).squeeze(tuple(node.attr("squeeze_dims")) or None)],
@@ -198,15 +194,16 @@ _RULES: dict[str, Callable[..., Sequence[Any]]] = {
     "Unpack": lambda node, x: list(np.moveaxis(array(x), node.attr("axis"), 0)),
     "ZerosLike": lambda node, x: [np.zeros_like(array(x))],
 }
-FOLLOWED = frozenset(_RULES)
+for _names, _handler in _VALUES.items():
+    ops.register(_names, value=_handler)
 
 
 def evaluate(node: Node, inputs: Sequence[Info]) -> list[np.ndarray] | None:
     """The values of a node's outputs, which must be integers."""
-    if node.op not in _RULES:
+    if not node.rule.value:
         return None
     try:
-        return [np.array(value, object) for value in _RULES[node.op](node, *inputs)]
+        return [np.array(value, object) for value in node.rule.value(node, *inputs)]
     # NumPy objects to a symbol as an index, and to whatever will make the op itself fail.
     except (Unknown, ArithmeticError, IndexError, TypeError, ValueError):
         return None

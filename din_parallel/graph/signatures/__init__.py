@@ -4,29 +4,25 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from din_parallel.graph import functions, ops
-from din_parallel.graph.signatures import arithmetic, arrays, layers
+from din_parallel.graph import functions
+from din_parallel.graph.signatures import arithmetic, arrays, layers  # noqa: F401
 from din_parallel.graph.signatures.signature import Signature
 from din_parallel.graph.subgraph import Node
 from din_parallel.graph.values import Info, Unknown
 
-__all__ = ["DENSE_HEAVY", "HEAVY", "Signature", "has_rule", "signature_of"]
-
-_RULES = {**arithmetic.RULES, **arrays.RULES, **layers.RULES}
-# The ops that most of a model's arithmetic is in.
-DENSE_HEAVY = frozenset([*arithmetic.PRODUCTS, *layers.CONVOLUTIONS, *layers.RECURRENT])
-HEAVY = DENSE_HEAVY | {ops.SPARSE_PRODUCT}
+__all__ = ["Signature", "has_signature", "signature_of"]
 
 
-def has_rule(node: Node) -> bool:
-    return node.op in _RULES or functions.is_elementwise(node.operation)
+def has_signature(node: Node) -> bool:
+    return bool(node.rule.signature) or functions.is_elementwise(node.operation)
 
 
 def signature_of(node: Node, inputs: Sequence[Info]) -> Signature | None:
-    if not has_rule(node):
+    """A handler takes the node and its inputs, and raises `Unknown` if it cannot tell."""
+    if not has_signature(node):
         return None
     try:
-        return _RULES.get(node.op, arithmetic.elementwise_call)(node, *inputs)
+        return (node.rule.signature or arithmetic.elementwise_call)(node, *inputs)
     # An axis out of range is for the op itself to report, when the step runs.
     except (Unknown, IndexError, ValueError):
         return None

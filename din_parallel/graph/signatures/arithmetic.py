@@ -2,22 +2,40 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
-from din_parallel.graph import dims, ops
+from din_parallel.graph import dims
 from din_parallel.graph.dims import Shape
 from din_parallel.graph.signatures.signature import (
-    Rules,
     Signature,
     all_but,
     broadcast,
     labels,
     rank,
+    signature_for,
 )
 from din_parallel.graph.subgraph import Node
 from din_parallel.graph.values import Info, Unknown, constants, shape_of, value_of
 
+# Each output element depends on the same element of each input, after broadcasting.
+_ELEMENTWISE = """
+    Abs AccumulateNV2 Acos Acosh Add AddN AddV2 ApproximateEqual AsString Asin Asinh Atan Atan2
+    Atanh BesselI0e BesselI1e Betainc BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast Ceil
+    CheckNumerics CheckNumericsV2 ClipByValue Complex ComplexAbs Conj Cos Cosh DebugGradientIdentity
+    Digamma Div DivNoNan Elu EluGrad Equal Erf Erfc Erfinv Exp Expm1 Floor FloorDiv FloorMod Greater
+    GreaterEqual Identity Igamma Igammac Imag Inv InvGrad Invert IsFinite IsInf IsNan LeakyRelu
+    LeakyReluGrad LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr Maximum
+    Minimum Mod Mul MulNoNan Ndtri Neg NotEqual OnesLike PlaceholderWithDefault Polygamma Pow
+    PreventGradient Real RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad RightShift
+    Rint Round Rsqrt RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Snapshot
+    Softplus SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference StopGradient
+    StringToHashBucket StringToHashBucketFast StringToNumber Sub Tan Tanh TanhGrad TruncateDiv
+    TruncateMod Xdivy Xlog1py Xlogy ZerosLike Zeta
+"""
 
+
+@signature_for(_ELEMENTWISE, elementwise=True)
 def _elementwise(node: Node, *inputs: Info) -> Signature:
     operands, result = broadcast([shape_of(info) for info in inputs])
     return Signature(operands, [result], broadcasts=True)
@@ -30,11 +48,13 @@ def elementwise_call(node: Node, *inputs: Info) -> Signature:
     return _elementwise(node, *inputs)
 
 
+@signature_for("Select")
 def _select(node: Node, condition: Info, chosen: Info, other: Info) -> Signature:
     axes = labels(rank(chosen))
     return Signature([axes[: rank(condition)], axes, axes], [axes])
 
 
+@signature_for("All Any Max Min Sum")
 def _reduce(node: Node, x: Info, along: Info) -> Signature:
     if along.unbroadcasts_to is not None:
         return _unbroadcast(shape_of(x), along.unbroadcasts_to)
@@ -43,9 +63,20 @@ def _reduce(node: Node, x: Info, along: Info) -> Signature:
     result = [1 if axis in reduced else axis for axis in axes]
     if not node.attr("keep_dims"):
         result = [axis for axis in result if axis != 1]
-    # The mean of integers is rounded, and a rank's stand-in row would spoil a product.
-    whole = node.op == "Prod" or (node.op == "Mean" and not node.attr("T").is_floating)
-    return Signature([axes], [result], reduction=None if whole else node.op)
+    return Signature([axes], [result], reduction=node.op)
+
+
+@signature_for("Mean")
+def _mean(node: Node, x: Info, along: Info) -> Signature:
+    # `rewrite` weighs a rank's mean by its rows, which leaves a sum. That of integers is rounded.
+    reduction = "Sum" if node.attr("T").is_floating else None
+    return dataclasses.replace(_reduce(node, x, along), reduction=reduction)
+
+
+@signature_for("Prod")
+def _product(node: Node, x: Info, along: Info) -> Signature:
+    # The row that a spare rank stands in with would spoil a product over the ranks.
+    return dataclasses.replace(_reduce(node, x, along), reduction=None)
 
 
 def _unbroadcast(shape: Shape, target: Shape) -> Signature:
@@ -63,23 +94,27 @@ def _unbroadcast(shape: Shape, target: Shape) -> Signature:
     return Signature([axes], [result], reduction="Sum", attrs={"keep_dims": True})
 
 
+@signature_for("ArgMax ArgMin")
 def _arg_extreme(node: Node, x: Info, along: Info) -> Signature:
     (axis,) = constants(along)
     axes = all_but(x, [axis])
     return Signature([axes], [[label for label in axes if isinstance(label, str)]])
 
 
+@signature_for("Cumprod Cumsum")
 def _cumulative(node: Node, x: Info, along: Info) -> Signature:
     axes = all_but(x, constants(along))
     return Signature([axes], [axes])
 
 
+@signature_for("UnsortedSegmentSum")
 def _segment_sum(node: Node, data: Info, ids: Info, count: Info) -> Signature:
     axes = labels(rank(data))
     result = [value_of(count)[0], *axes[rank(ids) :]]
     return Signature([axes, axes[: rank(ids)]], [result], reduction="Sum")
 
 
+@signature_for("BatchMatMul BatchMatMulV2 BatchMatMulV3 MatMul", heavy=True)
 def _matmul(node: Node, a: Info, b: Info) -> Signature:
     (left, right), result = broadcast([shape_of(a)[:-2], shape_of(b)[:-2]])
     flip_a = node.attr("transpose_a") or node.attr("adj_x")
@@ -94,13 +129,15 @@ def _matmul(node: Node, a: Info, b: Info) -> Signature:
     )
 
 
+@signature_for("SparseTensorDenseMatMul", heavy=True, sparse_product=True)
 def _sparse_product(node: Node, indices: Info, entries: Info, size: Info, b: Info) -> Signature:
-    """Only its shape and its work. `rules` knows how to split it."""
+    """Only its shape and its work. `propagation` knows how to split it."""
     rows = value_of(size)[int(node.attr("adjoint_a"))] if size.value else None
     columns = shape_of(b)[0 if node.attr("adjoint_b") else 1]
     return Signature([], [[rows, columns]], work=[*shape_of(entries), columns])
 
 
+@signature_for("Einsum", heavy=True)
 def _einsum(node: Node, *inputs: Info) -> Signature:
     left, _, right = node.attr("equation").partition("->")
     terms = left.split(",")
@@ -123,19 +160,9 @@ def _einsum(node: Node, *inputs: Info) -> Signature:
     return signature
 
 
-PRODUCTS: Rules = {
-    **dict.fromkeys(["BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "MatMul"], _matmul),
-    "Einsum": _einsum,
-}
+@signature_for("L2Loss")
+def _l2_loss(node: Node, x: Info) -> Signature:
+    return Signature([labels(rank(x))], [[]], reduction="Sum")
 
-RULES: Rules = {
-    **dict.fromkeys(ops.ELEMENTWISE, _elementwise),
-    **dict.fromkeys(["All", "Any", "Max", "Mean", "Min", "Prod", "Sum"], _reduce),
-    **dict.fromkeys(["ArgMax", "ArgMin"], _arg_extreme),
-    **dict.fromkeys(["Cumprod", "Cumsum"], _cumulative),
-    **PRODUCTS,
-    "L2Loss": lambda node, x: Signature([labels(rank(x))], [[]], reduction="Sum"),
-    "Select": _select,
-    ops.SPARSE_PRODUCT: _sparse_product,
-    "UnsortedSegmentSum": _segment_sum,
-}
+
+PRODUCTS = ["BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "MatMul"]

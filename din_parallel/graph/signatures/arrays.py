@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from din_parallel.graph import dims, rng
-from din_parallel.graph.dims import Shape
+from din_parallel.graph import dims, ops
+from din_parallel.graph.dims import Dim, Shape
 from din_parallel.graph.signatures.signature import (
     Axes,
-    Rules,
     Signature,
     aligned,
     all_but,
     labels,
     rank,
+    signature_for,
 )
 from din_parallel.graph.subgraph import Node
 from din_parallel.graph.values import Info, Unknown, constants, shape_of, slice_spec, value_of
@@ -30,11 +30,13 @@ def _replaced(axes: Axes, position: int, size: Any) -> Axes:
     return result
 
 
+@signature_for("ExpandDims")
 def _expand_dims(node: Node, x: Info, axis: Info) -> Signature:
     axes = labels(rank(x))
     return Signature([axes], [_inserted(axes, constants(axis)[0], 1)])
 
 
+@signature_for("Squeeze")
 def _squeeze(node: Node, x: Info) -> Signature:
     if not node.attr("squeeze_dims"):
         raise Unknown
@@ -48,21 +50,25 @@ def squeezing(x: Info, along: list[int]) -> Signature:
     return Signature([axes], [kept], attrs={"squeeze_dims": along})
 
 
+@signature_for("Transpose")
 def _transpose(node: Node, x: Info, order: Info) -> Signature:
     axes = labels(rank(x))
     return Signature([axes], [[axes[axis] for axis in constants(order)]])
 
 
+@signature_for("Pack")
 def _pack(node: Node, *inputs: Info) -> Signature:
     axes = labels(rank(inputs[0]))
     return Signature([axes] * len(inputs), [_inserted(axes, node.attr("axis"), len(inputs))])
 
 
+@signature_for("Unpack")
 def _unpack(node: Node, x: Info) -> Signature:
     axes = all_but(x, [node.attr("axis")])
     return Signature([axes], [[axis for axis in axes if isinstance(axis, str)]] * len(node.outputs))
 
 
+@signature_for("ConcatV2")
 def _concat(node: Node, *inputs: Info) -> Signature:
     *parts, along = inputs
     (axis,) = constants(along)
@@ -71,6 +77,7 @@ def _concat(node: Node, *inputs: Info) -> Signature:
     return Signature(operands, [_replaced(operands[0], axis, size)])
 
 
+@signature_for("Split")
 def _split(node: Node, along: Info, x: Info) -> Signature:
     (axis,) = constants(along)
     axes = all_but(x, [axis])
@@ -78,6 +85,7 @@ def _split(node: Node, along: Info, x: Info) -> Signature:
     return Signature([(), axes], [_replaced(axes, axis, size)] * len(node.outputs))
 
 
+@signature_for("SplitV")
 def _split_unevenly(node: Node, x: Info, sizes: Info, along: Info) -> Signature:
     (axis,) = constants(along)
     axes = all_but(x, [axis])
@@ -85,6 +93,7 @@ def _split_unevenly(node: Node, x: Info, sizes: Info, along: Info) -> Signature:
     return Signature([axes], parts)
 
 
+@signature_for("Slice")
 def _slice(node: Node, x: Info, begin: Info, size: Info) -> Signature:
     axes: list[Any] = labels(rank(x))
     result, sizes = list(axes), list(axes)
@@ -118,16 +127,19 @@ def _sliced_axes(shape: Shape, spec: list[Any]) -> tuple[Axes, Axes]:
     return axes, result
 
 
+@signature_for("StridedSlice")
 def _strided_slice(node: Node, x: Info, *bounds: Info) -> Signature:
     axes, result = _sliced_axes(shape_of(x), slice_spec(node, *bounds))
     return Signature([axes], [result])
 
 
+@signature_for("StridedSliceGrad")
 def _strided_slice_grad(node: Node, shape: Info, *rest: Info) -> Signature:
     axes, sliced = _sliced_axes(value_of(shape), slice_spec(node, *rest[:3]))
     return Signature([(), (), (), (), sliced], [axes], sizes={0: axes})
 
 
+@signature_for("MirrorPad Pad PadV2")
 def _pad(node: Node, x: Info, paddings: Info, *filler: Info) -> Signature:
     margins = list(zip(value_of(paddings)[::2], value_of(paddings)[1::2]))
     padded = [axis for axis, margin in enumerate(margins) if margin != (0, 0)]
@@ -138,16 +150,19 @@ def _pad(node: Node, x: Info, paddings: Info, *filler: Info) -> Signature:
     return Signature([axes], [result])
 
 
+@signature_for("ReverseV2")
 def _reverse(node: Node, x: Info, along: Info) -> Signature:
     axes = all_but(x, constants(along))
     return Signature([axes], [axes])
 
 
+@signature_for("ReverseSequence")
 def _reverse_sequence(node: Node, x: Info, lengths: Info) -> Signature:
     axes = all_but(x, [node.attr("seq_dim")])
     return Signature([axes, [axes[node.attr("batch_dim")]]], [axes])
 
 
+@signature_for("Tile")
 def _tile(node: Node, x: Info, multiples: Info) -> Signature:
     axes: list[Any] = labels(rank(x))
     result, sizes = list(axes), list(axes)
@@ -162,16 +177,19 @@ def _tile(node: Node, x: Info, multiples: Info) -> Signature:
     return Signature([axes], [result], sizes={1: sizes})
 
 
+@signature_for(f"Fill {ops.RNG_OPS}")
 def _fill(node: Node, shape: Info, *others: Info) -> Signature:
     axes = labels(len(value_of(shape)))
     return Signature([], [axes], sizes={0: axes})
 
 
+@signature_for("BroadcastTo")
 def _broadcast_to(node: Node, x: Info, shape: Info) -> Signature:
     axes = labels(len(value_of(shape)))
     return Signature([aligned(shape_of(x), axes)], [axes], sizes={1: axes}, broadcasts=True)
 
 
+@signature_for("Gather GatherV2 ResourceGather")
 def _gather(node: Node, table: Info, indices: Info, along: Info | None = None) -> Signature:
     axis = constants(along)[0] % rank(table) if along else node.attr("batch_dims", 0)
     shared = node.attr("batch_dims", 0)
@@ -182,6 +200,7 @@ def _gather(node: Node, table: Info, indices: Info, along: Info | None = None) -
     return Signature([axes, [*axes[:shared], *own]], [[*axes[:axis], *own, *axes[axis + 1 :]]])
 
 
+@signature_for("GatherNd")
 def _gather_nd(node: Node, table: Info, indices: Info) -> Signature:
     depth = shape_of(indices)[-1]
     if not isinstance(depth, int):
@@ -191,49 +210,29 @@ def _gather_nd(node: Node, table: Info, indices: Info) -> Signature:
     return Signature([axes, [*own, depth]], [[*own, *axes[depth:]]])
 
 
+@signature_for("OneHot")
 def _one_hot(node: Node, indices: Info, depth: Info, *levels: Info) -> Signature:
     axes = labels(rank(indices))
     return Signature([axes], [_inserted(axes, node.attr("axis"), value_of(depth)[0])])
 
 
+@signature_for("MatrixBandPart")
 def _band_part(node: Node, x: Info, *bounds: Info) -> Signature:
     axes = all_but(x, [-2, -1])
     return Signature([axes], [axes])
 
 
-def _dilation(node: Node, x: Info, blocks: Info, margins: Info) -> Signature:
+def _dilation(x: Info, blocks: Info, rows: Dim | None) -> Signature:
     """Only its shape. `blocks` knows how to split it."""
-    rows, offsets = shape_of(x)[0], dims.product(constants(blocks))
-    rows = (
-        dims.product([rows, offsets])
-        if node.op == "SpaceToBatchND"
-        else dims.ratio(rows, offsets) or 0
-    )
     spatial = len(constants(blocks))
-    return Signature([], [[rows, *[None] * spatial, *shape_of(x)[1 + spatial :]]])
+    return Signature([], [[rows or 0, *[None] * spatial, *shape_of(x)[1 + spatial :]]])
 
 
-RULES: Rules = {
-    **dict.fromkeys(["Gather", "GatherV2", "ResourceGather"], _gather),
-    **dict.fromkeys(["MirrorPad", "Pad", "PadV2"], _pad),
-    **dict.fromkeys(["Fill", *rng.STATEFUL], _fill),
-    **dict.fromkeys(["BatchToSpaceND", "SpaceToBatchND"], _dilation),
-    "BroadcastTo": _broadcast_to,
-    "ConcatV2": _concat,
-    "ExpandDims": _expand_dims,
-    "GatherNd": _gather_nd,
-    "MatrixBandPart": _band_part,
-    "OneHot": _one_hot,
-    "Pack": _pack,
-    "ReverseSequence": _reverse_sequence,
-    "ReverseV2": _reverse,
-    "Slice": _slice,
-    "Split": _split,
-    "SplitV": _split_unevenly,
-    "Squeeze": _squeeze,
-    "StridedSlice": _strided_slice,
-    "StridedSliceGrad": _strided_slice_grad,
-    "Tile": _tile,
-    "Transpose": _transpose,
-    "Unpack": _unpack,
-}
+@signature_for("SpaceToBatchND")
+def _space_to_batch(node: Node, x: Info, blocks: Info, margins: Info) -> Signature:
+    return _dilation(x, blocks, dims.product([shape_of(x)[0], *constants(blocks)]))
+
+
+@signature_for("BatchToSpaceND")
+def _batch_to_space(node: Node, x: Info, blocks: Info, margins: Info) -> Signature:
+    return _dilation(x, blocks, dims.ratio(shape_of(x)[0], dims.product(constants(blocks))))

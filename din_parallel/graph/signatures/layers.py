@@ -6,7 +6,14 @@ from typing import Callable
 
 from din_parallel.graph import dims, ops
 from din_parallel.graph.dims import Dim, Shape
-from din_parallel.graph.signatures.signature import Axes, Rules, Signature, all_but, labels, rank
+from din_parallel.graph.signatures.signature import (
+    Axes,
+    Signature,
+    all_but,
+    labels,
+    rank,
+    signature_for,
+)
 from din_parallel.graph.subgraph import Node
 from din_parallel.graph.values import Info, Unknown, shape_of, value_of
 
@@ -15,21 +22,25 @@ def _channel_axis(node: Node) -> int:
     return 1 if node.attr("data_format", "").startswith("NC") else -1
 
 
+@signature_for("BiasAdd")
 def _bias_add(node: Node, x: Info, bias: Info) -> Signature:
     axes = all_but(x, [_channel_axis(node)])
     return Signature([axes], [axes])
 
 
+@signature_for("BiasAddGrad")
 def _bias_add_grad(node: Node, x: Info) -> Signature:
     axis = _channel_axis(node)
     return Signature([all_but(x, [axis])], [[shape_of(x)[axis]]], reduction="Sum")
 
 
+@signature_for("LogSoftmax Softmax")
 def _softmax(node: Node, x: Info) -> Signature:
     axes = all_but(x, [-1])
     return Signature([axes], [axes])
 
 
+@signature_for("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits")
 def _cross_entropy(node: Node, logits: Info, targets: Info) -> Signature:
     axes = _rows(shape_of(logits))
     if 1 in (shape_of(logits)[0], shape_of(targets)[0]):
@@ -37,6 +48,7 @@ def _cross_entropy(node: Node, logits: Info, targets: Info) -> Signature:
     return Signature([axes, _rows(shape_of(targets))], [["n"], axes])
 
 
+@signature_for("TopKV2")
 def _top_k(node: Node, x: Info, k: Info) -> Signature:
     axes = labels(rank(x) - 1)
     return Signature([[*axes, None]], [[*axes, value_of(k)[0]]] * 2)
@@ -65,12 +77,14 @@ def _pooling(images: int, sizes_at: int | None = None, like: int | None = None) 
     return rule
 
 
+@signature_for("ResizeBicubic ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad")
 def _resize(node: Node, x: Info, size: Info) -> Signature:
     return Signature([_images(4)], [["n", *value_of(size), shape_of(x)[-1]]])
 
 
+@signature_for(f"{ops.NORMS} {ops.NORM_GRADIENTS}")
 def _fused_norm(node: Node, x: Info, *others: Info) -> Signature:
-    """Only its shape. `rules` knows how to split it, and its gradient."""
+    """Only its shape. `propagation` knows how to split it, and its gradient."""
     return Signature([], [shape_of(x)])
 
 
@@ -85,12 +99,12 @@ def _lstm(inputs_are: str, results_are: str) -> Callable:
         first = int(inputs_are[0] == "w")
         x, state, _, *weights = map(shape_of, inputs[first : first + 8])
         work = [*x[:-1], *weights[0]]
-        if node.op == "LSTMBlockCellGrad":  # It leaves its products to other ops.
-            results, work = [state, (state[0], weights[0][1]), *weights[1:4]], []
-        elif "Grad" in node.op:
-            results, work = [x, state, state, *weights], [2, *work]
-        else:
+        if "w" not in results_are:
             results = [(*x[:-1], state[-1])] * len(results_are)
+        elif "t" in results_are:
+            results, work = [x, state, state, *weights], [2, *work]
+        else:  # The gradient of one cell leaves its products to other ops.
+            results, work = [state, (state[0], weights[0][1]), *weights[1:4]], []
         return Signature(
             [axes(kind, shape_of(info)) for kind, info in zip(inputs_are, inputs)],
             [axes(kind, shape) for kind, shape in zip(results_are, results)],
@@ -113,11 +127,17 @@ def _work(node: Node, images: Shape, kernel: Shape) -> list[Dim]:
     return [dims.ratio(dims.product(sizes), dims.product(node.attr("strides"))) or 0, *kernel]
 
 
+@signature_for("Conv2D Conv3D DepthwiseConv2dNative", heavy=True)
 def _convolution(node: Node, x: Info, kernel: Info) -> Signature:
     work = _work(node, shape_of(x), shape_of(kernel))
     return Signature([_rows(shape_of(x))], [_images(rank(x))], work=work)
 
 
+@signature_for(
+    "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput",
+    heavy=True,
+    rows_input=2,
+)
 def _backprop_input(node: Node, shape: Info, kernel: Info, gradient: Info) -> Signature:
     if len(value_of(shape)) != rank(gradient):
         raise Unknown
@@ -126,6 +146,9 @@ def _backprop_input(node: Node, shape: Info, kernel: Info, gradient: Info) -> Si
     return Signature([(), (), _rows(shape_of(gradient))], [axes], sizes={0: axes}, work=work)
 
 
+@signature_for(
+    "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter", heavy=True
+)
 def _backprop_filter(node: Node, x: Info, kernel_shape: Info, gradient: Info) -> Signature:
     return Signature(
         [_rows(shape_of(x)), (), _rows(shape_of(gradient))],
@@ -135,43 +158,15 @@ def _backprop_filter(node: Node, x: Info, kernel_shape: Info, gradient: Info) ->
     )
 
 
-CONVOLUTIONS: Rules = {
-    "Conv2D": _convolution,
-    "Conv2DBackpropFilter": _backprop_filter,
-    "Conv2DBackpropInput": _backprop_input,
-    "Conv3D": _convolution,
-    "Conv3DBackpropFilterV2": _backprop_filter,
-    "Conv3DBackpropInputV2": _backprop_input,
-    "DepthwiseConv2dNative": _convolution,
-    "DepthwiseConv2dNativeBackpropFilter": _backprop_filter,
-    "DepthwiseConv2dNativeBackpropInput": _backprop_input,
-}
-
-RECURRENT: Rules = {
-    "BlockLSTM": _lstm("wtnnwwwww", "ttttttt"),
-    "BlockLSTMGrad": _lstm("wtnnwwwwwttttttttt", "tnnwwwww"),
-    "LSTMBlockCell": _lstm("nnnwwwww", "nnnnnnn"),
-    "LSTMBlockCellGrad": _lstm("nnnwwwwwnnnnnnnn", "nnwww"),
-}
-
-RULES: Rules = {
-    **CONVOLUTIONS,
-    **RECURRENT,
-    **dict.fromkeys(ops.FUSED_NORMS | ops.FUSED_NORM_GRADIENTS, _fused_norm),
-    **dict.fromkeys(["ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor"], _resize),
-    **dict.fromkeys(["ResizeBicubicGrad", "ResizeBilinearGrad"], _pooling(2, like=1)),
-    **dict.fromkeys(["DepthToSpace", "ExtractImagePatches", "SpaceToDepth"], _pooling(1)),
-    "MaxPoolGradGrad": _pooling(3, like=1),
-    "ResizeNearestNeighborGrad": _resize,
-    **dict.fromkeys(["AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D"], _pooling(1)),
-    **dict.fromkeys(["AvgPoolGrad", "AvgPool3DGrad"], _pooling(1, sizes_at=0)),
-    **dict.fromkeys(["LRNGrad", "MaxPool3DGrad", "MaxPoolGrad"], _pooling(3, like=0)),
-    **dict.fromkeys(["LogSoftmax", "Softmax"], _softmax),
-    **dict.fromkeys(["InTopK", "InTopKV2"], lambda *_: Signature([_images(2), ["n"]], [["n"]])),
-    "BiasAdd": _bias_add,
-    "BiasAddGrad": _bias_add_grad,
-    "LRN": _pooling(1, like=0),
-    "SoftmaxCrossEntropyWithLogits": _cross_entropy,
-    "SparseSoftmaxCrossEntropyWithLogits": _cross_entropy,
-    "TopKV2": _top_k,
-}
+ops.register("AvgPool AvgPool3D MaxPool MaxPool3D", signature=_pooling(1))
+ops.register("DepthToSpace ExtractImagePatches SpaceToDepth", signature=_pooling(1))
+ops.register("LRN", signature=_pooling(1, like=0))
+ops.register("AvgPoolGrad AvgPool3DGrad", signature=_pooling(1, sizes_at=0))
+ops.register("LRNGrad MaxPool3DGrad MaxPoolGrad", signature=_pooling(3, like=0))
+ops.register("MaxPoolGradGrad", signature=_pooling(3, like=1))
+ops.register("ResizeBicubicGrad ResizeBilinearGrad", signature=_pooling(2, like=1))
+ops.register("InTopK InTopKV2", signature=lambda *_: Signature([_images(2), ["n"]], [["n"]]))
+ops.register("BlockLSTM", signature=_lstm("wtnnwwwww", "ttttttt"), heavy=True)
+ops.register("BlockLSTMGrad", signature=_lstm("wtnnwwwwwttttttttt", "tnnwwwww"), heavy=True)
+ops.register("LSTMBlockCell", signature=_lstm("nnnwwwww", "nnnnnnn"), heavy=True)
+ops.register("LSTMBlockCellGrad", signature=_lstm("nnnwwwwwnnnnnnnn", "nnwww"), heavy=True)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
-from typing import Any, Callable, Dict, Optional, Sequence, Union
+from typing import Any, Sequence, Union
 
-from din_parallel.graph import dims
+from din_parallel.graph import dims, ops
 from din_parallel.graph.dims import Dim, OpenShape
 from din_parallel.graph.values import Info, shape_of
 
@@ -57,7 +58,8 @@ class Signature:
         return dims.most_telling(sizes) if sizes else None
 
 
-Rules = Dict[str, Callable[..., Optional[Signature]]]
+# Registers the decorated function as the signature of the named ops, with any traits.
+signature_for = functools.partial(ops.handles, "signature")
 
 
 def labels(count: int, stem: str = "a") -> list[Label]:

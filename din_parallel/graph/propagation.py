@@ -1,10 +1,10 @@
-"""How one op runs on tensors that are not whole. An op that no rule fits gets whole inputs."""
+"""How one op runs on tensors that are not whole. An op that nothing fits gets whole inputs."""
 
 from __future__ import annotations
 
 from typing import Sequence
 
-from din_parallel.graph import blocks, dims, ops
+from din_parallel.graph import dims, ops
 from din_parallel.graph.layouts import (
     SUMMED,
     UNIFORM,
@@ -17,21 +17,20 @@ from din_parallel.graph.layouts import (
     serves_as,
     sizes_at,
 )
-from din_parallel.graph.signatures import DENSE_HEAVY, Signature
+from din_parallel.graph.signatures import Signature
 from din_parallel.graph.site import Decision, Site, padded
 from din_parallel.graph.subgraph import Node
-from din_parallel.graph.values import Info
-
-_WORTH_CUTTING_FOR = DENSE_HEAVY | {"GatherV2", "ResourceGather"}
+from din_parallel.graph.values import Info, Unknown, shape_of
 
 
 def decide(site: Site) -> Decision:
-    special = (blocks.decide, _scatter, _fused_norm, _sparse_product)
-    for rule in (_measure, _forward, _stay_partial, *special, _by_signature):
-        decision = rule(site)
-        if decision:
-            return decision
-    return padded(site.node)
+    rule = site.node.rule
+    own = _forward if rule.forwards else rule.layout
+    try:
+        decision = _stay_partial(site) or (own(site) if own else None)
+    except Unknown:
+        decision = None
+    return decision or _by_signature(site) or padded(site.node)
 
 
 def common_layout(layouts: Sequence[Layout], infos: Sequence[Info]) -> Layout:
@@ -57,21 +56,27 @@ def _with_all_origins(layout: Layout, sources: Sequence[Layout]) -> Layout:
     return Rows(layout.axis, layout.order, frozenset().union(*alike))
 
 
-def _measure(site: Site) -> Decision | None:
-    if site.node.op in ("OnesLike", "ZerosLike") and not isinstance(site.layouts[0], Rows):
-        return Decision(site.layouts, [WHOLE])
-    if site.node.op not in ops.MEASURING:
-        return None
-    outputs: list[Layout] = []
-    for layout, info in zip(site.layouts, site.inputs):
-        if not isinstance(layout, Rows) or site.node.op == "Rank":
-            outputs.append(WHOLE)
-        elif site.node.op == "Size":
-            outputs.append(sizes_at(0, 1))
-        elif info.shape is None:
-            return None
-        else:
-            outputs.append(sizes_at(layout.axis, len(info.shape)))
+@ops.handles("layout", "OnesLike ZerosLike")
+def _like(site: Site) -> Decision | None:
+    return None if isinstance(site.layouts[0], Rows) else Decision(site.layouts, [WHOLE])
+
+
+@ops.handles("layout", "Rank")
+def _rank(site: Site) -> Decision:
+    return Decision(site.layouts, [WHOLE])
+
+
+@ops.handles("layout", "Size")
+def _size(site: Site) -> Decision:
+    return Decision(site.layouts, [sizes_at(0, 1) if isinstance(site.layouts[0], Rows) else WHOLE])
+
+
+@ops.handles("layout", "Shape ShapeN")
+def _shape(site: Site) -> Decision:
+    outputs = [
+        sizes_at(layout.axis, len(shape_of(info))) if isinstance(layout, Rows) else WHOLE
+        for layout, info in zip(site.layouts, site.inputs)
+    ]
     return Decision(site.layouts, outputs)
 
 
@@ -80,20 +85,24 @@ def _may_stay_partial(site: Site, index: int) -> bool:
     return site.layouts[index] == SUMMED and (site.in_loop or site.sole_user[index])
 
 
+@ops.handles("layout", "Merge RefMerge")
+def _merge(site: Site) -> Decision:
+    layout = common_layout(site.layouts, site.inputs)
+    return padded(site.node, [layout] * len(site.inputs), [layout])
+
+
+@ops.handles("layout", "IdentityN")
+def _forward_each(site: Site) -> Decision:
+    layouts = [WHOLE if isinstance(layout, Partial) else layout for layout in site.layouts]
+    return Decision(layouts, layouts)
+
+
+@ops.handles("layout", "EnsureShape")
 def _forward(site: Site) -> Decision | None:
-    node = site.node
-    if node.kind == "Merge":
-        layout = common_layout(site.layouts, site.inputs)
-        return padded(node, [layout] * len(node.inputs), [layout])
-    if node.op == "IdentityN":
-        layouts = [WHOLE if isinstance(layout, Partial) else layout for layout in site.layouts]
-        return Decision(layouts, layouts)
-    if node.kind not in ops.FORWARDING and node.op != "EnsureShape":
-        return None
     layout = site.layouts[0]
     if isinstance(layout, Partial) and not _may_stay_partial(site, 0):
         return None
-    return padded(node, [layout], [layout] * len(node.outputs))
+    return padded(site.node, [layout], [layout] * len(site.outputs))
 
 
 def _stay_partial(site: Site) -> Decision | None:
@@ -104,16 +113,16 @@ def _stay_partial(site: Site) -> Decision | None:
         return None
     if any(isinstance(layout, Rows) for layout in site.layouts):
         return None
-    if node.op in ops.LINEAR and partial == [0]:
+    if node.rule.linear and partial == [0]:
         return padded(node, [SUMMED], [SUMMED])
     same_shapes = len({info.shape for info in site.inputs}) == 1
     # One term gains nothing by waiting, and the others may come from an earlier sum.
-    if node.op in ops.ADDING and (site.in_loop or (same_shapes and len(partial) > 1)):
+    if node.rule.adds and (site.in_loop or (same_shapes and len(partial) > 1)):
         return Decision([SUMMED] * len(node.inputs), [SUMMED])
     if not site.in_loop:
         return None
-    linear = range(len(node.inputs))[ops.GROWING.get(node.op, slice(0))]
-    if (node.op in ops.BILINEAR and len(partial) == 1) or (node.op == "RealDiv" and partial == [0]):
+    linear = range(len(node.inputs))[node.rule.linear_in]
+    if len(partial) == 1 and partial[0] in node.rule.factors:
         linear = range(partial[0], partial[0] + 1)
     if any(index not in linear for index in partial):
         return None
@@ -121,10 +130,9 @@ def _stay_partial(site: Site) -> Decision | None:
     return Decision(inputs, [SUMMED] * len(node.outputs))
 
 
+@ops.handles("layout", ops.SCATTERS)
 def _scatter(site: Site) -> Decision | None:
     """An update that adds rows to a variable. `rewrite` has the ranks exchange them."""
-    if site.node.op not in ops.ADDING_SCATTERS:
-        return None
     indices, updates = site.layouts[1:]
     shapes = site.inputs[1].shape, site.inputs[2].shape
     if site.in_loop or not isinstance(indices, Rows) or not isinstance(updates, Rows):
@@ -134,12 +142,9 @@ def _scatter(site: Site) -> Decision | None:
     return padded(site.node, [WHOLE, indices, indices])
 
 
-def _fused_norm(site: Site) -> Decision | None:
+def _fused_norm(site: Site, backward: bool) -> Decision | None:
     """In training, `rewrite` spells the op out with the moments of the whole batch."""
     node = site.node
-    backward = node.op in ops.FUSED_NORM_GRADIENTS
-    if not backward and node.op not in ops.FUSED_NORMS:
-        return None
     rows, training = site.layouts[int(backward)], node.attr("is_training")
     if not isinstance(rows, Rows) or rows.axis or (training and site.in_loop):
         return None
@@ -149,10 +154,15 @@ def _fused_norm(site: Site) -> Decision | None:
     return padded(node, [rows, rows], [rows] if training else [rows, SUMMED, SUMMED])
 
 
+ops.register(ops.NORMS, layout=lambda site: _fused_norm(site, backward=False))
+ops.register(ops.NORM_GRADIENTS, layout=lambda site: _fused_norm(site, backward=True))
+
+
+@ops.handles("layout", "SparseTensorDenseMatMul")
 def _sparse_product(site: Site) -> Decision | None:
     """A sparse matrix with a row for each example. `rewrite` has each rank pick its entries."""
     node = site.node
-    if node.op != ops.SPARSE_PRODUCT or (site.inputs[2].value or [0])[0] != site.batch_size:
+    if (site.inputs[2].value or [0])[0] != site.batch_size:
         return None
     if not node.attr("adjoint_a"):
         return padded(node, [], [Rows(0)])
@@ -173,8 +183,7 @@ def split_along(node: Node, signature: Signature, label: str, rows: Rows) -> Dec
     for index, axes in signature.sizes.items():
         if label in axes:
             inputs[index] = Sizes(tuple(axis == label for axis in axes))
-    # `rewrite` weighs a mean by the rank's share of the rows, which leaves a sum.
-    reduced = SUMMED if signature.reduction == "Mean" else Partial(signature.reduction or "")
+    reduced = Partial(signature.reduction or "")
     outputs: list[Layout] = [
         rows.on(list(axes).index(label)) if label in axes else reduced for axes in signature.outputs
     ]
@@ -212,7 +221,7 @@ def _offered_label(site: Site, signature: Signature) -> tuple[str, Rows] | None:
 
 def _new_label(site: Site, signature: Signature) -> tuple[str, Rows] | None:
     """No input is split, but the op makes rows, or is worth cutting its inputs for."""
-    sizes = signature.label_sizes(site.inputs)
+    rule, sizes = site.node.rule, signature.label_sizes(site.inputs)
     for label in sorted(sizes, key=lambda label: -len(_holders(signature, label))):
         size, holders = sizes[label], _holders(signature, label)
         if not _can_split(signature, label) or any(site.layouts[i] != WHOLE for i in holders):
@@ -220,10 +229,10 @@ def _new_label(site: Site, signature: Signature) -> tuple[str, Rows] | None:
         if dims.has_batch(size) and dims.quotient(size or 0, dims.BATCH):
             if not holders:
                 return label, Rows(0, UNIFORM, frozenset([site.node.name]))
-            if site.node.op in DENSE_HEAVY:
+            if rule.dense_heavy:
                 return label, Rows(0)
         # A number of rows that is baked in may be a hidden size too, which weights would have.
         varies = holders and all(site.varying[index] for index in holders)
-        if size == site.batch_size and varies and site.node.op in _WORTH_CUTTING_FOR:
+        if size == site.batch_size and varies and (rule.dense_heavy or rule.looks_up):
             return label, Rows(0)
     return None

@@ -1,0 +1,111 @@
+"""What can be known about a type of op. `ops` holds the registry."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, Callable, NamedTuple
+
+FEED_IT = "Compute its result in a separate run, and pass it in through feed_dict."
+
+
+class Cost(enum.Enum):
+    """How to count an op's arithmetic, unless its signature does."""
+
+    ELEMENTS = "one operation for each element of its largest tensor"
+    FREE = "it moves or names data"
+    LOOKUP = "one operation for each element of its result"
+    SPARSE = "one operation for each element of its last input"
+    RECURRENT = "each row of its first input meets each weight in the others"
+
+
+class Rule(NamedTuple):
+    """The defaults are those of an unknown op: it runs whole, or on rank 0 if it has state."""
+
+    # Handlers. The module that calls each says what it is given.
+    signature: Callable[..., Any] | None = None  # `signatures`: which axes belong together.
+    value: Callable[..., Any] | None = None  # `values`: its result on small integer tensors.
+    infer: Callable[..., Any] | None = None  # `shapes`: its results, if neither of those tells.
+    layout: Callable[..., Any] | None = None  # `propagation`: layouts that no signature gives.
+    adapt: Callable[..., Any] | None = None  # `rewrite`: changes to the attributes of its copy.
+    emit: Callable[..., Any] | None = None  # `rewrite`: what stands for it, if not a plain copy.
+
+    # Arithmetic.
+    cost: Cost = Cost.ELEMENTS
+    heavy: bool = False  # Most of a model's arithmetic is in such ops.
+    rows_input: int = 0  # Which input of a heavy op holds the examples.
+    sparse_product: bool = False
+    looks_up: bool = False  # It picks rows of a table, which is worth dividing.
+    elementwise: bool = False
+    linear: bool = False  # In input 0, and the output is no larger.
+    linear_in: slice = slice(0)  # In these inputs together, but the output may be larger.
+    factors: tuple[int, ...] = ()  # Linear in each of these inputs by itself.
+    adds: bool = False
+    scales: bool = False  # With scalars for its other inputs, it multiplies one by a number.
+    normalises: bool = False  # An optimizer made of such ops may undo the size of a gradient.
+    sums: bool = False
+    less_than: bool = False
+
+    # Moving data.
+    placeholder: bool = False
+    constant: bool = False
+    identity: bool = False
+    forwards: bool = False  # Output 0 is input 0.
+    aliases: bool = False  # Its result may be the very memory of its input.
+    reshapes: bool = False
+    concatenates: bool = False
+    keeps_sizes: bool = False  # Its results are at most as long as its inputs, and often nearly.
+    measures: bool = False  # It reads only its inputs' shapes.
+    gives_shape: bool = False  # Its one result is the shape of its one input.
+
+    # Control flow.
+    enters: bool = False
+    exits: bool = False
+    iterates: bool = False
+    loop_condition: bool = False
+    switches: bool = False
+    merges: bool = False
+    calls: bool = False  # It calls one graph function once.
+
+    # Stacks and TensorArrays, which are called cells here.
+    makes_cell: bool = False
+    stores: int | None = None  # The input that it puts into its cell.
+    loads: bool = False
+    on_stack: bool = False
+    stacked: bool = False  # Its tensor is the cell's elements, on a new first axis.
+    concatenated: bool = False  # Its tensor is the cell's elements, end to end.
+
+    # Variables.
+    variable: bool = False
+    resource: bool = False  # The variable that it is, or reads, is a resource.
+    reads_variable: bool = False  # It never writes the variable that it is given.
+    updates_resource: bool = False  # It has no state but the variables that it is given.
+    overwrites: bool = False
+    increments: bool = False
+    adds_rows: bool = False  # Duplicate indices add up, so rows may be merged before they travel.
+    optimizer: bool = False
+    linear_optimizer: bool = False  # Its step is in proportion to the gradient.
+    saves: bool = False
+    restores: bool = False
+
+    # Other state and effects.
+    self_contained: bool = False  # It has no state beyond the step or its variables.
+    host_bound: bool = False  # TensorFlow calls it stateless, but it depends on the host.
+    # If it has to stay on rank 0: why, and the way forward.
+    obstacle: tuple[str, str] = ("depends on state that only rank 0 has", FEED_IT)
+    random: bool = False
+    rng_op: str | None = None  # The op that gives the same numbers from a variable.
+    prints: bool = False
+    summary: bool = False
+    calls_python: bool = False
+    pipeline: bool = False  # It is part of `tf.data`.
+    dataset: bool = False
+    enqueues: bool = False
+    dequeues: bool = False  # It takes the next item from an iterator, queue or staging area.
+
+    @property
+    def dense_heavy(self) -> bool:
+        return self.heavy and not self.sparse_product
+
+    @property
+    def uses_cell(self) -> bool:
+        return self.stores is not None or self.loads or self.concatenated
