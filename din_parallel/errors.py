@@ -1,13 +1,18 @@
 """Failures that the user can act on, and how the toolkit speaks."""
 
+import os
 import sys
 from pathlib import Path
+from typing import Any, Callable, List, NoReturn
 
 EXIT_FAILED = 1
 EXIT_USAGE = 2
 EXIT_REFUSED = 3
 
 OUR_FAULT = "That is a fault of din-parallel: please report it."
+
+# Each is given the cause before `exit_with` shows it.
+before_exit: List[Callable[[str], Any]] = []
 
 
 class ToolkitError(Exception):
@@ -50,3 +55,14 @@ def say(message: str) -> None:
     stream = sys.__stderr__
     if stream is not None and not stream.closed:
         print(f"din-parallel: {message}", file=stream, flush=True)
+
+
+def exit_with(error: ToolkitError) -> NoReturn:
+    """Show an error and end the process at once, so that no `except` of the script can hide it."""
+    try:
+        for callback in before_exit:
+            callback(str(error))
+        say(f"error: {error}")
+        sys.stdout.flush()
+    finally:
+        os._exit(error.status)

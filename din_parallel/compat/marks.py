@@ -8,15 +8,10 @@ import contextlib
 import functools
 from typing import Any, Callable, Dict, FrozenSet, Iterator, List, NamedTuple, Optional, Set
 
-import wrapt
-
-from din_parallel.compat import seam
+from din_parallel.compat import patch_points
+from din_parallel.compat.patching import patch
 
 _MARKS = "_din_parallel_marks"
-_KERAS_OPTIMIZERS = (
-    "keras.src.optimizers.legacy.optimizer_v2",
-    "tf_keras.src.optimizers.legacy.optimizer_v2",
-)
 _VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
 
 
@@ -66,13 +61,11 @@ def of(graph: Any) -> Marks:
     return getattr(graph, _MARKS)
 
 
-@functools.lru_cache(maxsize=None)
 def install() -> None:
-    seam.on_import("ops.gradients_util", _watch_gradients)
-    seam.on_import("training.optimizer", lambda module: _watch_updates(module.Optimizer))
-    seam.on_import("keras.optimizer_v2.optimizer_v2", _watch_keras)
-    for name in _KERAS_OPTIMIZERS:
-        wrapt.register_post_import_hook(_watch_keras, name)
+    patch(patch_points.GRADIENTS, _watch_gradients)
+    patch(patch_points.GRADIENT_OF_ONE_OP, _watch_gradient_of_op)
+    patch(patch_points.APPLY_GRADIENTS, _watch_updates)
+    patch(patch_points.KERAS_LEARNING_RATE, _watch_keras_rate)
 
 
 def claim(optimizer: Any, options: Any) -> None:
@@ -108,18 +101,7 @@ def _variable_behind(target: Any) -> Optional[str]:
     return operation.name if operation.type in _VARIABLES else None
 
 
-def _is_new(owner: Any) -> bool:
-    """TensorFlow 1.15 may show one module under two names."""
-    seen = _MARKS in vars(owner)
-    setattr(owner, _MARKS, True)
-    return not seen
-
-
-def _watch_gradients(module: Any) -> None:
-    if not _is_new(module):
-        return
-    derive, differentiate = module._GradientsHelper, module._MaybeCompile
-
+def _watch_gradients(derive: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(derive)
     def derive_all(ys: Any, xs: Any, grad_ys: Any = None, *others: Any, **named: Any) -> Any:
         graph = _graph_of(_listed(ys))
@@ -148,6 +130,10 @@ def _watch_gradients(module: Any) -> None:
         )
         return results
 
+    return derive_all
+
+
+def _watch_gradient_of_op(differentiate: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(differentiate)
     def differentiate_op(scope: Any, operation: Any, *others: Any) -> Any:
         results = differentiate(scope, operation, *others)
@@ -157,7 +143,7 @@ def _watch_gradients(module: Any) -> None:
             _derivations_under_way[-1][operation.name] = names
         return results
 
-    module._GradientsHelper, module._MaybeCompile = derive_all, differentiate_op
+    return differentiate_op
 
 
 def _recording_updates(apply_gradients: Callable[..., Any]) -> Callable[..., Any]:
@@ -179,24 +165,17 @@ def _recording_updates(apply_gradients: Callable[..., Any]) -> Callable[..., Any
     return record
 
 
-def _watch_updates(base: Any) -> None:
-    if _is_new(base):
-        record = _recording_updates(base.apply_gradients)
+def _watch_updates(original: Callable[..., Any]) -> Callable[..., Any]:
+    record = _recording_updates(original)
 
-        @functools.wraps(base.apply_gradients)
-        def apply_gradients(optimizer: Any, *given: Any, **named: Any) -> Any:
-            return record(None, optimizer, *given, **named)
+    @functools.wraps(original)
+    def apply_gradients(optimizer: Any, *given: Any, **named: Any) -> Any:
+        return record(None, optimizer, *given, **named)
 
-        base.apply_gradients = apply_gradients
+    return apply_gradients
 
 
-def _watch_keras(module: Any) -> None:
-    base = module.OptimizerV2
-    if _MARKS in vars(base):
-        return
-    _watch_updates(base)
-    decayed = base._decayed_lr
-
+def _watch_keras_rate(decayed: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(decayed)
     def note_rate(optimizer: Any, *given: Any, **named: Any) -> Any:
         rate = decayed(optimizer, *given, **named)
@@ -206,4 +185,4 @@ def _watch_keras(module: Any) -> None:
             _keras_rates.append(rate.name)
         return rate
 
-    base._decayed_lr = note_rate
+    return note_rate

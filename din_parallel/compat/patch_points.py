@@ -1,126 +1,134 @@
-"""Where each TensorFlow keeps the functions that replicate mode and `bench` patch.
+"""Where each version of TensorFlow keeps what din-parallel patches."""
 
-A target is `module:attribute`. Those that a stack lacks are never imported, and so never patched.
-"""
+from typing import List, Sequence, Tuple
 
-import functools
-from typing import Any, Callable, List, Sequence
+from din_parallel.compat.patching import NEWEST, Target, Version, in_core, patch
 
-import wrapt
+__all__ = ["patch"]
 
-_PATCHED = "_din_parallel_patched"
-
-
-def _in(modules: Sequence[str], *attributes: str) -> List[str]:
-    return [f"{module}:{attribute}" for module in modules for attribute in attributes]
+# From this version on, TensorFlow has no Estimator, and its `keras` has no graph mode.
+_KERAS_3 = (2, 16)
 
 
-def _core(*modules: str) -> List[str]:
-    return [f"{top}.python.{name}" for name in modules for top in ("tensorflow", "tensorflow_core")]
+def _core(modules: Sequence[str], *attributes: str, since: Version = ()) -> List[Target]:
+    return [Target(in_core(*(f"{m}:{name}" for m in modules)), since) for name in attributes]
 
 
-def _keras(of_tf1: str, of_tf2: str) -> List[str]:
-    return [*_core(f"keras.{of_tf1}"), f"keras.src.{of_tf2}", f"tf_keras.src.{of_tf2}"]
+def _keras(*places: str, in_keras_too: Sequence[str] = ()) -> List[Target]:
+    """Keras has been part of TensorFlow, then the package `keras`, and then `tf_keras`."""
+
+    def under(*prefixes: str) -> Tuple[str, ...]:
+        return tuple(f"{prefix}.{place}" for prefix in prefixes for place in places)
+
+    return [
+        Target(in_core(*under("keras")), before=(2, 6)),
+        Target((*under("keras.src", "keras"), *in_keras_too), (2, 6), _KERAS_3, "keras"),
+        Target(under("tf_keras.src"), package="tf_keras"),
+    ]
 
 
-_ESTIMATOR = "tensorflow_estimator.python.estimator"
-_MANAGEMENT = _core("training.checkpoint_management", "checkpoint.checkpoint_management")
-_MODEL = {
-    "Network": _core("keras.engine.network"),
-    "Model": ["keras.src.engine.training", "tf_keras.src.engine.training"],
-}
-_SAVING = _keras("saving.save", "saving.saving_api")
+def _keras_model(method: str) -> List[Target]:
+    return _keras(f"engine.training:Model.{method}", f"engine.network:Network.{method}")
+
+
+def _keras_saving(function: str) -> List[Target]:
+    in_2_11 = [f"keras.saving.legacy.save:{function}"]
+    return _keras(f"saving.saving_api:{function}", f"saving.save:{function}", in_keras_too=in_2_11)
+
+
+def _keras_optimizer(method: str) -> List[Target]:
+    folders = ("optimizers.legacy", "optimizers.optimizer_v2", "optimizer_v2")
+    return _keras(*(f"{folder}.optimizer_v2:OptimizerV2.{method}" for folder in folders))
+
+
+def _estimator(*places: str) -> List[Target]:
+    package = "tensorflow_estimator"
+    return [Target((f"{package}.python.estimator.{p}",), (), _KERAS_3, package) for p in places]
+
+
+_MANAGEMENT = ["checkpoint.checkpoint_management", "training.checkpoint_management"]
+_TRACKING = ["checkpoint.checkpoint", "training.tracking.util"]
+_HOOKS = ["training.basic_session_run_hooks"]
+_PROJECTORS = ["tensorboard.plugins.projector", "tensorflow.contrib.tensorboard.plugins.projector"]
+
+GRADIENTS = _core(["ops.gradients_util"], "_GradientsHelper")
+GRADIENT_OF_ONE_OP = _core(["ops.gradients_util"], "_MaybeCompile")
+APPLY_GRADIENTS = [
+    *_core(["training.optimizer"], "Optimizer.apply_gradients"),
+    *_keras_optimizer("apply_gradients"),
+]
+KERAS_LEARNING_RATE = _keras_optimizer("_decayed_lr")
 
 # Each with the attributes in which its object remembers what it has written.
 RECORD_KEEPERS = [
-    *((t, ["_last_checkpoints"]) for t in _in(_core("training.saver"), "Saver.save")),
-    *(
-        (target, ["_latest_checkpoint", "_maybe_delete"])
-        for target in _in(_MANAGEMENT, "CheckpointManager.save")
-    ),
+    (_core(["training.saver"], "Saver.save")[0], ["_last_checkpoints"]),
+    (_core(_MANAGEMENT, "CheckpointManager.save")[0], ["_latest_checkpoint", "_maybe_delete"]),
 ]
 WRITERS = [
-    *_in(_core("framework.graph_io"), "write_graph"),
-    *_in(_MANAGEMENT, "remove_checkpoint", "update_checkpoint_state"),
-    *_in(_core("training.tracking.util", "checkpoint.checkpoint"), "CheckpointV1.save"),
-    *_in(_core("training.tracking.util", "checkpoint.checkpoint"), "CheckpointV1.write"),
-    *_in(
-        _core("saved_model.builder_impl"),
-        *(f"_SavedModelBuilder.{name}" for name in ("__init__", "save")),
-        *(f"SavedModelBuilder.add_meta_graph{rest}" for rest in ("", "_and_variables")),
+    *_core(["framework.graph_io"], "write_graph"),
+    *_core(_MANAGEMENT, "remove_checkpoint", "update_checkpoint_state"),
+    *_core(_TRACKING, "CheckpointV1.save", "CheckpointV1.write"),
+    *_core(
+        ["saved_model.builder_impl"],
+        "_SavedModelBuilder.__init__",
+        "_SavedModelBuilder.save",
+        "SavedModelBuilder.add_meta_graph",
+        "SavedModelBuilder.add_meta_graph_and_variables",
     ),
-    *(
-        t
-        for name, where in _MODEL.items()
-        for t in _in(where, f"{name}.save", f"{name}.save_weights")
+    *_keras_model("save"),
+    *_keras_model("save_weights"),
+    *_keras_saving("save_model"),
+    *_estimator(
+        "estimator:Estimator._export_all_saved_models",
+        "training:_TrainingExecutor._Evaluator._export_eval_result",
     ),
-    *_in(_SAVING, "save_model"),
-    f"{_ESTIMATOR}.estimator:Estimator._export_all_saved_models",
-    f"{_ESTIMATOR}.training:_TrainingExecutor._Evaluator._export_eval_result",
 ]
 # Those of TensorFlow 2's own API, which a TF1 script can reach too.
 V2_WRITERS = [
-    *_in(_MANAGEMENT, "update_checkpoint_state_internal"),
-    *_in(_core("training.tracking.util", "checkpoint.checkpoint"), "Checkpoint.save"),
-    *_in(_core("training.tracking.util", "checkpoint.checkpoint"), "Checkpoint.write"),
-    *_in(_core("saved_model.save"), "save", "save_and_return_nodes"),
-    *_in(_core("keras.saving.saved_model_experimental"), "export_saved_model"),
+    *_core(_MANAGEMENT, "update_checkpoint_state_internal"),
+    *_core(_TRACKING, "Checkpoint.save", "Checkpoint.write"),
+    *_core(["saved_model.save"], "save"),
+    *_core(["saved_model.save"], "save_and_return_nodes", since=(2, 5)),
+    Target(in_core("keras.saving.saved_model_experimental:export_saved_model"), before=(2, 6)),
 ]
-GRAPH_EVENT_WRITERS = _in(_core("ops.gen_summary_ops"), "create_summary_file_writer")
-CHECKPOINT_EVALUATOR = [
-    f"{_ESTIMATOR}.training:_NewCheckpointListenerForEvaluate.{name}"
-    for name in ("after_save", "end")
-]
+GRAPH_EVENT_WRITERS = _core(["ops.gen_summary_ops"], "create_summary_file_writer")
+CHECKPOINT_EVALUATOR = _estimator(
+    "training:_NewCheckpointListenerForEvaluate.after_save",
+    "training:_NewCheckpointListenerForEvaluate.end",
+)
 READERS = [
-    *_in(_MANAGEMENT, "get_checkpoint_state", "latest_checkpoint", "checkpoint_exists_internal"),
-    *_in(_MANAGEMENT, "get_checkpoint_mtimes"),
-    *_in(_core("training.checkpoint_utils"), "_get_checkpoint_filename"),
-    *_in(_core("framework.meta_graph"), "read_meta_graph_file"),
-    *_in(_core("saved_model.loader_impl"), "parse_saved_model", "maybe_saved_model_directory"),
-    f"{_ESTIMATOR}.early_stopping:read_eval_metrics",
+    *_core(_MANAGEMENT, "get_checkpoint_state", "latest_checkpoint", "checkpoint_exists_internal"),
+    *_core(_MANAGEMENT, "get_checkpoint_mtimes"),
+    *_core(["training.checkpoint_utils"], "_get_checkpoint_filename"),
+    *_core(["framework.meta_graph"], "read_meta_graph_file"),
+    *_core(["saved_model.loader_impl"], "parse_saved_model", "maybe_saved_model_directory"),
+    *_estimator("early_stopping:read_eval_metrics"),
 ]
-CHECKPOINT_OPENERS = _in(
-    _core("pywrap_tensorflow", "training.py_checkpoint_reader"), "NewCheckpointReader"
+CHECKPOINT_OPENERS = _core(
+    ["training.py_checkpoint_reader", "pywrap_tensorflow"], "NewCheckpointReader"
 )
 # Each with the position of its path among its arguments.
 FILE_LOADERS = [
-    *((t, 1) for name, where in _MODEL.items() for t in _in(where, f"{name}.load_weights")),
-    *((target, 0) for target in _in(_SAVING, "load_model")),
+    *((target, 1) for target in _keras_model("load_weights")),
+    *((target, 0) for target in _keras_saving("load_model")),
 ]
 LOGGERS = [
-    *_in(
-        _keras("callbacks", "callbacks"),
-        *(f"CSVLogger.on_{event}" for event in ("train_begin", "epoch_end", "train_end")),
-    ),
-    *_in(_core("training.basic_session_run_hooks"), "ProfilerHook._save"),
-    *_in(
-        ["tensorboard.plugins.projector", "tensorflow.contrib.tensorboard.plugins.projector"],
-        "visualize_embeddings",
-    ),
+    *_keras("callbacks:CSVLogger.on_train_begin"),
+    *_keras("callbacks:CSVLogger.on_epoch_end"),
+    *_keras("callbacks:CSVLogger.on_train_end"),
+    *_core(_HOOKS, "ProfilerHook._save"),
+    *(Target((f"{module}:visualize_embeddings",), package=module) for module in _PROJECTORS),
 ]
-EVENT_WRITER = _in(_core("summary.writer.writer"), "EventFileWriter")
-KERAS_PROFILER = _in(_keras("callbacks_v1", "callbacks_v1"), "TensorBoard.__init__")
-HOOK_CLOCK = _in(_core("training.basic_session_run_hooks"), "time")
-KERAS_STEP_COUNTER = _in(
-    _keras("engine.training_utils", "engine.training_utils_v1"), "infer_steps_for_dataset"
+EVENT_WRITER = _core(["summary.writer.writer"], "EventFileWriter")
+KERAS_PROFILER = _keras("callbacks_v1:TensorBoard.__init__")
+HOOK_CLOCK = _core(_HOOKS, "time")
+KERAS_STEP_COUNTER = _keras(
+    "engine.training_utils_v1:infer_steps_for_dataset",
+    "engine.training_utils:infer_steps_for_dataset",
 )
-
-
-def patch(targets: Any, replace: Callable[[Any], Any], purpose: str = "") -> None:
-    """Replace each target as soon as its module has been imported, before others copy it.
-
-    A target is replaced once for each `purpose`.
-    """
-    for target in [targets] if isinstance(targets, str) else targets:
-        module, _, path = target.partition(":")
-        wrapt.register_post_import_hook(functools.partial(_apply, path, replace, purpose), module)
-
-
-def _apply(path: str, replace: Callable[[Any], Any], purpose: str, module: Any) -> None:
-    *owners, name = path.split(".")
-    owner = functools.reduce(lambda outer, inner: getattr(outer, inner, None), owners, module)
-    # TensorFlow 1.15 may show one module under two names, and TensorFlow 2 has empty old ones.
-    done = vars(module).setdefault(_PATCHED, set())
-    if (path, purpose) not in done and hasattr(owner, name):
-        done.add((path, purpose))
-        setattr(owner, name, replace(getattr(owner, name)))
+# The modules that build a recurrent cell in a scope of its own.
+KERAS_CELL_BACKENDS = [
+    Target((f"{package}.{module}:backend",), (), before, package)
+    for package, before in [("keras.src.layers.rnn", _KERAS_3), ("tf_keras.src.layers.rnn", NEWEST)]
+    for module in ("base_rnn", "stacked_rnn_cells")
+]

@@ -10,16 +10,8 @@ import functools
 import os
 from typing import Any, Callable, ContextManager, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-import wrapt
+from din_parallel.compat.patching import Target, in_core, when_imported
 
-from din_parallel.errors import ToolkitError
-
-_REPLACED = (
-    "_extend_graph",
-    "_call_tf_sessionrun",
-    "_call_tf_sessionprun",
-    "_make_callable_from_options",
-)
 _STAND_IN = "_din_parallel"
 
 # The files of the ops that the script has added to TensorFlow, as `tf.contrib` does on 1.15.
@@ -130,10 +122,11 @@ def original(session: Any, method: str) -> Callable[..., Any]:
 
 
 def on_import(module: str, patch: Callable[[Any], Any]) -> None:
-    """Patch a module of `tensorflow.python` now, or as soon as it has been imported."""
-    # TensorFlow 1.15 loads its modules under two names, and either may come first.
-    for package in ("tensorflow", "tensorflow_core"):
-        wrapt.register_post_import_hook(patch, f"{package}.python.{module}")
+    """Patch a module of `tensorflow.python` now, or as soon as it has been imported.
+
+    The process ends if the module is missing, or lacks a name that `patch` uses.
+    """
+    when_imported(Target(in_core(module)), lambda imported, _: patch(imported))
 
 
 def install(module: Any, open_stand_in: Callable[[Any, Any, Any], StandIn]) -> bool:
@@ -141,12 +134,6 @@ def install(module: Any, open_stand_in: Callable[[Any, Any, Any], StandIn]) -> b
     base = module.BaseSession
     if hasattr(base, _STAND_IN):
         return False
-    missing = [name for name in _REPLACED if not hasattr(base, name)]
-    if missing:
-        raise ToolkitError(
-            f"this TensorFlow's Session has no {missing[0]}, so its steps cannot be split. "
-            "Use TensorFlow 1.15, 2.15 or 2.21."
-        )
     setattr(base, _STAND_IN, None)
     c_api = module.tf_session
 

@@ -18,18 +18,20 @@ import sys
 import warnings
 from pathlib import Path
 from types import ModuleType
-from typing import Any, List, Mapping, Optional, Sequence, Tuple
-
-import wrapt
+from typing import Any, Callable, List, Mapping, Optional, Sequence, Tuple
 
 from din_parallel.compat import old_python
 from din_parallel.compat.contrib import absences, keras_cells, private_names
 from din_parallel.compat.contrib import modules as contrib
+from din_parallel.compat.patching import Target, patch, when_imported
 
 _WRITTEN_FOR_TF2 = {"tensorflow", "keras", "tensorboard", "horovod", "din_parallel"}
 # Such as tensorflow_estimator and tf_keras, but not a script's own tf_utils.py.
 _INSTALLED_COMPANIONS = ("tensorflow_", "tensorboard_", "tf_", "keras_")
 _ESTIMATOR = re.compile(r"tensorflow\.(compat\.v[12]\.|python\.)?estimator\b")
+_SPAWN_DATA = Target(
+    ("multiprocessing.spawn:get_preparation_data",), package="multiprocessing.spawn"
+)
 
 _real_import = builtins.__import__
 _real_import_module = importlib.import_module
@@ -46,9 +48,8 @@ def install() -> None:
     old_python.install()
     builtins.__import__ = _import
     importlib.import_module = _import_module
-    wrapt.register_post_import_hook(_disable_v2_behavior, "tensorflow")
-    wrapt.register_post_import_hook(_restore_old_names, "tensorflow")
-    wrapt.register_post_import_hook(_extend_to_spawned_children, "multiprocessing.spawn")
+    when_imported(Target(("tensorflow",)), lambda tensorflow, _: _make_like_tf1(tensorflow))
+    patch(_SPAWN_DATA, _extend_to_spawned_children)
 
 
 class _TensorFlow1(ModuleType):
@@ -154,7 +155,7 @@ def _tensorflow_2_is_installed() -> bool:
     return not any(Path(packages, n, "contrib").is_dir() for n in ("tensorflow", "tensorflow_core"))
 
 
-def _disable_v2_behavior(tensorflow: Any) -> None:
+def _make_like_tf1(tensorflow: Any) -> None:
     # The script did not make this call, so its deprecation notice would only puzzle.
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)
@@ -166,9 +167,6 @@ def _disable_v2_behavior(tensorflow: Any) -> None:
     warnings.filterwarnings(
         "ignore", r"`(tf\.layers|tf\.nn\.rnn_cell|layer)\.\w+` is deprecated", append=True
     )
-
-
-def _restore_old_names(tensorflow: Any) -> None:
     private_names.restore(tensorflow.compat.v1)
     keras_cells.keep_variable_names()
     if not absences.has_estimator():
@@ -191,10 +189,6 @@ class _InstallWhenUnpickled:
         return install, ()
 
 
-def _extend_to_spawned_children(spawn: Any) -> None:
+def _extend_to_spawned_children(describe_parent: Callable[[str], Any]) -> Callable[[str], Any]:
     """A spawned child imports the script anew, just after unpickling this data."""
-    describe_parent = spawn.get_preparation_data
-    spawn.get_preparation_data = lambda name: {
-        **describe_parent(name),
-        "tf1_names": _InstallWhenUnpickled(),
-    }
+    return lambda name: {**describe_parent(name), "tf1_names": _InstallWhenUnpickled()}

@@ -13,7 +13,7 @@ import wrapt
 
 from din_parallel.compat import tf1_names
 from din_parallel.config import Job
-from din_parallel.errors import EXIT_FAILED, Refusal, ToolkitError, say
+from din_parallel.errors import EXIT_FAILED, Refusal, ToolkitError, before_exit, say
 from din_parallel.launch import lead
 from din_parallel.launch.faults import versions
 from din_parallel.launch.faults.client import WatchdogClient
@@ -37,6 +37,7 @@ def run(
         return run_plain(job)
     world = join_world(original_environment)
     failure_file = FailureFile(job.safeguards.failure_file if job and world.rank == 0 else None)
+    before_exit.append(failure_file.write)
     watchdog = WatchdogClient()
 
     def leave() -> None:

@@ -6,7 +6,14 @@ from typing import Callable, NoReturn, Optional
 
 from din_parallel import config
 from din_parallel.config import Job
-from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, ToolkitError, UsageError, say
+from din_parallel.errors import (
+    EXIT_FAILED,
+    EXIT_REFUSED,
+    ToolkitError,
+    UsageError,
+    before_exit,
+    say,
+)
 from din_parallel.launch.guard import Guard
 from din_parallel.launch.joining import exit_at_once, exit_with_children
 from din_parallel.launch.report_file import ReportFile, tell_queue
@@ -107,6 +114,7 @@ def _fall_silent() -> int:
     """Returns the real standard error, which now only shows a crash."""
     real_errors = os.dup(2)
     faulthandler.enable(real_errors)
+    before_exit.append(lambda _: os.dup2(real_errors, 2))
     with open(os.devnull, "w") as nowhere:
         for descriptor in (1, 2):
             os.dup2(nowhere.fileno(), descriptor)

@@ -6,6 +6,7 @@ import os
 from typing import Any, Callable, List
 
 from din_parallel.compat import patch_points
+from din_parallel.compat.patching import patch
 from din_parallel.compat.seam import Run
 from din_parallel.modes.replicate.one_writer import NoEvents, without_profile
 
@@ -17,7 +18,6 @@ _suppressed: List[str] = []
 def install(scratch: str) -> None:
     """Summary writers that live in a graph cannot be left out, so they write to `scratch`."""
     keepers = [target for target, _ in patch_points.RECORD_KEEPERS]
-    patch = functools.partial(patch_points.patch, purpose=__name__)
     patch([*keepers, *patch_points.WRITERS, *patch_points.V2_WRITERS], _instead)
     patch([*patch_points.LOGGERS, *patch_points.CHECKPOINT_EVALUATOR], _not_at_all)
     patch(patch_points.EVENT_WRITER, lambda _: NoEvents)

@@ -4,8 +4,7 @@ import os
 import socket
 from typing import Any, Dict, NamedTuple, Optional
 
-import wrapt
-
+from din_parallel.compat.patching import Target, tensorflow_version, when_imported
 from din_parallel.errors import ToolkitError, say
 from din_parallel.runtime import gpus
 from din_parallel.runtime.world import World
@@ -62,13 +61,12 @@ def claim(world: World) -> Device:
 def forbid_tf32() -> None:
     """TF32 rounds as coarsely as the step test allows. This overrules any setting of the script."""
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
-    wrapt.register_post_import_hook(_ask_for_full_precision, "tensorflow")
+    when_imported(Target(("tensorflow",)), lambda tensorflow, _: _turn_off_tf32(tensorflow))
 
 
-def _ask_for_full_precision(tensorflow: Any) -> None:
-    switch = getattr(tensorflow.config.experimental, "enable_tensor_float_32_execution", None)
-    if switch:
-        switch(False)
+def _turn_off_tf32(tensorflow: Any) -> None:
+    if tensorflow_version() >= (2, 4):
+        tensorflow.config.experimental.enable_tensor_float_32_execution(False)
 
 
 def require_tensorflow_gpu() -> None:

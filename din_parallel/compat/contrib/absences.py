@@ -3,10 +3,12 @@
 import importlib.util
 import sys
 
+from din_parallel.compat.patching import tensorflow_version
+
 
 def has_estimator() -> bool:
     # An upgrade of TensorFlow leaves the old tensorflow-estimator behind, where it cannot work.
-    return tuple(int(part) for part in _version().split(".")[:2]) < (2, 16)
+    return tensorflow_version() < (2, 16)
 
 
 def contrib(name: str) -> str:

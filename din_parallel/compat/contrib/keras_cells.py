@@ -4,23 +4,19 @@ Later versions build a cell in a scope of its own: `lstm/lstm_cell/kernel` for `
 """
 
 import contextlib
-from typing import Any, ContextManager
+from typing import ContextManager
 
 import wrapt
 
+from din_parallel.compat import patch_points
+
 
 def keep_variable_names() -> None:
-    for keras in ("keras", "tf_keras"):
-        for module in ("base_rnn", "stacked_rnn_cells"):
-            wrapt.register_post_import_hook(_drop_scope, f"{keras}.src.layers.rnn.{module}")
+    patch_points.patch(patch_points.KERAS_CELL_BACKENDS, _WithoutScopes)
 
 
 class _WithoutScopes(wrapt.ObjectProxy):
+    """Keras's `backend`, for modules in which the cell's scope is the only one."""
+
     def name_scope(self, name: str) -> ContextManager[None]:
         return contextlib.nullcontext()
-
-
-def _drop_scope(module: Any) -> None:
-    # The cell's scope is the only one that these modules open. Keras 3 has no `backend` there.
-    if hasattr(module, "backend"):
-        module.backend = _WithoutScopes(module.backend)

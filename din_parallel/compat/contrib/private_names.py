@@ -1,6 +1,7 @@
 """Put TF1 names back in the private modules that TensorFlow 2 moved them out of.
 
 tf-slim still looks for them there, as do scripts that carry their own copy of a contrib file.
+These replace nothing, so they need no `patching.Target`: where one is missed, its import fails.
 """
 
 import functools
