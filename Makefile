@@ -29,6 +29,7 @@ lint: .venv/tools/.ready
 	.venv/tools/bin/ruff check .
 	.venv/tools/bin/ruff format --check .
 	.venv/tools/bin/mypy
+	.venv/tools/bin/lint-imports --no-logo
 	.venv/tools/bin/hadolint Dockerfile
 	.venv/tools/bin/shellcheck scripts/*.sh scripts/image/*.sh
 
