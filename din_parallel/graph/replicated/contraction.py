@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from din_parallel.graph import dims, values
+from din_parallel.graph import dims
 from din_parallel.graph.dims import Dim, Shape
 from din_parallel.graph.replicated.rows import LIKELY, NO, SURE, certainty, is_fixed
 from din_parallel.graph.shapes import Shapes
@@ -102,7 +102,7 @@ class Contractions:
     def counts_rows(self, node: Node, of_data: bool) -> bool | None:
         """Whether an integer computed from shapes grows with the batch. None if not followed."""
         value = self._shapes[node.outputs[0]].value
-        if value is None or of_data or node.op not in values.FOLLOWED:
+        if value is None or of_data or not node.rule.value:
             return None
         symbols = {name for size in value for name in dims.symbols_in(size)}
         if any(map(dims.has_batch, value)) or symbols & self._lost:
