@@ -7,6 +7,8 @@ ROOT = Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (ROOT / "din_parallel/__init__.py").read_text())
 # boto3 submits a job. The rest is for AWS's runner: see requirements/sagemaker.txt.
 SAGEMAKER = ["boto3>=1.28.57", "inotify_simple==1.2.1", "paramiko>=2.4.2", "retrying>=1.3.3", "six"]
+# Optional, since pip would upgrade NumPy for the newest release, past what TensorFlow can use.
+CHARTS = ["matplotlib>=3.5"]
 
 setup(
     name="din-parallel",
@@ -22,11 +24,19 @@ setup(
     python_requires=">=3.7",
     # TensorFlow is the user's choice. Horovod and mpi4py must be compiled against it and
     # against the system's MPI, which `din-parallel setup` does.
-    install_requires=["psutil>=5.6", "pyyaml>=5.1", "wrapt>=1.11"],
+    install_requires=[
+        "jinja2>=3.1",
+        "jsonschema>=4.17",
+        "psutil>=5.6",
+        "pyyaml>=5.1",
+        "rich>=13.8",
+        "wrapt>=1.11",
+    ],
     extras_require={
+        "charts": CHARTS,
         "contrib": ["tf-slim>=1.1"],
         "sagemaker": SAGEMAKER,
-        "test": ["hypothesis>=6.79", "pytest>=7", "pytest-xdist>=3", *SAGEMAKER],
+        "test": ["hypothesis>=6.79", "pytest>=7", "pytest-xdist>=3", *CHARTS, *SAGEMAKER],
     },
     entry_points={"console_scripts": ["din-parallel = din_parallel.commands.main:main"]},
 )

@@ -21,7 +21,7 @@ from din_parallel.errors import ToolkitError, UsageError, show
 from din_parallel.launch import options
 
 if TYPE_CHECKING:
-    from din_parallel.queue.ledger import Ledger
+    from din_parallel.queue.state import JobFiles
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     from din_parallel.queue import sweep
-    from din_parallel.queue.ledger import Ledger, default_root
+    from din_parallel.queue.state import JobFiles, default_root
 
     *action, source = (word for word in (arguments.first, arguments.second) if word is not None)
     if action not in ([], ["status"]) or (source == "status" and not os.path.exists(source)):
@@ -57,65 +57,66 @@ def execute(arguments: argparse.Namespace) -> int:
     root = Path(arguments.out).absolute() if arguments.out else default_root(source)
     if root.exists() and not root.is_dir():
         raise UsageError(f"{root} is not a directory. Name one for the jobs' files with --out.")
-    ledgers = [Ledger(root, training) for training in trainings]
-    return _status(arguments, ledgers) if action else _run(arguments, source, ledgers)
+    jobs = [JobFiles(root, training) for training in trainings]
+    return _status(arguments, jobs) if action else _run(arguments, source, jobs)
 
 
-def _status(arguments: argparse.Namespace, ledgers: List["Ledger"]) -> int:
+def _status(arguments: argparse.Namespace, jobs: List["JobFiles"]) -> int:
     from din_parallel.queue import board, scalars
-    from din_parallel.queue.ledger import Standing
+    from din_parallel.queue.state import JobStatus
 
     if arguments.devices or arguments.retry_failed:
         raise UsageError("--devices and --retry-failed are for running the queue, not for status.")
-    values = [scalars.last_values(ledger.directory) for ledger in ledgers]
-    show(board.final([Standing.of(ledger) for ledger in ledgers], values, arguments.sort))
+    values = [scalars.last_values(files.directory) for files in jobs]
+    show(board.final([JobStatus.of(files) for files in jobs], values, arguments.sort))
     return 0
 
 
-def _run(arguments: argparse.Namespace, source: str, ledgers: List["Ledger"]) -> int:
+def _run(arguments: argparse.Namespace, source: str, jobs: List["JobFiles"]) -> int:
     from din_parallel.queue import board, devices
-    from din_parallel.queue.ledger import Standing
     from din_parallel.queue.scheduler import Scheduler
+    from din_parallel.queue.state import JobStatus
 
     if arguments.sort:
         raise UsageError("--sort is for `din-parallel queue status`.")
     chosen = devices.choose(arguments.devices)
     workdir = Path(source).absolute().parent
-    for ledger in ledgers:
-        _require_runnable(ledger, source, len(chosen), workdir)
+    for files in jobs:
+        _require_runnable(files, source, len(chosen), workdir)
     try:
-        for ledger in ledgers if arguments.retry_failed else ():
-            ledger.forget_failures()
+        if arguments.retry_failed:
+            for files in jobs:
+                files.forget_failures()
     except OSError as error:
         raise ToolkitError(f"cannot reset the failed jobs: {error}.") from None
-    status = Scheduler(ledgers, chosen, workdir, arguments.task is not None).run(board.Live())
-    show(board.final([Standing.of(ledger) for ledger in ledgers]))
+    status = Scheduler(jobs, chosen, workdir, arguments.task is not None).run(board.Board())
+    show(board.final([JobStatus.of(files) for files in jobs]))
     return status
 
 
-def _require_runnable(ledger: "Ledger", source: str, devices: int, workdir: Path) -> None:
+def _require_runnable(files: "JobFiles", source: str, devices: int, workdir: Path) -> None:
     from din_parallel.queue.slices import can_start
 
-    is_running, record = ledger.is_running(), ledger.read()
-    training = ledger.training
+    is_running, record = files.is_running(), files.read()
+    training = files.training
     where = f"{source}, line {training.line}: {training.name}"
-    if is_running and record.command != training.recipe:
+    if is_running and record.command != training.signature:
         raise UsageError(
             f"{where} is still running on {record.host} with another command, {record.command}. "
             "Give it a new name, or end that slice first."
         )
-    # A job that has finished no slice may be mended.
-    if record.slices and record.command != training.recipe:
+    # A job that has finished no slice may be corrected.
+    if record.slices and record.command != training.signature:
         raise UsageError(
             f"{where} has run with another command, {record.command}, and would go on from that "
-            f"model. Give it a new name, or delete {ledger.record} and {ledger.directory}."
+            f"model. Give it a new name, or delete {files.record} and {files.directory}."
         )
-    if ledger.is_done(record):
+    if files.is_done(record):
         return
     if training.devices > devices:
         raise UsageError(
             f"{where} asks for {training.devices} devices, and the queue has {devices}."
         )
-    program = training.command(str(ledger.directory))[0]
+    program = training.command(str(files.directory))[0]
     if not can_start(program, workdir):
         raise UsageError(f"{where} starts {program!r}, which is no program here.")

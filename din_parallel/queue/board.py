@@ -1,29 +1,30 @@
-"""The queue as a table: live while it runs, and with each job's scalars afterwards."""
+"""Shows the queue as a table: live while it runs, and with each job's scalars afterwards."""
 
 import contextlib
 import datetime
 import math
-import shutil
 import sys
 import time
 from collections import Counter
-from typing import Dict, List, Mapping, Optional, Sequence
+from typing import TYPE_CHECKING, Dict, List, Mapping, Optional, Sequence
 
-from din_parallel.bench.reports.tables import Cell, Table
-from din_parallel.bench.reports.terminal import aligned
+from din_parallel import terminal
 from din_parallel.errors import UsageError
-from din_parallel.queue.ledger import Standing
+from din_parallel.queue.state import JobStatus
+
+if TYPE_CHECKING:
+    from rich.live import Live
 
 _HEADER = ["Job", "State", "Slices", "Time"]
 _STATES = ("running", "failed", "waiting", "done")
 
 
 def final(
-    jobs: Sequence[Standing],
+    jobs: Sequence[JobStatus],
     scalars: Sequence[Mapping[str, float]] = (),
     order: Optional[str] = None,
 ) -> str:
-    """`scalars` has an entry for each job. `order` names the tag to sort by."""
+    """Return the whole table. `scalars` has an entry for each job, and `order` is a tag."""
     tags = sorted({tag for own in scalars for tag in own})
     if order is not None and order not in tags:
         raise UsageError(
@@ -36,62 +37,67 @@ def final(
         [*_cells(job), *(f"{own[tag]:.5g}" if tag in own else "" for tag in tags)]
         for job, own in pairs
     ]
-    notes = [f"{job.ledger.training.name}: {_note(job)}" for job in jobs if job.record.note]
-    return "\n".join([*_table([*_HEADER, *tags], rows), *notes, _tally(jobs)])
+    notes = [f"{job.files.training.name}: {_note(job)}" for job in jobs if job.record.note]
+    table = terminal.table([*_HEADER, *tags], rows, text_columns=2)
+    return "\n".join([table, *map(terminal.visible, notes), _tally(jobs)])
 
 
-class Live:
-    """A table that is redrawn on a terminal, and elsewhere a line for each change."""
+class Board:
+    """Redraws a table on a terminal, and elsewhere prints a line for each change."""
 
     def __init__(self) -> None:
-        self._drawn: List[str] = []
+        self._live = _live_display()
+        self._drawn: object = None
         self._said: Dict[str, str] = {}
 
-    def show(self, jobs: Sequence[Standing]) -> None:
+    def show(self, jobs: Sequence[JobStatus]) -> None:
         # The trainings matter more than a terminal that is gone.
         with contextlib.suppress(OSError):
-            if sys.stderr.isatty():
-                self._draw(self._screen(jobs))
+            if self._live:
+                self._draw(self._live, jobs)
             else:
                 self._tell_changes(jobs)
 
     def clear(self) -> None:
-        with contextlib.suppress(OSError):
-            self._draw([])
+        if self._live:
+            with contextlib.suppress(OSError):
+                self._live.stop()
 
-    def _tell_changes(self, jobs: Sequence[Standing]) -> None:
+    def _draw(self, live: "Live", jobs: Sequence[JobStatus]) -> None:
+        room = max(1, live.console.height - 4)
+        shown = jobs
+        if len(jobs) > room:
+            shown = sorted(jobs, key=lambda job: _STATES.index(job.state))[:room]
+        rows, tally = [_cells(job) for job in shown], _tally(jobs)
+        if (rows, tally) != self._drawn:
+            self._drawn = rows, tally
+            text = f"{terminal.table(_HEADER, rows, text_columns=2)}\n{tally}"
+            cropped = live.console.render_str(text, overflow="ellipsis")
+            cropped.no_wrap = True
+            live.start()
+            live.update(cropped, refresh=True)
+
+    def _tell_changes(self, jobs: Sequence[JobStatus]) -> None:
         for job in jobs:
             name, state, slices, _ = _cells(job)
             line = f"{name}: {state}, {slices}{job.record.note and '; '}{job.record.note}"
             if self._said.setdefault(name, "" if job.is_running else line) != line:
                 self._said[name] = line
-                print(line, file=sys.stderr, flush=True)
-
-    @staticmethod
-    def _screen(jobs: Sequence[Standing]) -> List[str]:
-        room = max(1, shutil.get_terminal_size().lines - 4)
-        if len(jobs) > room:
-            shown = sorted(jobs, key=lambda job: _STATES.index(job.state))
-        else:
-            shown = list(jobs)
-        table = _table(_HEADER, [_cells(job) for job in shown[:room]])
-        return [*table[: room + 2], _tally(jobs)]
-
-    def _draw(self, lines: List[str]) -> None:
-        if lines != self._drawn:
-            back = f"\x1b[{len(self._drawn)}F\x1b[J" if self._drawn else ""
-            # Wrapping is off meanwhile, so that each line takes one row.
-            text = "".join(f"{line}\n" for line in lines)
-            print(f"{back}\x1b[?7l{text}\x1b[?7h", end="", file=sys.stderr, flush=True)
-            self._drawn = lines
+                print(terminal.visible(line), file=sys.stderr, flush=True)
 
 
-def _table(header: List[str], rows: List[List[str]]) -> List[str]:
-    return aligned(Table(header, [[*map(Cell, row)] for row in rows], words=2))
+def _live_display() -> Optional["Live"]:
+    console = terminal.live_console()
+    if console is None:
+        return None
+    from rich.live import Live
+
+    # The queue forks, so it must have no thread that draws.
+    return Live(console=console, auto_refresh=False, transient=True)
 
 
-def _cells(job: Standing) -> List[str]:
-    record, training = job.record, job.ledger.training
+def _cells(job: JobStatus) -> List[str]:
+    record, training = job.record, job.files.training
     state = f"running on {','.join(record.devices)}" if job.is_running else job.state
     seconds = record.seconds + (
         time.time() - record.began if job.is_running and record.began else 0
@@ -100,11 +106,11 @@ def _cells(job: Standing) -> List[str]:
     return [training.name, state, f"{record.slices}/{training.slices}", str(spent)]
 
 
-def _note(job: Standing) -> str:
-    return f"{job.record.note}. See {job.ledger.log}" if job.record.failures else job.record.note
+def _note(job: JobStatus) -> str:
+    return f"{job.record.note}. See {job.files.log}" if job.record.failures else job.record.note
 
 
-def _tally(jobs: Sequence[Standing]) -> str:
+def _tally(jobs: Sequence[JobStatus]) -> str:
     counts = Counter(job.state for job in jobs)
     return ", ".join(f"{counts[state]} {state}" for state in _STATES if counts[state])
 

@@ -1,4 +1,4 @@
-"""The devices that a queue hands out."""
+"""Chooses the devices that a queue hands out."""
 
 import os
 import re
@@ -21,7 +21,7 @@ class Device(NamedTuple):
 
 
 def choose(listing: Optional[str]) -> List[Device]:
-    """`gpu:0,gpu:1` or `cpu:0,cpu:1`. By default all GPUs, or else all cores."""
+    """Read `gpu:0,gpu:1` or `cpu:0,cpu:1`. The default is all GPUs, or else all cores."""
     cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
     identities = {"gpu": gpus.granted(os.environ), "cpu": cores}
     present = {

@@ -1,4 +1,4 @@
-"""The last value of each TensorBoard scalar in a job's directory."""
+"""Reads the last value of each TensorBoard scalar in a job's directory."""
 
 import contextlib
 import os
@@ -9,11 +9,11 @@ from din_parallel.errors import ToolkitError
 
 
 def last_values(directory: Path) -> Dict[str, float]:
-    """By tag, after the subdirectory that has it: `eval/auc`."""
+    """Name each value by its subdirectory and its tag, as in `eval/auc`."""
     latest: Dict[str, Tuple[float, float]] = {}
-    for path in sorted(directory.rglob("*tfevents*")):
+    for path in filter(Path.is_file, sorted(directory.rglob("*tfevents*"))):
         run = path.parent.relative_to(directory)
-        for tag, written, value in _scalars(path) if path.is_file() else ():
+        for tag, written, value in _scalars(path):
             name = "/".join([*run.parts, tag])
             # By time, since a script that counts in Python starts each slice at step 0.
             if name not in latest or written >= latest[name][0]:

@@ -10,9 +10,9 @@ from typing import Dict, Iterator, List, Sequence, Tuple
 
 from din_parallel.errors import EXIT_FAILED, ToolkitError, say
 from din_parallel.queue import slices
-from din_parallel.queue.board import Live
+from din_parallel.queue.board import Board
 from din_parallel.queue.devices import Device
-from din_parallel.queue.ledger import Ledger, Standing
+from din_parallel.queue.state import JobFiles, JobStatus
 
 _SHORTEST_PAUSE_SECONDS = 0.05
 # Reading a thousand records takes time from the trainings.
@@ -20,15 +20,15 @@ _PAUSE_PER_JOB_SECONDS = 0.002
 
 
 def assign(
-    jobs: Sequence[Standing], devices: Sequence[Device], takes_all: bool = False
-) -> Iterator[Tuple[Standing, Sequence[Device]]]:
-    """The slices to start now. A slice that an earlier queue started keeps its devices."""
+    jobs: Sequence[JobStatus], devices: Sequence[Device], takes_all: bool = False
+) -> Iterator[Tuple[JobStatus, Sequence[Device]]]:
+    """Yield the slices to start now. A slice that an earlier queue started keeps its devices."""
     here = (job for job in jobs if job.is_running and job.record.host == socket.gethostname())
     busy = {name for job in here for name in job.record.devices}
     free = [device for device in devices if str(device) not in busy]
     waiting = (job for job in jobs if job.state == "waiting")
-    for job in sorted(waiting, key=lambda job: job.record.slices / job.ledger.training.slices):
-        count = len(devices) if takes_all else job.ledger.training.devices
+    for job in sorted(waiting, key=lambda job: job.record.slices / job.files.training.slices):
+        count = len(devices) if takes_all else job.files.training.devices
         if count > len(free):
             return  # Or jobs of one device would keep a larger one waiting for ever.
         yield job, free[:count]
@@ -37,16 +37,16 @@ def assign(
 
 class Scheduler:
     def __init__(
-        self, ledgers: Sequence[Ledger], devices: Sequence[Device], workdir: Path, takes_all: bool
+        self, jobs: Sequence[JobFiles], devices: Sequence[Device], workdir: Path, takes_all: bool
     ) -> None:
-        self._ledgers, self._devices = ledgers, devices
+        self._jobs, self._devices = jobs, devices
         self._workdir, self._takes_all = workdir, takes_all
-        self._keepers: Dict[int, Ledger] = {}
+        self._children: Dict[int, JobFiles] = {}
         self._stops: List[int] = []
-        self._pause = max(_SHORTEST_PAUSE_SECONDS, _PAUSE_PER_JOB_SECONDS * len(ledgers))
+        self._pause = max(_SHORTEST_PAUSE_SECONDS, _PAUSE_PER_JOB_SECONDS * len(jobs))
 
-    def run(self, live: Live) -> int:
-        """Until no job is left to run. Returns the exit status."""
+    def run(self, board: Board) -> int:
+        """Run until no job is left, and return the exit status."""
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, exit statuses are lost.
         for number in slices.STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
@@ -54,44 +54,47 @@ class Scheduler:
         try:
             while not self._stops:
                 self._reap()
-                jobs = [Standing.of(ledger) for ledger in self._ledgers]
-                live.show(jobs)
+                jobs = [JobStatus.of(files) for files in self._jobs]
+                board.show(jobs)
                 if all(job.state in ("done", "failed") for job in jobs):
                     return EXIT_FAILED if any(job.state == "failed" for job in jobs) else 0
                 for job, devices in assign(jobs, self._devices, self._takes_all):
-                    keeper = slices.start(job, devices, self._workdir)
-                    if keeper:
-                        self._keepers[keeper] = job.ledger
+                    supervisor = slices.start(job, devices, self._workdir)
+                    if supervisor:
+                        self._children[supervisor] = job.files
                 time.sleep(self._pause)
         except OSError as error:
             raise ToolkitError(f"the queue cannot go on: {error}.") from None
         finally:
-            live.clear()
+            board.clear()
             self._stop_slices()
         _tell("stopped. Run the same command to go on.")
         return 128 + self._stops[0]
 
     def _reap(self, is_stopping: bool = False) -> None:
-        """Any child: as a container's first process, the queue inherits the slices' orphans."""
+        """Reap any child. As a container's first process, the queue inherits orphans too."""
         with contextlib.suppress(ChildProcessError):
             while True:
                 ended, status = os.waitpid(-1, os.WNOHANG)
                 if not ended:
                     return
-                ledger = self._keepers.pop(ended, None)
-                if ledger and os.WIFEXITED(status) and os.WEXITSTATUS(status) and not is_stopping:
-                    raise ToolkitError(f"cannot keep the record of a slice. See {ledger.log}.")
+                files = self._children.pop(ended, None)
+                if files and os.WIFEXITED(status) and os.WEXITSTATUS(status) and not is_stopping:
+                    raise ToolkitError(f"cannot keep the record of a slice. See {files.log}.")
 
     def _stop_slices(self) -> None:
         """They may take their time to save, unless Ctrl-C comes again."""
-        for keeper in self._keepers:
-            os.kill(keeper, signal.SIGTERM)
-        if self._keepers:
-            _tell(f"waiting for {len(self._keepers)} slice(s) to save. A second Ctrl-C kills them.")
-        while self._keepers:
+        for supervisor in self._children:
+            os.kill(supervisor, signal.SIGTERM)
+        if self._children:
+            _tell(
+                f"waiting for {len(self._children)} slice(s) to save. A second Ctrl-C kills them."
+            )
+        while self._children:
             time.sleep(_SHORTEST_PAUSE_SECONDS)
-            for keeper in self._keepers if signal.SIGINT in self._stops[1:] else ():
-                os.kill(keeper, slices.KILL)
+            if signal.SIGINT in self._stops[1:]:
+                for supervisor in self._children:
+                    os.kill(supervisor, slices.KILL)
             self._reap(is_stopping=True)
 
 

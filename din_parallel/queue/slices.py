@@ -1,4 +1,4 @@
-"""One slice of a job, under a process that outlives the queue to record how it has ended."""
+"""Runs one slice of a job, under a supervisor that outlives the queue to record how it ends."""
 
 import contextlib
 import fcntl
@@ -18,10 +18,10 @@ from din_parallel.errors import EXIT_FAILED
 from din_parallel.launch.report_file import STEPS_FILE
 from din_parallel.queue import devices as device_use
 from din_parallel.queue.devices import Device
-from din_parallel.queue.ledger import Ledger, Record, Standing
+from din_parallel.queue.state import JobFiles, JobStatus, Record
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# A keeper answers the others with SIGTERM for its command, and this one with SIGKILL.
+# A supervisor answers the others with SIGTERM for its command, and this one with SIGKILL.
 KILL = signal.SIGINT
 _POLL_SECONDS = 0.05
 _CLEARING_SECONDS = 30
@@ -29,36 +29,36 @@ _CLEARING_SECONDS = 30
 _ECHO_SECONDS = 0.5
 
 
-def start(job: Standing, devices: Sequence[Device], workdir: Path) -> Optional[int]:
-    """The id of the slice's keeper, or None if another queue has been quicker."""
-    ledger = job.ledger
-    lock = ledger.lock()
+def start(job: JobStatus, devices: Sequence[Device], workdir: Path) -> Optional[int]:
+    """Return the id of the slice's supervisor, or None if another queue has been quicker."""
+    files = job.files
+    lock = files.lock()
     if lock is None:
         return None
-    # A stop that came before the keeper has its own handler would be lost.
+    # A stop that came before the supervisor has its own handler would be lost.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
-        if ledger.read() != job.record:
+        if files.read() != job.record:
             return None
-        recipe = ledger.training.recipe
-        record = (job.record if job.record.command == recipe else Record(recipe))._replace(
+        signature = files.training.signature
+        record = (job.record if job.record.command == signature else Record(signature))._replace(
             host=socket.gethostname(), devices=[*map(str, devices)], began=time.time()
         )
-        ledger.write(record)
-        with open(ledger.log, "a", encoding="utf-8", errors="replace") as log:
+        files.write(record)
+        with open(files.log, "a", encoding="utf-8", errors="replace") as log:
             place = f"{record.host} {','.join(record.devices)}"
             print(f"== slice {record.slices + 1}, on {place}, {time.ctime()}", file=log, flush=True)
-            keeper = os.fork()
-            if keeper == 0:
-                _live(_Keeper(ledger, record, lock), log.fileno(), devices, workdir)
-        return keeper
+            supervisor = os.fork()
+            if supervisor == 0:
+                _supervise(_Supervisor(files, record, lock), log.fileno(), devices, workdir)
+        return supervisor
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(lock)
 
 
 def search_path() -> str:
-    """With the toolkit's own directory, in case its environment is not activated."""
+    """Return PATH with the toolkit's own directory, in case its environment is not activated."""
     return os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
 
 
@@ -68,13 +68,15 @@ def can_start(program: str, workdir: Path) -> bool:
     )
 
 
-def _live(keeper: "_Keeper", log: int, devices: Sequence[Device], workdir: Path) -> None:
+def _supervise(
+    supervisor: "_Supervisor", log: int, devices: Sequence[Device], workdir: Path
+) -> None:
     try:
         os.setsid()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(log, 1)
         os.dup2(log, 2)
-        keeper.keep(devices, workdir)
+        supervisor.run(devices, workdir)
         os._exit(0)
     except BaseException:
         os.write(2, traceback.format_exc().encode())
@@ -82,30 +84,32 @@ def _live(keeper: "_Keeper", log: int, devices: Sequence[Device], workdir: Path)
         os._exit(EXIT_FAILED)
 
 
-class _Keeper:
-    def __init__(self, ledger: Ledger, record: Record, lock: int) -> None:
-        self._ledger, self._record, self._lock = ledger, record, lock
+class _Supervisor:
+    def __init__(self, files: JobFiles, record: Record, lock: int) -> None:
+        self._files, self._record, self._lock = files, record, lock
         self._stops: List[int] = []
 
-    def keep(self, devices: Sequence[Device], workdir: Path) -> None:
+    def run(self, devices: Sequence[Device], workdir: Path) -> None:
         for number in STOP_SIGNALS:
             signal.signal(number, lambda heard, _: self._stops.append(heard))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         device_use.confine(devices)
-        self._ledger.directory.mkdir(parents=True, exist_ok=True)
-        self._ledger.steps.write_text("")
-        group, failure = self._run(devices, workdir)
+        self._files.directory.mkdir(parents=True, exist_ok=True)
+        self._files.steps.write_text("")
+        group, failure = self._run_command(devices, workdir)
         if failure is None or not self._stops:
-            self._ledger.write(self._outcome(failure))
+            self._files.write(self._outcome(failure))
         if group:
             self._clear(group)
         fcntl.flock(self._lock, fcntl.LOCK_UN)
 
-    def _run(self, devices: Sequence[Device], workdir: Path) -> Tuple[Optional[int], Optional[str]]:
-        """The command's process group, and why it has failed."""
-        ledger = self._ledger
-        command = ledger.training.command(str(ledger.directory))
-        variables = {STEPS_FILE: str(ledger.steps), **device_use.environment(devices)}
+    def _run_command(
+        self, devices: Sequence[Device], workdir: Path
+    ) -> Tuple[Optional[int], Optional[str]]:
+        """Return the command's process group, and why it has failed."""
+        files = self._files
+        command = files.training.command(str(files.directory))
+        variables = {STEPS_FILE: str(files.steps), **device_use.environment(devices)}
         try:
             process = processes.start(
                 command,
@@ -144,7 +148,7 @@ class _Keeper:
         record = self._record
         if failure:
             return record._replace(failures=record.failures + 1, note=failure)
-        counts = self._ledger.steps.read_text().split()
+        counts = self._files.steps.read_text().split()
         number = record.slices + 1
         if counts and not any(map(int, counts)):
             if self._stops:  # It may have had no time to.

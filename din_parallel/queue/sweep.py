@@ -1,16 +1,18 @@
-"""The jobs that a queue file describes."""
+"""Expands a queue file into the jobs that it describes."""
 
-import functools
 import itertools
-import operator
 import re
 import unicodedata
-from typing import Dict, Iterator, List, Mapping, NamedTuple, Sequence
+from typing import Container, Dict, Iterator, List, Mapping, NamedTuple, Sequence
 
 from din_parallel.queue.document import Value
+from din_parallel.queue.loading import MOST_CHARACTERS, load
 
 FORMAT_VERSION = 1
 MOST_JOBS = 1000
+# In the names and commands of all the jobs. Each placeholder counts as a word too.
+MOST_WORDS = 200_000
+_BEYOND_COUNTING = 10**18
 # Leaves room for a suffix, within a file system's 255.
 _LONGEST_NAME_BYTES = 200
 _KEYS = ("name", "command", "grid", "slices", "devices", "retries")
@@ -21,12 +23,14 @@ _PLACEHOLDER = re.compile(rf"\{{(\{{{_WORD}\}})\}}|\{{({_WORD})\}}")
 
 
 class Training(NamedTuple):
-    """One job of the queue."""
+    """Describes one job of the queue."""
 
     name: str
     template: List[str]
     # Its point of the grid.
     values: Dict[str, str]
+    # The command with only the grid filled in. It must stay the same while the job is under way.
+    signature: List[str]
     slices: int
     devices: int
     retries: int
@@ -36,24 +40,50 @@ class Training(NamedTuple):
         known = {**self.values, "dir": directory, "name": self.name, "devices": str(self.devices)}
         return [_filled(word, known) for word in self.template]
 
-    @property
-    def recipe(self) -> List[str]:
-        """What must stay the same while it is under way. The number of devices need not."""
-        known = {**self.values, **{name: f"{{{name}}}" for name in _BUILT_IN}}
-        return [_filled(word, known) for word in self.template]
+
+class _Allowance:
+    """Counts down what a file may still expand to, before that is built."""
+
+    def __init__(self) -> None:
+        self._jobs, self._words, self._characters = MOST_JOBS, MOST_WORDS, MOST_CHARACTERS
+
+    def take_jobs(self, entry: Value, grid: Mapping[str, List[str]]) -> int:
+        jobs = 1
+        for values in grid.values():
+            jobs = min(jobs * len(values), _BEYOND_COUNTING)
+        self._jobs -= jobs
+        if self._jobs < 0:
+            count = "countless" if jobs == _BEYOND_COUNTING else f"{jobs:,}"
+            entry.fail(f"this makes {count} more job(s), and a file may have {MOST_JOBS:,} in all.")
+        return jobs
+
+    def take_text(
+        self, entry: Value, jobs: int, templates: Sequence[str], grid: Mapping[str, List[str]]
+    ) -> None:
+        used = _used(templates)
+        # Each value of a key occurs in an equal share of the jobs.
+        filled = {key: sum(map(len, values)) * jobs // len(values) for key, values in grid.items()}
+        self._words -= jobs * (len(templates) + len(used))
+        self._characters -= jobs * sum(map(len, templates)) + sum(filled.get(k, 0) for k in used)
+        if min(self._words, self._characters) < 0:
+            entry.fail(
+                f"with this, the jobs have more than {MOST_WORDS:,} words or "
+                f"{MOST_CHARACTERS:,} characters in all."
+            )
 
 
 def read(path: str) -> List[Training]:
-    """Raises `UsageError`, with the line of the mistake."""
-    document = Value.read(path)
+    """Return the jobs in the file's order. Raises `UsageError`, with the line of the mistake."""
+    document = Value(load(path), path)
     top = document.fields("the file", ("jobs", "version", "anchors"))
     if "version" in top and top["version"].count("version", 1) > FORMAT_VERSION:
         top["version"].fail(f"this din-parallel reads up to version {FORMAT_VERSION}: upgrade it.")
     if "jobs" not in top:
         document.fail("the file needs a list of `jobs`.")
     found: Dict[str, Training] = {}
+    allowance = _Allowance()
     for entry in top["jobs"].entries("`jobs`", "`- name: ...`"):
-        for training in _expand(entry, room=MOST_JOBS - len(found)):
+        for training in _expand(entry, allowance):
             # Some file systems tell neither cases nor forms of an accent apart.
             key = unicodedata.normalize("NFC", training.name).casefold()
             if key in found:
@@ -64,21 +94,22 @@ def read(path: str) -> List[Training]:
     return list(found.values())
 
 
-def _expand(entry: Value, room: int) -> Iterator[Training]:
+def _expand(entry: Value, allowance: _Allowance) -> Iterator[Training]:
     fields = entry.fields("a job", _KEYS)
     for key in ("name", "command"):
         if key not in fields:
             entry.fail(f"this job has no `{key}`.")
     grid = _grid(fields["grid"]) if "grid" in fields else {}
-    size = functools.reduce(operator.mul, map(len, grid.values()), 1)
-    if size > room:
-        entry.fail(f"this makes {size:,} more job(s), and a file may have {MOST_JOBS:,} in all.")
+    jobs = allowance.take_jobs(entry, grid)
     words = fields["command"].words("`command`", '[python, train.py, "--lr={lr}"]')
-    template = [_template(word, "a word of the command", [*grid, *_BUILT_IN]) for word in words]
+    known = {*grid, *_BUILT_IN}
+    template = [_template(word, "a word of the command", known) for word in words]
     for key in grid.keys() - _used(template):
         fields["grid"].fail(f"the command does not use {{{key}}}, so its jobs would be the same.")
-    name = _template(fields["name"], "the name", list(grid))
-    name += "".join(f"-{key}{{{key}}}" for key in grid if key not in _used([name]))
+    name = _template(fields["name"], "the name", grid)
+    named = set(_used([name]))
+    name += "".join(f"-{key}{{{key}}}" for key in grid if key not in named)
+    allowance.take_text(entry, jobs, [name, *template], grid)
     slices, devices, retries = (
         fields[key].count(f"`{key}`", least) if key in fields else least
         for key, least in (("slices", 1), ("devices", 1), ("retries", 0))
@@ -87,7 +118,9 @@ def _expand(entry: Value, room: int) -> Iterator[Training]:
         values = dict(zip(grid, point))
         own_name = _filled(name, {key: value.replace("/", "_") for key, value in values.items()})
         _check_name(own_name, fields["name"])
-        yield Training(own_name, template, values, slices, devices, retries, entry.line)
+        kept = {**values, **{key: f"{{{key}}}" for key in _BUILT_IN}}
+        signature = [_filled(word, kept) for word in template]
+        yield Training(own_name, template, values, signature, slices, devices, retries, entry.line)
 
 
 def _grid(grid: Value) -> Dict[str, List[str]]:
@@ -102,7 +135,7 @@ def _grid(grid: Value) -> Dict[str, List[str]]:
     return axes
 
 
-def _template(value: Value, what: str, known: Sequence[str]) -> str:
+def _template(value: Value, what: str, known: Container[str]) -> str:
     text = value.text(what)
     for name in _used([text]):
         if name not in known:
@@ -122,6 +155,6 @@ def _check_name(name: str, source: Value) -> None:
     is_plain = re.fullmatch(r"(?!\.)[^/\x00-\x1f\x7f-\x9f]+", name)
     if not is_plain or len(name.encode()) > _LONGEST_NAME_BYTES:
         source.fail(
-            f"{name!r} cannot name a directory. Use up to {_LONGEST_NAME_BYTES} bytes of printable "
-            "text, with no slash and no dot first."
+            f"{name[:_LONGEST_NAME_BYTES]!r} cannot name a directory. Use up to "
+            f"{_LONGEST_NAME_BYTES} bytes of printable text, with no slash and no dot first."
         )

@@ -1,52 +1,32 @@
 """`din-parallel queue` on real processes, most of them small shell scripts."""
 
-import json
+import functools
 import os
 import pty
+import re
+import shutil
 import signal
 import subprocess
 import sys
-import time
+from pathlib import Path
 
 import launching
 import psutil
 import pytest
 import yaml
 from deploying import deploy, refusal
-from launching import DIN_PARALLEL, Launch, write_program
+from launching import DIN_PARALLEL, Launch
+from queueing import BOTH, NEEDS_TWO_CORES, events, prepare, record, wait_for_events
+from terminals import shown_on
 
-BOTH = "--devices=cpu:0,cpu:1"
+RELEASED = Path(__file__).parents[1] / "fixtures" / "v1" / "queue"
 
-pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+pytestmark = NEEDS_TWO_CORES
 
 
 @pytest.fixture
 def queue(tmp_path):
-    """Writes the jobs and `./work`, a shell script. Returns the command that runs them."""
-
-    def prepare(work, *jobs):
-        write_program(tmp_path / "work", work)
-        listed = [{"command": ["./work", "{name}", "{dir}"], **job} for job in jobs]
-        (tmp_path / "jobs.yaml").write_text(json.dumps({"jobs": listed}))
-        return [*DIN_PARALLEL, "queue", tmp_path / "jobs.yaml"]
-
-    return prepare
-
-
-def events(tmp_path):
-    path = tmp_path / "events"
-    return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
-
-
-def wait_for_events(tmp_path, count):
-    deadline = time.monotonic() + launching.TIMEOUT
-    while len(events(tmp_path)) < count:
-        assert time.monotonic() < deadline, events(tmp_path)
-        time.sleep(0.02)
-
-
-def record(tmp_path, name):
-    return json.loads((tmp_path / "jobs.runs" / "state" / f"{name}.json").read_text())
+    return functools.partial(prepare, tmp_path)
 
 
 def test_least_advanced_job_goes_first(queue, tmp_path):
@@ -92,26 +72,6 @@ def test_failing_job_is_retried_and_the_others_go_on(queue, tmp_path):
     assert (tmp_path / "jobs.runs/logs/bad.log").read_text().count("no data") == 3
     (tmp_path / "mended").touch()
     launching.execute([*command, "--retry-failed"]).succeeded()
-
-
-def test_queue_that_is_killed_again_and_again_runs_each_slice_once(queue, tmp_path):
-    work = "echo $1 begin >>events; sleep 0.2; echo $1 end >>events"
-    command = [*queue(work, *({"name": name, "slices": 4} for name in "abc")), BOTH]
-    for count in (1, 4, 7, 12, 15):
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as doomed:
-            try:
-                wait_for_events(tmp_path, count)
-            finally:
-                doomed.kill()
-
-    launching.execute(command).succeeded()
-
-    for name in "abc":
-        assert [what for job, what in events(tmp_path) if job == name] == ["begin", "end"] * 4
-    running = 0
-    for _, what in events(tmp_path):
-        running += 1 if what == "begin" else -1
-        assert running <= 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -198,22 +158,24 @@ def test_what_cannot_run_is_refused_before_anything_does(queue, tmp_path):
     assert "from a later din-parallel" in complaint({"name": "old"})
 
 
+@pytest.mark.every_stack
 def test_terminal_gets_a_table_that_is_redrawn_and_gives_way_to_a_stop(queue, tmp_path):
     screen, terminal = pty.openpty()
     work = "echo >>events; [ $1 != b ] || exec sleep 600"
-    command = [*queue(work, {"name": "模型"}, {"name": "b"}), "--devices=cpu:0"]
+    command = [*queue(work, {"name": "[b]模型"}, {"name": "b"}), "--devices=cpu:0"]
+    streams = {"stdout": subprocess.DEVNULL, "stderr": terminal}
 
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=terminal) as process:
+    with subprocess.Popen(command, env={**os.environ, "TERM": "xterm"}, **streams) as process:
         try:
             wait_for_events(tmp_path, 2)
         finally:
             process.terminate()
 
     os.close(terminal)
-    with open(screen, "rb", buffering=0) as shown:
-        text = shown.read(1 << 16).decode(errors="replace")
-    assert "Job   State" in text and "\x1b[5F" in text and "模型  done" in text
-    last_words = text.rpartition("\x1b[J")[2]
+    text = shown_on(screen)
+    assert re.search(r"Job {6}State", text) and "[b]模型  done" in text
+    assert "\x1b[1A\x1b[2K" * 4 in text  # Goes up over the old table.
+    last_words = text.rpartition("\x1b[2K")[2]
     assert "waiting for 1 slice(s) to save" in last_words and "stopped" in last_words
 
 
@@ -235,45 +197,28 @@ def test_indexed_job_runs_one_job_a_pod(queue, tmp_path, capfd, monkeypatch):
     assert events(tmp_path) == [["b"], ["b"]]
 
 
-@pytest.mark.skipif(not launching.HAS_ESTIMATOR, reason="stack: this TensorFlow has no Estimator")
-def test_sweep_goes_on_from_checkpoints_ends_at_max_steps_and_is_ranked(queue, tmp_path):
-    launching.write(
-        tmp_path / "train.py",
-        """
-        import sys
-        import tensorflow as tf
+@pytest.mark.every_stack
+def test_queue_that_the_first_release_left_half_finished_goes_on(tmp_path):
+    root = Path(shutil.copytree(RELEASED, tmp_path / "queue"))
+    before = {name: record(root, name) for name in ("finished", "exhausted", "failing")}
+    earlier = record(root, "größe-0.10-widey")
 
-        def model(features, mode):
-            loss = tf.square(tf.Variable(1.0) * features)
-            train = tf.train.GradientDescentOptimizer(float(sys.argv[1])).minimize(
-                loss, tf.train.get_global_step()
-            )
-            return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train)
+    status = launching.execute([*DIN_PARALLEL, "queue", "status", "jobs.yaml"], cwd=root)
+    outcome = launching.execute([*DIN_PARALLEL, "queue", "jobs.yaml"], cwd=root)
 
-        estimator = tf.estimator.Estimator(model, sys.argv[2])
-        done = estimator.get_variable_value("global_step") if estimator.latest_checkpoint() else 0
-        estimator.train(lambda: tf.constant(1.0), max_steps=min(int(done) + 1, 2))
-        estimator.evaluate(lambda: tf.constant(1.0), steps=1)
-
-        # The writer names the plugin with the first value only.
-        with tf.Graph().as_default(), tf.summary.FileWriter(sys.argv[2] + "/own") as writer:
-            for score in (1.0, 2.0):
-                summary = tf.Summary()
-                value = summary.value.add(tag="score", tensor=tf.make_tensor_proto(score))
-                value.metadata.plugin_data.plugin_name = "scalars"
-                writer.add_summary(summary)
-        """,
-    )
-    words = ["din-parallel", "run", "--checkpoint-dir", "{dir}", "train.py", "{lr}", "{dir}"]
-    command = queue(
-        "", {"name": "lr{lr}", "command": words, "grid": {"lr": [0.1, 0.25]}, "slices": 9}
-    )
-
-    outcome = launching.execute([*command, BOTH]).succeeded()
-    status = launching.execute([*command[:-1], "status", "--sort=eval/loss", command[-1]])
-
-    assert outcome.stdout.count("slice 3 trained no step") == 2
-    header, _, *rows = (line.split() for line in status.succeeded().stdout.splitlines()[:4])
-    found = [(row[0], row[2], float(row[header.index("eval/loss")])) for row in rows]
-    assert found == [("lr0.25", "2/9", 0.5**4), ("lr0.1", "2/9", pytest.approx(0.8**4, 1e-4))]
-    assert [row[header.index("own/score")] for row in rows] == ["2", "2"]
+    assert [" ".join(line.split()) for line in status.succeeded().stdout.splitlines()[2:]] == [
+        "finished done 1/1 0:00:00",
+        "exhausted done 0/2 0:00:00",
+        "failing failed 0/2 0:00:00",
+        "größe-1e-3-widey done 2/2 0:00:00",
+        "größe-0.10-widey waiting 1/2 0:00:00",
+        "exhausted: slice 1 trained no step, so the job has ended",
+        f"failing: ended with status 7. See {root}/jobs.runs/logs/failing.log",
+        "1 failed, 1 waiting, 3 done",
+    ]
+    assert outcome.status == 1 and outcome.stdout.endswith("1 failed, 4 done\n")
+    assert events(root) == [["größe-0.10-widey"]]
+    assert {name: record(root, name) for name in before} == before
+    later = record(root, "größe-0.10-widey")
+    assert (later.keys(), later["command"]) == (earlier.keys(), earlier["command"])
+    assert later["slices"] == 2 and later["seconds"] > earlier["seconds"]

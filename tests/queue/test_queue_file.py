@@ -1,9 +1,13 @@
 """Queue files as people write them, and their mistakes."""
 
+import json
+
 import pytest
 
 from din_parallel.errors import UsageError
 from din_parallel.queue import sweep
+
+pytestmark = pytest.mark.every_stack
 
 SWEEP = """\
 jobs:
@@ -82,7 +86,7 @@ def test_jobs_share_what_stands_under_anchors(tmp_path):
 
 
 def test_escape_that_is_no_character_is_refused(tmp_path):
-    with pytest.raises(UsageError, match="no character"):
+    with pytest.raises(UsageError, match=r"line 1: .*invalid Unicode character"):
         read(tmp_path, rb'jobs: [{name: "\U99999999", command: [a]}]')
 
 
@@ -91,3 +95,75 @@ def test_huge_grid_is_refused_without_being_expanded(tmp_path):
 
     with pytest.raises(UsageError, match=r"1,000,000,000,000 more job.*1,000 in all"):
         read(tmp_path, f"jobs: [{{name: a, command: [a], grid: {grid}}}]".encode())
+
+
+def test_the_first_of_several_merged_mappings_wins(tmp_path):
+    text = """
+anchors: [&a {x: 1, y: 2}, &b {z: 3, x: 4}]
+jobs: [{name: n, command: ["{x}{y}{z}"], grid: {<<: [*a, *b], y: 5}}]
+"""
+
+    (job,) = read(tmp_path, text.encode())
+
+    assert (job.name, job.signature) == ("n-z3-x1-y5", ["153"])
+
+
+def repeated(form, first, times, levels):
+    """Anchors of which each holds the one before so many times. The last is `top`."""
+    lines = ["anchors:", f"- &n0 {first}"]
+    for level in range(1, levels + 1):
+        name = "top" if level == levels else f"n{level}"
+        lines.append(f"- &{name} " + form % ", ".join([f"*n{level - 1}"] * times))
+    return "\n".join([*lines, ""])
+
+
+def one_job(**fields):
+    fields = {"name": "a", "command": "[a]", **fields}
+    return "jobs:\n" + "".join(
+        f"{'  ' if n else '- '}{key}: {value}\n" for n, (key, value) in enumerate(fields.items())
+    )
+
+
+MERGES, LISTS = repeated("{<<: [%s]}", "{slices: 1}", 8, 10), repeated("[%s]", "a", 8, 10)
+THOUSAND = {"x": list(range(1000))}
+KEYS = {f"k{n}": [0, 1] for n in range(15000)}
+TOO_LARGE, TOO_DEEP, TOO_LONG = "100,000 values", "50 levels", "200,000 words or 5,000,000 char"
+EXCESSES = {
+    "merges in a job": (MERGES + one_job(**{"<<": "*top"}), TOO_LARGE),
+    "merges in a grid": (MERGES + one_job(grid="*top"), TOO_LARGE),
+    "merges in the file": (MERGES + "<<: *top", TOO_LARGE),
+    "merges of nothing": (repeated("{<<: [%s]}", "{}", 8, 10) + one_job(grid="*top"), TOO_LARGE),
+    "lists in a command": (LISTS + one_job(command="*top"), TOO_LARGE),
+    "lists as a key": (LISTS + one_job(**{"*top ": "a"}), TOO_LARGE),
+    "a long word, often": (repeated("[%s]", "a" * 10000, 600, 1) + one_job(), TOO_LARGE),
+    "many values": (one_job(command="[" + "a," * 400000 + "]"), "100,000 values and punctuation"),
+    "a list in itself": (one_job(command="&c [a, *c]"), "includes itself"),
+    "the file in itself": ("&f {jobs: [{<<: *f}]}", "includes itself"),
+    "a chain of merges": (repeated("{<<: %s}", "{}", 1, 3000) + one_job(grid="*top"), TOO_DEEP),
+    "brackets": ("[" * 500000, f"{TOO_DEEP}|maximum nesting depth"),
+    "dashes": ("- " * 500000, TOO_DEEP),
+    "brackets after closing ones": ("]" * 100000 + "[" * 500000, "not YAML"),
+    "directives": ("".join(f"%TAG !t{n}! x\n" for n in range(60000)) + "---", "remove %TAG"),
+    "bytes": ("#" * 2000000, "1 MiB"),
+    "keys of a grid": (one_job(grid=json.dumps(KEYS)), "countless more job"),
+    "words by a grid": (one_job(command=["{x}"] * 200, grid=THOUSAND), TOO_LONG),
+    "placeholders": (one_job(command=["{x}" * 10000], grid={"x": "v" * 100000}), TOO_LONG),
+    "in a name": (one_job(name=repr("{x}" * 1000), command=["{x}"], grid=THOUSAND), TOO_LONG),
+}
+
+
+@pytest.mark.parametrize("kind", EXCESSES)
+def test_file_past_a_limit_is_refused_with_that_limit(tmp_path, kind):
+    text, limit = EXCESSES[kind]
+
+    with pytest.raises(UsageError, match=limit):
+        read(tmp_path, text.encode())
+
+
+def test_a_thousand_jobs_may_each_merge_a_long_command(tmp_path):
+    words = [f"--flag{n}=value" for n in range(80)]
+    jobs = "".join(f"- {{<<: *base, name: job{n}}}\n" for n in range(1000))
+
+    found = read(tmp_path, f"anchors: &base {{command: {words}}}\njobs:\n{jobs}".encode())
+
+    assert len(found) == 1000 and found[-1].command("/d") == words

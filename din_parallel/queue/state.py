@@ -1,4 +1,4 @@
-"""A job's files: its directory, its log, and a record that only the holder of its lock writes.
+"""Keeps a job's directory, its log, and a record that only the holder of its lock writes.
 
 Each job has a record of its own, so that queues on several machines can share one directory.
 """
@@ -33,7 +33,7 @@ class Record(NamedTuple):
     began: float = 0.0
 
 
-class Ledger:
+class JobFiles:
     def __init__(self, root: Path, training: Training) -> None:
         self.training = training
         # Apart, since scripts clear their directory.
@@ -50,7 +50,7 @@ class Ledger:
                 raise UsageError(f"{self.record} is from a later din-parallel: upgrade this one.")
             return Record(*(fields[name] for name in Record._fields))
         except FileNotFoundError:
-            return Record(self.training.recipe)
+            return Record(self.training.signature)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ToolkitError(
                 f"cannot read {self.record} ({error}). Without it, the job's slices start over."
@@ -60,12 +60,14 @@ class Ledger:
         write_atomically(self.record, json.dumps({"version": FORMAT_VERSION, **record._asdict()}))
 
     def is_done(self, record: Record) -> bool:
-        is_exhausted = record.is_exhausted and record.command == self.training.recipe
+        is_exhausted = record.is_exhausted and record.command == self.training.signature
         return is_exhausted or record.slices >= self.training.slices
 
     def has_failed(self, record: Record) -> bool:
-        is_mended = record.command != self.training.recipe
-        return record.failures > self.training.retries and not (is_mended or self.is_done(record))
+        is_corrected = record.command != self.training.signature
+        return record.failures > self.training.retries and not (
+            is_corrected or self.is_done(record)
+        )
 
     def forget_failures(self) -> None:
         lock = self.lock()
@@ -75,7 +77,7 @@ class Ledger:
                     self.write(self.read()._replace(failures=0, note=""))
 
     def lock(self) -> Optional[int]:
-        """None if it is taken. It holds for as long as any process has the descriptor."""
+        """Return a descriptor that holds the lock while it is open, or None if that is taken."""
         for directory in (self._lock.parent, self.log.parent):
             directory.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self._lock, os.O_CREAT | os.O_RDWR, 0o666)
@@ -97,25 +99,25 @@ class Ledger:
         return False
 
 
-class Standing(NamedTuple):
-    """A job at one moment."""
+class JobStatus(NamedTuple):
+    """Describes a job at one moment."""
 
-    ledger: Ledger
+    files: JobFiles
     is_running: bool
     record: Record
 
     @classmethod
-    def of(cls, ledger: Ledger) -> "Standing":
+    def of(cls, files: JobFiles) -> "JobStatus":
         # In this order, the record of a job that is not running is its last slice's.
-        return cls(ledger, ledger.is_running(), ledger.read())
+        return cls(files, files.is_running(), files.read())
 
     @property
     def state(self) -> str:
         if self.is_running:
             return "running"
-        if self.ledger.is_done(self.record):
+        if self.files.is_done(self.record):
             return "done"
-        return "failed" if self.ledger.has_failed(self.record) else "waiting"
+        return "failed" if self.files.has_failed(self.record) else "waiting"
 
 
 def default_root(queue_file: str) -> Path:
