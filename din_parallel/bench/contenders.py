@@ -1,4 +1,4 @@
-"""The ways of training that are set against each other."""
+"""Defines the ways of training that are set against each other."""
 
 import json
 import re
@@ -42,7 +42,7 @@ class Contender(NamedTuple):
 def line_up(
     command: Sequence[str], placements: Sequence[Sequence[Host]], modes: Sequence[str]
 ) -> List[Contender]:
-    """The plain script, one tuned device, and each placement of several ranks in each mode."""
+    """Return the plain script, one tuned device, and each placement of ranks in each mode."""
     devices = max(host.slots for hosts in placements for host in hosts)
     one = [placements[0][0]._replace(slots=1)]
     contenders = [of_script("plain", PLAIN, command, one, devices=1)]

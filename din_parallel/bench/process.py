@@ -1,4 +1,4 @@
-"""A contender's process, with all that it starts."""
+"""Starts a contender's process, and ends it with all that it starts."""
 
 import contextlib
 import os

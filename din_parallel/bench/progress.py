@@ -1,11 +1,16 @@
 """Shows how far the runs have got: a bar on a terminal, and a line for each run anywhere."""
 
-import shutil
 import sys
 import time
+from typing import TYPE_CHECKING, Optional
 
-_BAR_WIDTH = 20
-_SECONDS_BETWEEN_DRAWINGS = 0.2
+from din_parallel import terminal
+
+if TYPE_CHECKING:
+    import rich.progress
+
+# Drawing takes time from the contender that is being measured.
+_SECONDS_BETWEEN_DRAWINGS = 0.5
 
 
 class Progress:
@@ -13,37 +18,56 @@ class Progress:
         self._runs, self._steps = runs, steps
         self._done = 0
         self._label = ""
-        self._started = time.monotonic()
         self._drawn_at = 0.0
+        self._bar = _start_bar()
 
     def begin(self, label: str) -> None:
-        self._label = "".join(c if c.isprintable() else "?" for c in label)
+        self._label = terminal.visible(label)
         self._drawn_at = 0.0
         self.show(0)
 
     def show(self, steps: int) -> None:
-        now = time.monotonic()
-        if not sys.stderr.isatty() or now - self._drawn_at < _SECONDS_BETWEEN_DRAWINGS:
-            return
-        self._drawn_at = now
-        share = (self._done + steps / self._steps) / self._runs
-        bar = ("#" * round(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, ".")
-        state = f"step {steps} of {self._steps}" if steps else "starting"
-        minutes = (now - self._started) * (1 - share) / share / 60 if self._done else None
-        left = "" if minutes is None else f" {minutes:.0f} min left,"
-        text = f"[{bar}]{left} {self._label}: {state}"
-        self._print(text[: shutil.get_terminal_size().columns - 1], end="")
+        if self._bar and time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS:
+            self._drawn_at = time.monotonic()
+            state = f"step {steps} of {self._steps}" if steps else "starting"
+            self._bar.update(
+                self._bar.task_ids[0],
+                description=f"{self._label}: {state}",
+                completed=self._done + steps / self._steps,
+                total=self._runs,
+                refresh=True,
+            )
 
     def end(self, outcome: str, cancelled: int = 0) -> None:
-        """`cancelled` later runs will not take place."""
+        """Report a run's outcome. `cancelled` later runs will not take place."""
         self._done += 1
         self._runs -= cancelled
-        self._print(f"[{self._done}/{self._runs}] {self._label}: {outcome}", end="\n")
+        line = f"[{self._done}/{self._runs}] {self._label}: {outcome}"
+        if self._bar:
+            self._bar.console.out(line)
+        else:
+            print(line, file=sys.stderr, flush=True)
 
-    def clear(self) -> None:
-        self._print("", end="")
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
 
-    @staticmethod
-    def _print(text: str, end: str) -> None:
-        wipe = "\r\x1b[K" if sys.stderr.isatty() else ""
-        print(wipe + text, end=end, file=sys.stderr, flush=True)
+
+def _start_bar() -> Optional["rich.progress.Progress"]:
+    console = terminal.live_console()
+    if console is None:
+        return None
+    from rich import progress
+
+    bar = progress.Progress(
+        progress.BarColumn(20),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        speed_estimate_period=float("inf"),
+    )
+    bar.add_task("")
+    bar.start()
+    return bar

@@ -1,4 +1,4 @@
-"""What more devices might gain, by a model that is fitted to the largest measured run."""
+"""Estimates what more devices might gain, by a model fitted to the largest measured run."""
 
 from typing import Any, Dict, List, Optional, Sequence
 

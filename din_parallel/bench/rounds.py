@@ -15,6 +15,7 @@ from din_parallel.bench.projection import projections
 from din_parallel.bench.timing import LOG, Failed, Settings, time_run
 from din_parallel.errors import UsageError
 from din_parallel.profiler import machine
+from din_parallel.terminal import visible
 
 _RUNS = "bench-runs"
 _OUTPUTS = (_RUNS, "results.json", "report.md", "report.html")
@@ -49,16 +50,19 @@ def compete(
             for position in [*range(start, len(records)), *range(start)]:
                 if not records[position].error:
                     _take_turn(records[position], position, number, settings, directory, progress)
-            reports.write(_results(title, records, settings, complete), directory)
+            reports.write_results(_results(title, records, settings, complete), directory)
         complete = True
     except KeyboardInterrupt:
-        with contextlib.suppress(OSError):  # The terminal may be gone.
-            progress.clear()
+        pass
     finally:
+        with contextlib.suppress(OSError):  # The terminal may be gone.
+            progress.close()
         for ending in endings:
             signal.signal(ending, signal.SIG_DFL)
     results = _results(title, records, settings, complete)
-    reports.write(results, directory)
+    # The measurements go first, so that they survive a failure to present them.
+    reports.write_results(results, directory)
+    reports.write_reports(results, directory)
     return results
 
 
@@ -74,7 +78,7 @@ def _take_turn(
         timing = time_run(record.contender, settings, root.resolve() / place, progress.show)
     except Failed as failure:
         record.error = str(failure)
-        cause = record.error.splitlines()[0]
+        cause = visible(record.error.splitlines()[0])
         progress.end(f"FAILED: {cause}\n  Its log: {root / record.log}", settings.repeats - number)
     else:
         record.timings[number] = timing

@@ -1,9 +1,9 @@
-"""One timed run of one contender."""
+"""Times one run of one contender."""
 
 import math
 import statistics
 from pathlib import Path
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Set
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Set, Tuple
 
 from din_parallel.bench.contenders import Contender
 from din_parallel.bench.process import Process
@@ -44,7 +44,7 @@ class Timing(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        """Of the steps after the warm-up, with all that happened between them."""
+        """Return the time of the steps after the warm-up, with all that came between them."""
         return (self.steps[-1].time or 0) - self.warmup_seconds
 
     @property
@@ -63,7 +63,7 @@ class Timing(NamedTuple):
 def time_run(
     contender: Contender, settings: Settings, directory: Path, show: Callable[[int], None]
 ) -> Timing:
-    """`show` is told how many steps have been taken. Raises `Failed`."""
+    """Run it once, and tell `show` how many steps have been taken. Raises `Failed`."""
     (directory / "out").mkdir(parents=True)
     words = contender.command(directory / "out", settings.steps)
     try:
@@ -72,7 +72,7 @@ def time_run(
         raise Failed(f"cannot start {words[0]}: {error.strerror}.") from None
     try:
         with process:
-            return _Follower(contender, settings, process).follow(show)
+            return _StepReader(contender, settings, process).read(show)
     except Failed as failure:
         said = _log_tail(directory / LOG)
         reasons = [line.partition(_ERROR)[2] for line in said if _ERROR in line]
@@ -80,19 +80,19 @@ def time_run(
         raise Failed("\n  ".join([str(problem), *said[-_SHOWN_LINES:]])) from None
 
 
-class _Follower:
+class _StepReader:
     def __init__(self, contender: Contender, settings: Settings, process: Process) -> None:
         self._contender = contender
         self._settings = settings
         self._process = process
         self._steps: List[Step] = []
         self._facts: Dict[str, Any] = {}
-        self._speakers: Set[Optional[str]] = set()
+        self._reporting_ranks: Set[Optional[str]] = set()
         self._clock_offset: Optional[float] = None
         # Pairs of a number of steps and the bytes sent by then.
-        self._traffic: List[Any] = []
+        self._traffic: List[Tuple[int, int]] = []
 
-    def follow(self, show: Callable[[int], None]) -> Timing:
+    def read(self, show: Callable[[int], None]) -> Timing:
         settings, process = self._settings, self._process
         heard_at = 0.0
         for age, line in process.lines():
@@ -122,8 +122,8 @@ class _Follower:
             raise Failed(f"cannot read {line.strip()!r}: {error}.") from None
         if step is None or len(self._steps) >= self._settings.steps:
             return False
-        self._speakers.add(protocol.speaker(line))
-        if len(self._speakers - {None}) > 1:
+        self._reporting_ranks.add(protocol.reporting_rank(line))
+        if len(self._reporting_ranks - {None}) > 1:
             raise Failed("several ranks report steps. Let one report the global batch.")
         if step.time is not None:
             if self._clock_offset is None:
@@ -138,9 +138,8 @@ class _Follower:
             self._traffic.append((taken, self._contender.traffic()))
         if not self._contender.stops_itself and taken in (settings.warmup_steps, settings.steps):
             peaks = self._process.peak_memory()
-            self._facts["peak_memory_bytes"] = [p for p in peaks if p > _LAUNCHER_BYTES] or peaks[
-                :1
-            ]
+            trainers = [peak for peak in peaks if peak > _LAUNCHER_BYTES]
+            self._facts["peak_memory_bytes"] = trainers or peaks[:1]
 
     def _timing(self) -> Timing:
         warm = self._settings.warmup_steps

@@ -3,6 +3,7 @@
   din-parallel bench -np 1,2 --out DIR train.py --model_dir {out}
   din-parallel bench -np 2 --port 'keras=python port.py' --out DIR train.py
   din-parallel bench compare DIR_A DIR_B
+  din-parallel bench report DIR
 
 It runs the plain script, one tuned device and each rank count in turn, and stops each run
 after some steps. {out} in the arguments becomes a fresh directory for each run.
@@ -63,12 +64,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=meaning + (" (default: %(default)s)" if default else ""),
         )
     options.add_script(parser)
-    parser.usage = f"{parser.usage}\n       %(prog)s compare A B"
+    parser.usage = f"{parser.usage}\n       %(prog)s compare A B\n       %(prog)s report DIR"
 
 
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.command[:1] == ["compare"]:
         return _compare(arguments.command[1:])
+    if arguments.command[:1] == ["report"] and not os.path.isfile("report"):
+        return _report(arguments.command[1:])
     from din_parallel.launch import launcher
 
     script, words = options.script(arguments, "bench -np 1,2 --out DIR")
@@ -96,7 +99,7 @@ def execute(arguments: argparse.Namespace) -> int:
         "{out} in an argument gives each run a fresh directory."
     )
     results = rounds.compete(contenders.joined([script, *words]), line_up, settings, directory)
-    show(f"{reports.summary(results)}\n\nThe report: {os.path.join(directory, 'report.html')}")
+    _show_summary(results, directory)
     if not results["complete"]:
         return _EXIT_INTERRUPTED
     return 0 if any(run["rows_per_s"] for run in results["runs"]) else EXIT_FAILED
@@ -123,3 +126,17 @@ def _compare(paths: Sequence[str]) -> int:
     first, second = paths
     show(reports.compare(reports.read(Path(first)), reports.read(Path(second)), (first, second)))
     return 0
+
+
+def _report(paths: Sequence[str]) -> int:
+    if len(paths) != 1:
+        raise UsageError("name one result: din-parallel bench report DIR")
+    path = Path(paths[0])
+    results, directory = reports.read(path), path if path.is_dir() else path.parent
+    reports.write_reports(results, directory)
+    _show_summary(results, directory)
+    return 0
+
+
+def _show_summary(results: dict, directory: Path) -> None:
+    show(f"{reports.summary(results)}\n\nThe report: {directory / 'report.html'}")

@@ -1,4 +1,4 @@
-"""The lines by which a run tells `bench` of its steps, on its standard output.
+"""Defines the lines by which a run tells `bench` of its steps, on its standard output.
 
     din-parallel step rows=512 loss=0.693
 
@@ -14,7 +14,7 @@ STEP = "din-parallel step "
 _END = "din-parallel end "
 PARTS = ("input", "compute", "communication", "other")
 # Horovod's launcher marks each line with the rank that printed it.
-_SPEAKER = re.compile(r"\[(?:\d+,)?(\d+)\]<stdout>:")
+_RANK_PREFIX = re.compile(r"\[(?:\d+,)?(\d+)\]<stdout>:")
 
 
 class Step(NamedTuple):
@@ -37,7 +37,7 @@ class Step(NamedTuple):
 
 
 def read_step(line: str) -> Optional[Step]:
-    """None for any other line. Raises `ValueError`."""
+    """Return the step that a line reports, or None for any other line. Raises `ValueError`."""
     _, found, rest = line.partition(STEP)
     if not found:
         return None
@@ -59,8 +59,8 @@ def read_step(line: str) -> Optional[Step]:
     return Step(**fields)
 
 
-def speaker(line: str) -> Optional[str]:
-    found = _SPEAKER.search(line)
+def reporting_rank(line: str) -> Optional[str]:
+    found = _RANK_PREFIX.search(line)
     return found[1] if found else None
 
 

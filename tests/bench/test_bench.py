@@ -1,24 +1,24 @@
 """`din-parallel bench` on real scripts and ports."""
 
-import importlib.util
+import contextlib
 import json
 import os
+import pty
 import shlex
 import signal
 import sys
 from pathlib import Path
 
 import launching
-import numpy as np
 import pytest
+from benching import EARLIER, SCRIPT, contents, earlier_results, expected_losses, timed
 from launching import DIN_PARALLEL, Launch, write
+from terminals import shown_on
 
 from din_parallel.bench import contenders
-from din_parallel.bench.timing import Failed, Settings, time_run
-from din_parallel.launch.hosts import Host
+from din_parallel.bench.progress import Progress
+from din_parallel.bench.timing import Failed
 
-SCRIPT = str(Path(__file__).parents[1] / "scripts" / "benched.py")
-EARLIER = {"checkpoint": "an earlier result", "model.index": "and another"}
 HOSTILE = "<script>|`port`"
 # Its own clock makes its figures exact: 8 rows in a quarter of a second.
 PORT = """
@@ -27,27 +27,6 @@ PORT = """
     for step in itertools.count():
         print(f"din-parallel step rows=8 loss={step} ranks=2 time={step / 4 + 100 * (step > 0)}")
 """
-
-
-def earlier_results(directory):
-    for name, text in EARLIER.items():
-        write(directory / name, text)
-    return directory
-
-
-def contents(directory):
-    return {path.name: path.read_text() for path in directory.rglob("*") if path.is_file()}
-
-
-def expected_losses(steps, rows):
-    random = np.random.RandomState(0)
-    x, y = (random.normal(size=(600, width)) for width in (4, 1))
-    weights, losses = np.full([4, 1], 0.5), []
-    for start in range(0, steps * rows, rows):
-        error = x[start : start + rows] @ weights - y[start : start + rows]
-        losses.append(np.mean(error**2))
-        weights = weights - 0.1 * 2 * x[start : start + rows].T @ error / rows
-    return losses
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +44,7 @@ def benched(tmp_path_factory):
 OURS = ["plain", "plain, one device", "one tuned device", "split, 2 ranks"]
 
 
+@pytest.mark.every_stack
 def test_every_way_of_running_takes_the_same_steps_and_no_more(benched):
     _, _, results, runs = benched
 
@@ -86,6 +66,7 @@ def test_parts_of_a_step_add_up_and_the_scripts_python_is_input(benched):
         assert (run["seconds"]["communication"] > 0) == ("split" in name)
 
 
+@pytest.mark.every_stack
 def test_earlier_results_are_untouched_and_the_warning_comes_first(benched):
     root, outcome, _, _ = benched
 
@@ -126,62 +107,6 @@ def test_results_compare_and_are_never_overwritten(benched):
     assert compared.succeeded().stdout.count("1.00x") >= len(OURS)
     assert again.status == 2 and "Choose another --out" in again.stderr
     assert (root / "a b" / "results.json").read_text() == before
-
-
-def timed(tmp_path, contender, timeout=120):
-    return time_run(contender, Settings(5, 1, 1, timeout), tmp_path / "run", lambda steps: None)
-
-
-@pytest.mark.parametrize(
-    "framework, kind, ranks, rows",
-    [
-        ("keras", "plain", 1, 6),
-        ("keras", "replicate", 2, 12),
-        ("estimator", "plain", 1, 6),
-        ("estimator", "split", 2, 6),
-        ("estimator", "replicate", 2, 12),
-    ],
-)
-def test_frameworks_with_wired_input(tmp_path, framework, kind, ranks, rows):
-    if framework == "estimator" and not importlib.util.find_spec("tensorflow_estimator"):
-        pytest.skip("stack: this TensorFlow has no Estimator")
-    model = tmp_path / "model"
-    earlier = contents(earlier_results(model)) if framework == "keras" else {}
-    hosts = [Host("localhost", ranks)]
-
-    timing = timed(
-        tmp_path, contenders.of_script("x", kind, [SCRIPT, framework, str(model)], hosts, 2)
-    )
-
-    steps = [*timing.warm_up, *timing.steps]
-    assert [step.rows for step in steps] == [rows] * 5
-    assert len(timing.facts["peak_memory_bytes"]) == ranks
-    assert contents(model) == earlier and timing.facts["suppressed_writes"]
-    if framework == "estimator":
-        assert [step.loss for step in steps] == pytest.approx(expected_losses(5, rows), rel=1e-4)
-    else:
-        assert all(step.loss > 0 for step in steps)
-
-
-def on_two_ranks(tmp_path, kind, mode="split"):
-    command = [SCRIPT, kind, str(tmp_path / "model")]
-    return timed(tmp_path, contenders.of_script("x", mode, command, [Host("localhost", 2)], 2))
-
-
-def test_steps_in_several_threads_count_their_own_rows(tmp_path):
-    assert [step.rows for step in on_two_ranks(tmp_path, "threads").steps] == [6] * 4
-
-
-def test_what_every_session_does_again_is_neither_warm_up_nor_input(tmp_path):
-    timing = on_two_ranks(tmp_path, "sessions")
-
-    assert timing.warm_up[0].planning > 0
-    assert all((step.planning, step.input) == (0, 0) and step.other > 0.3 for step in timing.steps)
-
-
-def test_a_refusal_is_given_with_its_reason(tmp_path):
-    with pytest.raises(Failed, match=r"\Arefused: a training step cannot be replicated"):
-        on_two_ranks(tmp_path, "sessions", "replicate")
 
 
 @pytest.mark.parametrize(
@@ -240,6 +165,8 @@ def test_interrupt_keeps_what_was_measured_and_leaves_no_process(tmp_path, numbe
         (["--port", "a='x", SCRIPT], "No closing quotation"),
         (["--port", "plain=x", SCRIPT], "two contenders are called 'plain'"),
         (["compare", "a"], "name two results"),
+        (["report"], "name one result"),
+        (["report", "a"], "a cannot be read"),
         ([], "name the script"),
     ],
 )
@@ -248,3 +175,20 @@ def test_bad_command_line_is_refused_before_anything_is_made(tmp_path, words, ca
 
     assert outcome.status == 2 and cause in outcome.stderr
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.every_stack
+def test_a_terminal_gets_a_bar_with_the_name_as_text_and_its_cursor_back(monkeypatch):
+    screen, terminal = pty.openpty()
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
+    with open(terminal, "w", encoding="utf-8") as stream, contextlib.redirect_stderr(stream):
+        progress = Progress(runs=3, steps=10)
+        progress.begin("[/b] :smile: \x1b[2J")
+        progress.end("x" * 200, cancelled=1)
+        progress.close()
+
+    text = shown_on(screen)
+    label = r"[/b] :smile: \x1b[2J"
+    assert f"{label}: starting" in text and f"[1/2] {label}: {'x' * 200}" in text
+    assert text.rindex("\x1b[?25h") > text.rindex("\x1b[?25l")

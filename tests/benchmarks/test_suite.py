@@ -1,12 +1,10 @@
-"""The benchmark suite's own arithmetic, and that its contenders train alike."""
+"""The benchmark suite's own arithmetic."""
 
 import sys
 from pathlib import Path
 
 import pytest
-from din_data import write_synthetic
 
-from din_parallel.bench.timing import Settings, time_run
 from din_parallel.profiler.protocol import Step
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "benchmarks"))
@@ -23,16 +21,6 @@ def test_the_limit_goes_at_the_slower_ranks_pace(level_until, expected):
     steps = list(limit.together(ranks, level_until))
 
     assert [(step.time, step.rows) for step in steps] == [(end, 8) for end in expected]
-
-
-def test_the_limit_and_replicas_keep_the_global_batch(tmp_path):
-    data = write_synthetic(tmp_path / "data", train_rows=64, test_rows=8)
-    din = line_ups.Training(line_ups.DIN, [f"--data_dir={data}"], batch=8, ranks=2)
-
-    for contender in (din.limit(warm_up=1), din.ours()[1]):
-        timing = time_run(contender, Settings(4, 1, 1, 120), tmp_path / contender.kind, abs)
-
-        assert [step.rows for step in timing.steps] == [8, 8, 8]
 
 
 def test_a_target_is_met_or_missed_against_the_faster_rival():

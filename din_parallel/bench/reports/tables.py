@@ -1,12 +1,11 @@
-"""The tables of a report, before any output gives them a look."""
+"""Builds the tables of a report, before any output gives them a look."""
 
 from typing import List, NamedTuple, Sequence
 
-from din_parallel.bench.reports import prose, runs
-from din_parallel.bench.reports.wording import (
+from din_parallel.bench.reports import runs
+from din_parallel.bench.reports.units import (
     MISSING,
     Spelling,
-    between,
     count,
     duration,
     number,
@@ -14,10 +13,13 @@ from din_parallel.bench.reports.wording import (
     ratio,
     size,
 )
+from din_parallel.profiler.protocol import PARTS
+
+FACTS = (("Hardware", "machine"), ("Versions", "versions"), ("Settings", "settings"))
 
 
 class Cell(NamedTuple):
-    """A name or a figure, and in `aside` its marks or its range."""
+    """Holds a name or a figure, and in `aside` its marks or its range."""
 
     text: str
     aside: str = ""
@@ -27,11 +29,11 @@ class Cell(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Rows under a header. The first `words` columns hold words, and the rest figures."""
+    """Holds rows under a header. After the first `text_columns`, the cells are figures."""
 
     header: Sequence[str]
     rows: List[List[Cell]]
-    words: int = 1
+    text_columns: int = 1
 
 
 def name(run: dict) -> Cell:
@@ -39,11 +41,11 @@ def name(run: dict) -> Cell:
 
 
 def figure(run: dict, key: str, spell: Spelling) -> Cell:
-    return Cell(spell(run.get(key)), between(*runs.spread(run, key), spell))
+    return Cell(spell(run.get(key)), "-".join(map(spell, runs.spread(run, key) or ())))
 
 
 def main(results: dict, every_range: bool = True) -> Table:
-    """A row for each run. Without `every_range` only the throughput has its range."""
+    """Give each run a row. Without `every_range` only the throughput has its range."""
     columns = [
         ("Ranks", "ranks", count),
         ("Global batch", "global_batch", count),
@@ -68,15 +70,13 @@ def main(results: dict, every_range: bool = True) -> Table:
 
 
 def gains(results: dict) -> Table:
-    rows = [
-        [
-            Cell(gain.get("name") or ""),
-            Cell(gain.get("meaning") or ""),
-            Cell(ratio(gain.get("median")), between(gain.get("low"), gain.get("high"), ratio)),
-        ]
-        for gain in results.get("gains") or []
-    ]
-    return Table(["Source", "What is compared", "Gain"], rows, words=2)
+    rows = []
+    for gain in results.get("gains") or []:
+        ends = gain.get("low"), gain.get("high")
+        spread = "" if None in ends or ends[0] == ends[1] else "-".join(map(ratio, ends))
+        words = (Cell(gain.get(key) or "") for key in ("name", "meaning"))
+        rows.append([*words, Cell(ratio(gain.get("median")), spread)])
+    return Table(["Source", "What is compared", "Gain"], rows, text_columns=2)
 
 
 def projections(results: dict) -> Table:
@@ -88,16 +88,16 @@ def projections(results: dict) -> Table:
         ]
         for each in results.get("projections") or []
     ]
-    return Table(["Not measured", "Model", "Projected vs tuned"], rows, words=3)
+    return Table(["Not measured", "Model", "Projected vs tuned"], rows, text_columns=3)
 
 
 def steps(results: dict) -> Table:
     rows = []
     for run in runs.having(results, "seconds_per_step"):
         parts = runs.step_parts(run)
-        whole = Cell(duration(run["seconds_per_step"]), "" if parts else prose.NOT_BROKEN_DOWN)
-        rows.append([name(run), whole, *(Cell(duration(parts.get(p))) for p in runs.STEP_PARTS)])
-    return Table(["Run", "A step", *(part.capitalize() for part in runs.STEP_PARTS)], rows)
+        whole = Cell(duration(run["seconds_per_step"]), "" if parts else "not broken down")
+        rows.append([name(run), whole, *(Cell(duration(parts.get(p))) for p in PARTS)])
+    return Table(["Run", "A step", *(part.capitalize() for part in PARTS)], rows)
 
 
 def losses(results: dict) -> Table:
@@ -121,12 +121,9 @@ def memory(results: dict) -> Table:
 
 
 def facts(results: dict, key: str) -> Table:
-    """The labelled text under `machine`, `versions` or `settings`."""
+    """List the labelled text under `machine`, `versions` or `settings`."""
     rows = [
         [Cell(label), Cell(MISSING if value is None else str(value))]
         for label, value in (results.get(key) or {}).items()
     ]
-    return Table(["Item", "Value"], rows, words=2)
-
-
-FACTS = (("Hardware", "machine"), ("Versions", "versions"), ("Settings", "settings"))
+    return Table(["Item", "Value"], rows, text_columns=2)

@@ -3,6 +3,7 @@
 import pickle
 import re
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -192,6 +193,7 @@ def test_no_worker_outlives_a_killed_process(reference, tmp_path, victim):
         workers = []
         while len(workers) < 2:
             assert launch.process.poll() is None
+            time.sleep(0.05)
             workers = [p for p in launch.processes() if "TF_CONFIG" in p.info["environ"]]
         (launch.process if victim == "parent" else workers[-1]).kill()
         assert launch.finish().status != 0

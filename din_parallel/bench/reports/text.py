@@ -1,30 +1,53 @@
-"""Two sets of results side by side."""
+"""Gives results as plain text: the summary of one benchmark, and two side by side."""
 
+import textwrap
 from typing import List, Optional, Tuple
 
+from din_parallel import terminal
 from din_parallel.bench.reports import runs, tables
 from din_parallel.bench.reports.tables import Cell, Table
-from din_parallel.bench.reports.terminal import aligned, joined, wrapped
-from din_parallel.bench.reports.wording import MISSING, count, number, ratio, visible
+from din_parallel.bench.reports.units import MISSING, count, number, ratio
+from din_parallel.terminal import visible
+
+_WRAPPER = textwrap.TextWrapper(
+    100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+)
+
+
+def summary(results: dict) -> str:
+    """Return the verdict, its notes and the main table."""
+    return _paragraphs(
+        [_wrapped(sentence) for sentence in results.get("verdict") or []],
+        [_wrapped(f"Note: {note}") for note in runs.notes(results)],
+        _aligned(tables.main(results, every_range=False)),
+    )
 
 
 def compare(a: dict, b: dict, names: Tuple[str, str]) -> str:
-    """The runs of `a` and `b` matched by name, and whatever else differs between the two."""
+    """Match the runs of `a` and `b` by name, and list whatever else differs between the two."""
     in_a, in_b = ({run["name"]: run for run in each["runs"]} for each in (a, b))
     rows = [_row(name, in_a.get(name), in_b.get(name)) for name in {**in_a, **in_b}]
-    header = ["Run", "A rows/s", "B rows/s", "B/A"]
-    lines = aligned(Table(header, [cells for cells, _ in rows]))
-    remarks = [wrapped(f"{cells[0].text}: {'; '.join(said)}.") for cells, said in rows if said]
     differences = _differences(a, b)
-    return joined(
-        [
-            [_source("A", names[0], a), _source("B", names[1], b)],
-            lines,
-            [] if in_a.keys() & in_b.keys() else ["No run has the same name in both files."],
-            remarks,
-            ["Besides the figures, the files differ in:", *differences] if differences else [],
-        ]
+    return _paragraphs(
+        [_source("A", names[0], a), _source("B", names[1], b)],
+        _aligned(Table(["Run", "A rows/s", "B rows/s", "B/A"], [cells for cells, _ in rows])),
+        [] if in_a.keys() & in_b.keys() else ["No run has the same name in both files."],
+        [_wrapped(f"{cells[0].text}: {'; '.join(said)}.") for cells, said in rows if said],
+        ["Besides the figures, the files differ in:", *differences] if differences else [],
     )
+
+
+def _paragraphs(*blocks: List[str]) -> str:
+    return "\n\n".join("\n".join(lines) for lines in blocks if lines)
+
+
+def _wrapped(sentence: str) -> str:
+    return _WRAPPER.fill(visible(sentence))
+
+
+def _aligned(table: Table) -> List[str]:
+    rows = [[str(cell) for cell in row] for row in table.rows]
+    return [terminal.table(table.header, rows)] if rows else []
 
 
 def _source(side: str, name: str, results: dict) -> str:
@@ -48,9 +71,8 @@ def _speed(run: Optional[dict]) -> Cell:
 def _change(a: dict, b: dict) -> Cell:
     if runs.failed(a) or runs.failed(b) or not a["rows_per_s"] or b["rows_per_s"] is None:
         return Cell(MISSING)
-    ranges = [runs.spread(run, "rows_per_s") for run in (a, b)]
-    lows, highs = zip(*ranges)
-    known = [low != high for low, high in ranges]
+    known = [runs.spread(run, "rows_per_s") for run in (a, b)]
+    lows, highs = zip(*(ends or [run["rows_per_s"]] * 2 for ends, run in zip(known, (a, b))))
     if any(known) and max(lows) <= min(highs):
         reading = "ranges overlap"
     elif not all(known):
@@ -61,7 +83,7 @@ def _change(a: dict, b: dict) -> Cell:
 
 
 def _remarks(a: dict, b: dict) -> List[str]:
-    """Why the two runs of one name may not be comparable."""
+    """Say why the two runs of one name may not be comparable."""
     said = []
     for key, label in (("global_batch", "global batch"), ("ranks", "number of ranks")):
         if None not in (a.get(key), b.get(key)) and a[key] != b[key]:

@@ -1,34 +1,15 @@
-"""How figures and the user's own text are spelt in every report."""
+"""Spells figures with their units, the same way in every report."""
 
 import math
-import re
 from typing import Callable, Optional
 
 Spelling = Callable[[Optional[float]], str]
 
 MISSING = "-"
 
-# Controls move a terminal's cursor; direction overrides reorder the figures that follow a name.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def visible(text: str) -> str:
-    r"""One line, with each control character written out, as in `\n` or `\x1b`."""
-    return _UNSAFE.sub(lambda found: ascii(found.group())[1:-1], text)
-
-
-def visible_lines(text: str) -> str:
-    """Like `visible`, for text whose line breaks matter."""
-    return "\n".join(visible(line.expandtabs()) for line in re.split(r"\r?\n", text))
-
-
-def encodable(text: str) -> str:
-    """The text with undecodable bytes of a command line written out."""
-    return text.encode("utf-8", "backslashreplace").decode("utf-8")
-
 
 def number(value: Optional[float]) -> str:
-    """At least three significant digits: `12,345`, `12.3`, `0.0123`."""
+    """Give at least three significant digits: `12,345`, `12.3`, `0.0123`."""
     if value is None:
         return MISSING
     size = abs(value)
@@ -67,10 +48,3 @@ def size(amount: Optional[float]) -> str:
         if amount >= 1024**power:
             return f"{number(amount / 1024**power)} {unit}"
     return f"{count(amount)} B"
-
-
-def between(low: Optional[float], high: Optional[float], spell: Spelling) -> str:
-    """A range, or nothing where there is none, as after a single repeat."""
-    if low is None or high is None or low == high:
-        return ""
-    return f"{spell(low)}-{spell(high)}"
