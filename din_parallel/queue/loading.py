@@ -65,9 +65,12 @@ def load(path: str) -> yaml.Node:
         # A quote or a bracket that is left open shows only further down.
         context = f", {error.context} from line {start.line + 1}" if start else ""
         line = error.problem_mark.line if error.problem_mark else 0
+        # Quoted, a tab or an odd space can be seen.
+        typed = b"".join(content.splitlines()[line : line + 1]).decode(errors="replace").strip(" ")
+        shown = repr(typed[:80]) if typed and "\0" not in typed else "this"
         problem = (
-            f"this is not YAML ({error.problem}{context}). Indent with plain spaces, and quote a "
-            "word that has braces or a colon in it."
+            f"{shown} is not YAML ({error.problem}{context}). Indent with plain spaces, and quote "
+            "a word that has braces or a colon in it."
         )
     raise UsageError(f"{path}, line {line + 1}: {problem}")
 

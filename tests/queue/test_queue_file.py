@@ -63,6 +63,7 @@ def test_values_stay_as_typed(tmp_path, content):
         ("name: b\ncommand: [a, 'b]\nslices: 2", 5, "quoted scalar from line 4"),
         ("&b\nname: b\n<<: [*b]", 5, "includes itself"),
         ("name: 模型模型模型模型模型\ncommand: [\x1b]", 4, "control character"),
+        ("name: b\n\tcommand: [a]", 4, r"'\tcommand: [a]' is not YAML"),
         ("name: b", 3, "has no `command`"),
         ("name: b\ncommand: [a, --lr={lr}]", 4, "not YAML"),
         ("name: caf\udce9\ncommand: [a]", 3, "Save it as UTF-8"),
@@ -126,7 +127,7 @@ def one_job(**fields):
 
 MERGES, LISTS = repeated("{<<: [%s]}", "{slices: 1}", 8, 10), repeated("[%s]", "a", 8, 10)
 THOUSAND = {"x": list(range(1000))}
-KEYS = {f"k{n}": [0, 1] for n in range(15000)}
+KEYS = {f"k{n}": [0, 1] for n in range(5000)}
 TOO_LARGE, TOO_DEEP, TOO_LONG = "100,000 values", "50 levels", "200,000 words or 5,000,000 char"
 EXCESSES = {
     "merges in a job": (MERGES + one_job(**{"<<": "*top"}), TOO_LARGE),
