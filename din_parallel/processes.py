@@ -2,16 +2,20 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import Any, Callable, Iterable, List, NoReturn, Optional, Sequence
+from typing import Any, Callable, Iterable, List, NoReturn, Optional, Sequence, Tuple, TypeVar
 
 import psutil
+
+T = TypeVar("T")
 
 _libc = ctypes.CDLL(None)
 _prctl = _libc.prctl  # Looked up now, since that takes a lock which a forked child may find held.
@@ -42,15 +46,25 @@ def start(words: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
     )
 
 
-def stop(child: "subprocess.Popen[bytes]") -> None:
-    """Ask a child to end what it has started, as mpirun does. If it will not, end them all."""
-    child.terminate()
-    try:
-        child.wait(_STOP_SECONDS)
-    except subprocess.TimeoutExpired:
-        members = tree(child.pid)
-        end(lambda: members)
-        child.wait()
+def run_logged(
+    words: Sequence[str], wait: Callable[["subprocess.Popen[bytes]"], object], **options: Any
+) -> Tuple[Optional[int], str]:
+    """Return a child's status and output. If it outlasts `wait`, it is ended and has no status."""
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        child = start(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **options)
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                wait(child)
+        finally:
+            status = child.poll()
+            if status is None:
+                members = tree(child.pid)
+                child.terminate()  # mpirun then removes its files, and its ranks on other hosts.
+                wait_until(lambda: child.poll() is not None, _STOP_SECONDS)
+                end(lambda: members)
+                child.wait()
+        log.seek(0)
+        return status, log.read()
 
 
 def end(
@@ -86,14 +100,16 @@ def send(processes: Iterable[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
-def wait_until(condition: Callable[[], object], seconds: float) -> bool:
-    """Return whether the condition came to hold in that time."""
+def wait_until(
+    condition: Callable[[], Optional[T]], seconds: float = math.inf, pause: float = _POLL_SECONDS
+) -> Optional[T]:
+    """Return the condition's first true value, or None if the time runs out."""
     deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(_POLL_SECONDS)
-    return True
+    while True:
+        value = condition()
+        if value or time.monotonic() >= deadline:
+            return value or None
+        time.sleep(pause)
 
 
 def tree(pid: int) -> List[psutil.Process]:

@@ -13,11 +13,7 @@ import re
 from pathlib import PurePath
 from typing import List
 
-from din_parallel.commands import (
-    deploy_kubernetes,
-    deploy_sagemaker,
-    deploy_slurm,
-)
+from din_parallel.commands import deploy_kubernetes, deploy_sagemaker, deploy_slurm
 from din_parallel.deploy.arrays import Array
 from din_parallel.deploy.submission import Submission
 from din_parallel.errors import UsageError

@@ -10,6 +10,7 @@ import argparse
 import posixpath
 import re
 from pathlib import PurePosixPath
+from typing import Callable
 
 from din_parallel.deploy import arrays, mpijob, multiworker, pods
 from din_parallel.deploy.submission import Submission
@@ -19,6 +20,10 @@ _MOUNT = re.compile(r"([a-z0-9](?:[a-z0-9.-]*[a-z0-9])?):(/[^:]+)(:ro)?")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    absolute = _matching("/.*", "an absolute path")
+    cores = _matching(r"[0-9]+(\.[0-9]+|m)?", "a number of cores, as 8, 7.5 or 500m")
+    # Kubernetes would take a bare 16 for bytes, and 16m for thousandths of one.
+    memory = _matching(r"[0-9]+(\.[0-9]+)?[MGT]i?", "a size, as 512Mi or 16Gi")
     add = parser.add_argument
     add(
         "--kind",
@@ -27,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="multiworker: pods with TF_CONFIG, for a TF2 program with MultiWorkerMirroredStrategy",
     )
     add("--gpus", action="store_true", help="ask for one GPU a slot")
-    add("--cpus", type=_cores, metavar="N", help="the cores to reserve for each pod")
-    add("--memory", type=_memory, metavar="SIZE", help="of each pod, as 16Gi")
+    add("--cpus", type=cores, metavar="N", help="the cores to reserve for each pod")
+    add("--memory", type=memory, metavar="SIZE", help="of each pod, as 16Gi")
     add(
         "--mount",
         type=_mount,
@@ -37,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CLAIM:PATH[:ro]",
         help="a PersistentVolumeClaim for data, code or checkpoints; may be repeated",
     )
-    add("--workdir", type=_absolute, metavar="PATH", help="the script's working directory")
+    add("--workdir", type=absolute, metavar="PATH", help="the script's working directory")
 
 
 def execute(arguments: argparse.Namespace, submission: Submission) -> int:
@@ -94,20 +99,10 @@ def _mount(text: str) -> pods.Mount:
     return pods.Mount(match[1], posixpath.normpath(match[2]), bool(match[3]))
 
 
-def _absolute(text: str) -> str:
-    if not text.startswith("/"):
-        raise argparse.ArgumentTypeError(f"{text!r} is not an absolute path")
-    return text
+def _matching(pattern: str, meaning: str) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.DOTALL):
+            raise argparse.ArgumentTypeError(f"{text!r} is not {meaning}")
+        return text
 
-
-def _cores(text: str) -> str:
-    if not re.fullmatch(r"[0-9]+(\.[0-9]+|m)?", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of cores, as 8, 7.5 or 500m")
-    return text
-
-
-def _memory(text: str) -> str:
-    # Kubernetes would take a bare 16 for bytes, and 16m for thousandths of one.
-    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?[MGT]i?", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size, as 512Mi or 16Gi")
-    return text
+    return check

@@ -15,12 +15,8 @@ import time
 from pathlib import Path
 from typing import Any, Dict, List, NoReturn, Tuple
 
-from din_parallel.deploy import (
-    sagemaker_request,
-    sagemaker_service,
-    sagemaker_source,
-)
-from din_parallel.deploy.sagemaker_request import Order, Request
+from din_parallel.deploy import sagemaker_request, sagemaker_service, sagemaker_source
+from din_parallel.deploy.sagemaker_request import JobOptions, Request
 from din_parallel.deploy.sagemaker_source import Source
 from din_parallel.deploy.submission import Submission
 from din_parallel.errors import UsageError, say
@@ -76,28 +72,28 @@ def execute(arguments: argparse.Namespace, submission: Submission) -> int:
     if arguments.name is None:  # SageMaker takes each name only once.
         submission = submission._replace(name=submission.name + time.strftime("-%Y%m%d-%H%M%S"))
     channels = _table("channel", [*arguments.channel, *arguments.sharded_channel])
-    order = _order(arguments, channels)
+    job = _job_options(arguments, channels)
     if arguments.local:
-        # Stand-ins, so that all the rest is checked as it will be for AWS.
+        # Placeholders, so that all the rest is checked as it will be for AWS.
         submission = submission._replace(image=submission.image or "rehearsal")
-        order = order._replace(
+        job = job._replace(
             role=arguments.role or "arn:aws:iam::000000000000:role/rehearsal",
             output="s3://rehearsal",
             channels=dict.fromkeys(channels, "s3://rehearsal"),
-            checkpoints=order.checkpoints and "s3://rehearsal",
+            checkpoints=job.checkpoints and "s3://rehearsal",
         )
     submission.required_image()
-    if not order.role:
+    if not job.role:
         raise UsageError("name the job's IAM role with --role arn:aws:iam::ACCOUNT:role/NAME.")
-    if not (order.output or "").startswith("s3://"):
+    if not (job.output or "").startswith("s3://"):
         raise UsageError("say where the results go with --output s3://BUCKET/PREFIX.")
     source = sagemaker_source.find(submission.job.script, arguments.source_dir)
-    upload = sagemaker_request.beside_output(order.output, submission.name, "sourcedir.tar.gz")
+    upload = sagemaker_request.beside_output(job.output, submission.name, "sourcedir.tar.gz")
     uri = upload if source.directory else source.uri
-    request = sagemaker_request.build(submission, order, source.script, uri)
+    request = sagemaker_request.build(submission, job, source.script, uri)
     sagemaker_service.check(request)
 
-    linked = [Path(os.path.normpath((source.directory or Path()) / name)) for name in order.links]
+    linked = [Path(os.path.normpath((source.directory or Path()) / name)) for name in job.links]
     if arguments.local:
         _rehearse(arguments, request, source, channels, linked)
     if not arguments.submit:
@@ -115,11 +111,11 @@ def execute(arguments: argparse.Namespace, submission: Submission) -> int:
     return 0
 
 
-def _order(arguments: argparse.Namespace, channels: Dict[str, str]) -> Order:
+def _job_options(arguments: argparse.Namespace, channels: Dict[str, str]) -> JobOptions:
     if arguments.spot_wait and not arguments.spot:
         raise UsageError("--spot-wait needs --spot.")
     wait = arguments.spot_wait or arguments.time_limit
-    return Order(
+    return JobOptions(
         arguments.role,
         arguments.output,
         arguments.instance_type,

@@ -37,25 +37,17 @@ def slurm_script(array: Array, gpus: bool, cpus_per_slot: Optional[int]) -> str:
 
 
 def indexed_job(array: Array, needs: Needs) -> Manifest:
-    name = array.submission.name
-    pods.check_name(name, f"-{array.jobs - 1}")
     container = {
         "name": "job",
         "image": array.submission.required_image(),
         "command": [*pods.literal(array.words()), "$(TASK)"],
         "env": [*pods.environment(needs), pods.index_variable("TASK")],
     }
-    pod = {
-        "restartPolicy": "Never",
-        "terminationGracePeriodSeconds": 120,
-        **pods.training_pod(container, needs),
-    }
-    job = {
-        "completionMode": "Indexed",
-        "completions": array.jobs,
-        "parallelism": array.at_once or array.jobs,
+    return pods.indexed_job(
+        array.submission.name,
+        array.jobs,
+        {**pods.GRACE_PERIOD, **pods.training_pod(container, needs)},
+        parallelism=array.at_once or array.jobs,
         # Unlike `backoffLimit`, this lets the other jobs go on.
-        "backoffLimitPerIndex": _POD_RESTARTS,
-        "template": {"spec": pod},
-    }
-    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": job}
+        backoffLimitPerIndex=_POD_RESTARTS,
+    )

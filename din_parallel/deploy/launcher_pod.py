@@ -11,14 +11,15 @@ import sys
 import time
 from typing import Sequence
 
+from din_parallel import processes
 from din_parallel.errors import ToolkitError, say
-from din_parallel.launch import hosts
+from din_parallel.launch import hosts, mpirun
 
 _HOSTFILE = "OMPI_MCA_orte_default_hostfile"
 _PATIENCE_SECONDS = 600
 
 
-def main(port: str, *mpirun: str) -> int:
+def main(port: str, *command: str) -> int:
     # A container's first process would otherwise ignore it.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -28,11 +29,7 @@ def main(port: str, *mpirun: str) -> int:
     except ToolkitError as error:
         say(f"error: {error}")
         return error.status
-    process = subprocess.Popen(mpirun, stdin=subprocess.DEVNULL)
-    # At SIGTERM mpirun would kill the ranks before they have saved. This one it passes on.
-    signal.signal(signal.SIGTERM, lambda *_: process.send_signal(signal.SIGUSR1))
-    status = process.wait()
-    return status if status >= 0 else 128 - status
+    return processes.shell_status(mpirun.run(command, {}, stdin=subprocess.DEVNULL))
 
 
 def await_workers(workers: Sequence[hosts.Host], port: int, seconds: float) -> None:

@@ -3,11 +3,10 @@
 from din_parallel.deploy import pods, shell
 from din_parallel.deploy.pods import Manifest, Needs
 from din_parallel.deploy.submission import Submission
+from din_parallel.launch import mpirun
 
 # Not 22, which a pod on its node's network would find taken.
 SSH_PORT = 2222
-# The time between a pod's SIGTERM and its SIGKILL, in which to save.
-_GRACE_SECONDS = 120
 # Host keys are new in every pod, and the operator mounts ~/.ssh read-only.
 _SSH_OPTIONS = (
     f"-p {SSH_PORT} -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null "
@@ -17,29 +16,25 @@ _SSH_OPTIONS = (
 
 def manifest(submission: Submission, needs: Needs) -> Manifest:
     pods.check_name(submission.name, f"-worker-{submission.hosts - 1}")
-    return {
-        "apiVersion": "kubeflow.org/v2beta1",
-        "kind": "MPIJob",
-        "metadata": {"name": submission.name},
-        "spec": {
-            "mpiImplementation": "OpenMPI",
-            "slotsPerWorker": submission.slots,
-            "launcherCreationPolicy": "WaitForWorkersReady",
-            "runPolicy": {
-                "cleanPodPolicy": "Running",
-                "backoffLimit": submission.job.safeguards.max_restarts,
-            },
-            "mpiReplicaSpecs": {
-                "Launcher": _replicas(1, "Never", _launcher(submission, needs)),
-                # A worker that ran out of memory must be back for the next launcher.
-                "Worker": _replicas(submission.hosts, "OnFailure", _worker(submission, needs)),
-            },
+    spec = {
+        "mpiImplementation": "OpenMPI",
+        "slotsPerWorker": submission.slots,
+        "launcherCreationPolicy": "WaitForWorkersReady",
+        "runPolicy": {
+            "cleanPodPolicy": "Running",
+            "backoffLimit": submission.job.safeguards.max_restarts,
+        },
+        "mpiReplicaSpecs": {
+            "Launcher": _replicas(1, "Never", _launcher(submission, needs)),
+            # A worker that ran out of memory must be back for the next launcher.
+            "Worker": _replicas(submission.hosts, "OnFailure", _worker(submission, needs)),
         },
     }
+    return pods.manifest("kubeflow.org/v2beta1", "MPIJob", submission.name, spec)
 
 
 def _replicas(count: int, restart: str, pod: Manifest) -> Manifest:
-    spec = {"terminationGracePeriodSeconds": _GRACE_SECONDS, **pod}
+    spec = {**pods.GRACE_PERIOD, **pod}
     return {"replicas": count, "restartPolicy": restart, "template": {"spec": spec}}
 
 
@@ -48,8 +43,8 @@ def _launcher(submission: Submission, needs: Needs) -> Manifest:
     rank = f"exec {shell.join(shell.run_words(submission))}"
     if needs.workdir:
         rank = f"cd {shell.quote(needs.workdir)} && {rank}"
-    mpirun = [
-        *shell.MPIRUN,
+    words = [
+        *mpirun.PROGRAM,
         *("-np", str(submission.hosts * submission.slots)),
         *("-mca", "plm_rsh_args", _SSH_OPTIONS),
         *("bash", "-c", rank),
@@ -58,7 +53,7 @@ def _launcher(submission: Submission, needs: Needs) -> Manifest:
         "name": "launcher",
         "image": submission.required_image(),
         "command": ["python", "-m", "din_parallel.deploy.launcher_pod", str(SSH_PORT)],
-        "args": pods.literal(mpirun),
+        "args": pods.literal(words),
     }
     return {"containers": [container]}
 

@@ -23,30 +23,15 @@ def manifests(submission: Submission, needs: Needs) -> List[Manifest]:
     # The strategy uses all of a worker's GPUs, but counts its cores as one device.
     workers = submission.hosts * (1 if needs.gpus else submission.slots)
     name = submission.name
-    pods.check_name(name, f"-{workers - 1}")
-    pod = {
-        "subdomain": name,
-        "restartPolicy": "Never",
-        **pods.training_pod(_container(submission, needs, workers), needs),
-    }
+    pod = {"subdomain": name, **pods.training_pod(_container(submission, needs, workers), needs)}
     service = {
         "clusterIP": "None",
         "publishNotReadyAddresses": True,
         "selector": {"job-name": name},
         "ports": [{"name": "grpc", "port": PORT}],
     }
-    job = {
-        "completionMode": "Indexed",
-        "completions": workers,
-        "parallelism": workers,
-        # A worker cannot rejoin the others.
-        "backoffLimit": 0,
-        "template": {"spec": pod},
-    }
-    return [
-        {"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": service},
-        {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": job},
-    ]
+    job = pods.indexed_job(name, workers, pod, backoffLimit=0)  # A worker cannot rejoin the others.
+    return [pods.manifest("v1", "Service", name, service), job]
 
 
 def _container(submission: Submission, needs: Needs, workers: int) -> Manifest:

@@ -9,6 +9,8 @@ from din_parallel.errors import UsageError
 
 Manifest = Dict[str, Any]
 
+# The time between a pod's SIGTERM and its SIGKILL, in which to save.
+GRACE_PERIOD = {"terminationGracePeriodSeconds": 120}
 _LONGEST_LABEL = 63
 # PyYAML would leave `1e-3` and `y` bare, which Kubernetes reads as a number and a boolean.
 _SAFE_WHEN_BARE = re.compile(r"[A-Za-z/][\w./-]+", re.ASCII)
@@ -34,11 +36,12 @@ class Needs(NamedTuple):
 
 def literal(words: Iterable[str]) -> List[str]:
     """For `command`, `args` and `env`, where Kubernetes expands `$(NAME)` and halves `$$`."""
-    words = list(words)
-    for word in words:
-        if re.search("[\ud800-\udfff]", word):
-            raise UsageError(f"Kubernetes takes only UTF-8 text, which {word!a} is not.")
-    return [word.replace("$", "$$") for word in words]
+    try:
+        return [word.encode().decode().replace("$", "$$") for word in words]
+    except UnicodeEncodeError as error:
+        raise UsageError(
+            f"Kubernetes takes only UTF-8 text, which {error.object!a} is not."
+        ) from None
 
 
 def check_name(name: str, longest_suffix: str) -> None:
@@ -87,6 +90,23 @@ def index_variable(name: str) -> Manifest:
     """Kubernetes adds its own for a pod's index too late for `$(...)` to see it."""
     field = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
+
+
+def indexed_job(name: str, count: int, pod: Manifest, **settings: int) -> Manifest:
+    """Return a Job of `count` numbered pods. They run at once, unless `settings` say otherwise."""
+    check_name(name, f"-{count - 1}")
+    spec = {
+        "completionMode": "Indexed",
+        "completions": count,
+        "parallelism": count,
+        **settings,
+        "template": {"spec": {"restartPolicy": "Never", **pod}},
+    }
+    return manifest("batch/v1", "Job", name, spec)
+
+
+def manifest(version: str, kind: str, name: str, spec: Manifest) -> Manifest:
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}
 
 
 def to_yaml(manifests: Sequence[Manifest]) -> str:

@@ -15,7 +15,7 @@ Request = Dict[str, Any]
 CONTAINER = Layout(Path(CONTAINER_BASE))
 
 
-class Order(NamedTuple):
+class JobOptions(NamedTuple):
     """What only SageMaker needs to know about a submission."""
 
     role: str
@@ -33,10 +33,10 @@ class Order(NamedTuple):
     links: Dict[str, str]
 
 
-def build(submission: Submission, order: Order, script: str, source: Optional[str]) -> Request:
+def build(submission: Submission, job: JobOptions, script: str, source: Optional[str]) -> Request:
     """`script` counts from `source`, an archive on S3. Without one, it is in the image."""
     options = submission.run_options
-    own = settings.Settings(options, submission.job.arguments, order.flags, order.links)
+    own = settings.Settings(options, submission.job.arguments, job.flags, job.links)
     framework = {
         settings.PROGRAM: script,
         **({settings.SOURCE: source} if source else {}),
@@ -46,27 +46,27 @@ def build(submission: Submission, order: Order, script: str, source: Optional[st
     request: Request = {
         "TrainingJobName": submission.name,
         "AlgorithmSpecification": {"TrainingImage": submission.image, "TrainingInputMode": "File"},
-        "RoleArn": order.role,
+        "RoleArn": job.role,
         "HyperParameters": {
             **{key: json.dumps(value) for key, value in framework.items()},
             **own.to_hyperparameters(),
         },
-        "OutputDataConfig": {"S3OutputPath": order.output},
+        "OutputDataConfig": {"S3OutputPath": job.output},
         "ResourceConfig": {
-            "InstanceType": order.instance_type,
+            "InstanceType": job.instance_type,
             "InstanceCount": submission.hosts,
-            "VolumeSizeInGB": order.volume_gigabytes,
+            "VolumeSizeInGB": job.volume_gigabytes,
         },
-        "StoppingCondition": {"MaxRuntimeInSeconds": order.max_seconds},
+        "StoppingCondition": {"MaxRuntimeInSeconds": job.max_seconds},
     }
-    if order.channels:
-        request["InputDataConfig"] = [_channel(name, order) for name in order.channels]
-    if order.max_spot_seconds:
+    if job.channels:
+        request["InputDataConfig"] = [_channel(name, job) for name in job.channels]
+    if job.max_spot_seconds:
         request["EnableManagedSpotTraining"] = True
-        request["StoppingCondition"]["MaxWaitTimeInSeconds"] = order.max_spot_seconds
-    synced = _synced_directory(submission.job.safeguards.checkpoint_dir, order)
+        request["StoppingCondition"]["MaxWaitTimeInSeconds"] = job.max_spot_seconds
+    synced = _synced_directory(submission.job.safeguards.checkpoint_dir, job)
     if synced:
-        kept = order.checkpoints or beside_output(order.output, submission.name, "checkpoints")
+        kept = job.checkpoints or beside_output(job.output, submission.name, "checkpoints")
         request["CheckpointConfig"] = {"S3Uri": kept, "LocalPath": synced}
     plan.make(request["HyperParameters"], channels_seen(request), submission.hosts, CONTAINER)
     return request
@@ -88,12 +88,12 @@ def channels_seen(request: Request) -> Dict[str, Dict[str, str]]:
     }
 
 
-def _synced_directory(checkpoint_dir: Optional[str], order: Order) -> Optional[str]:
+def _synced_directory(checkpoint_dir: Optional[str], job: JobOptions) -> Optional[str]:
     """SageMaker keeps one directory, which must hold the toolkit's checkpoints and the script's."""
     standard = CONTAINER.checkpoints
     is_named = any(
-        places.lies_in(places.locate(place, order.channels, CONTAINER), standard)
-        for place in (*order.flags.values(), *order.links.values())
+        places.lies_in(places.locate(place, job.channels, CONTAINER), standard)
+        for place in (*job.flags.values(), *job.links.values())
     )
     if checkpoint_dir is None:
         return str(standard) if is_named else None
@@ -112,10 +112,10 @@ def _synced_directory(checkpoint_dir: Optional[str], order: Order) -> Optional[s
     return checkpoint_dir
 
 
-def _channel(name: str, order: Order) -> Dict[str, Any]:
+def _channel(name: str, job: JobOptions) -> Dict[str, Any]:
     source = {
         "S3DataType": "S3Prefix",
-        "S3Uri": order.channels[name],
-        "S3DataDistributionType": "ShardedByS3Key" if name in order.sharded else "FullyReplicated",
+        "S3Uri": job.channels[name],
+        "S3DataDistributionType": "ShardedByS3Key" if name in job.sharded else "FullyReplicated",
     }
     return {"ChannelName": name, "DataSource": {"S3DataSource": source}}

@@ -6,9 +6,6 @@ from typing import Iterable, List
 
 from din_parallel.deploy.submission import Submission
 
-# What starts the toolkit's ranks well under Open MPI. They bind themselves, to several cores each.
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-bind-to", "none", "-map-by", "slot"]
-
 
 def run_words(submission: Submission) -> List[str]:
     """What each rank runs. Restarts are left to the platform, since a rank cannot relaunch."""

@@ -7,6 +7,7 @@ from typing import Mapping, Optional
 from din_parallel.deploy import shell
 from din_parallel.deploy.submission import Submission
 from din_parallel.errors import EXIT_REFUSED, EXIT_USAGE, UsageError
+from din_parallel.launch import mpirun
 
 LAUNCHERS = {
     # Some releases of srun do not inherit the number of cores from the job.
@@ -16,7 +17,8 @@ LAUNCHERS = {
     ),
     # Slurm's SIGTERM reaches mpirun too, which then kills the ranks after twice this timeout.
     "mpirun": (
-        f'{shell.join(shell.MPIRUN)} \\\n    -np "$SLURM_NTASKS" -mca odls_base_sigkill_timeout 10'
+        f"{shell.join(mpirun.PROGRAM)} \\\n"
+        '    -np "$SLURM_NTASKS" -mca odls_base_sigkill_timeout 10'
     ),
 }
 

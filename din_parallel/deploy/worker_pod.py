@@ -5,7 +5,6 @@
 Kubernetes signals only this process, and kills all the others the moment that it exits.
 """
 
-import contextlib
 import os
 import shlex
 import signal
@@ -19,19 +18,19 @@ from typing import List, Set
 import psutil
 
 from din_parallel import processes
-from din_parallel.errors import EXIT_FAILED, say
+from din_parallel.errors import EXIT_FAILED, ToolkitError, say
+from din_parallel.launch import ssh
+from din_parallel.launch.faults import rank_process
 
-_SSHD = "/usr/sbin/sshd"
 _POLL_SECONDS = 0.1
 
 
 def main(port: str) -> int:
-    if not os.path.exists(_SSHD):
-        say(f"error: {_SSHD} is missing. Add openssh-server to the image.")
-        return EXIT_FAILED
-    # sshd needs it, and some container runtimes start with an empty /run.
-    with contextlib.suppress(PermissionError):
-        os.makedirs("/run/sshd", exist_ok=True)
+    try:
+        ssh.prepare_server()
+    except ToolkitError as error:
+        say(f"error: {error}")
+        return error.status
     signals: List[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     # Open MPI's daemon may detach from sshd, and must remain a descendant of this process.
@@ -52,7 +51,7 @@ def main(port: str) -> int:
 
 def _sshd_command(private: Path, port: str) -> List[str]:
     key, variables = private / "host_key", private / "environment"
-    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", str(key)], check=True)
+    ssh.make_key(key)
     # A login starts with an empty environment, but the ranks need the container's.
     exports = (
         f"export {name}={shlex.quote(value)}\n"
@@ -70,7 +69,7 @@ def _sshd_command(private: Path, port: str) -> List[str]:
         "LogLevel": "FATAL",
     }
     options = [f"-o{name}={value}" for name, value in settings.items()]
-    return [_SSHD, "-D", "-e", "-f", os.devnull, "-p", port, "-h", str(key), *options]
+    return [ssh.SERVER, "-D", "-e", "-f", os.devnull, "-p", port, "-h", str(key), *options]
 
 
 def _reap_orphans(sshd: int) -> None:
@@ -82,25 +81,11 @@ def _reap_orphans(sshd: int) -> None:
 def _stop_ranks() -> None:
     """Returns once Open MPI's daemons have gone, so that mpirun has heard how the ranks ended."""
     told: Set[psutil.Process] = set()
-    while True:
-        daemons = [process for process in psutil.Process().children(True) if _is_daemon(process)]
-        if not daemons:
-            return
-        for daemon in daemons:
-            with contextlib.suppress(psutil.Error):
-                # A daemon's other children are the logins that start daemons elsewhere.
-                for rank in set(daemon.children()) - told:
-                    if "OMPI_COMM_WORLD_RANK" in rank.environ():
-                        told.add(rank)
-                        rank.terminate()
+    while rank_process.launchers():
+        ranks = set(rank_process.local_ranks().values())
+        processes.send(ranks - told, signal.SIGTERM)
+        told |= ranks
         time.sleep(_POLL_SECONDS)
-
-
-def _is_daemon(process: psutil.Process) -> bool:
-    try:
-        return process.name() in ("orted", "prted") and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
 
 
 if __name__ == "__main__":

@@ -2,8 +2,6 @@
 
 import importlib.util
 import os
-import subprocess
-import tempfile
 from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
 
 from din_parallel import processes
@@ -96,23 +94,15 @@ def _probe(
         **os.environ,
         **(settings or {}),
     }
-    with tempfile.TemporaryFile() as log:
-        process = processes.start(
-            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
-        )
-        try:
-            ending = f"ended with status {process.wait(timeout)}"
-        except subprocess.TimeoutExpired:
-            ending = f"did not end within {timeout:g} s"
-        finally:
-            processes.stop(process)
-        log.seek(0)
-        lines = log.read().decode(errors="replace").splitlines()
-        excerpt = mpirun.excerpt(log)
+    status, log = processes.run_logged(command, lambda probe: probe.wait(timeout), env=environment)
+    lines = log.splitlines()
     for line in lines:
         if probes.FAULT in line:
             raise ToolkitError(line.partition(probes.FAULT)[2])
     findings = [line.rpartition(probes.FINDING)[2] for line in lines if probes.FINDING in line]
-    if process.returncode != 0 or not findings:
-        raise ToolkitError(f"the test {ending}. {cure}{excerpt}")
+    if status != 0 or not findings:
+        ending = (
+            f"did not end within {timeout:g} s" if status is None else f"ended with status {status}"
+        )
+        raise ToolkitError(f"the test {ending}. {cure}{mpirun.excerpt(log)}")
     return findings[0]

@@ -1,6 +1,6 @@
 """Which hosts take how many ranks: `-H` lists and hostfiles."""
 
-import codecs
+import json
 import re
 import socket
 from pathlib import Path
@@ -12,7 +12,7 @@ from din_parallel.errors import UsageError
 
 _ENTRY = re.compile(
     r"""(?P<name> (?:[\w.-]+@)? \w[\w.-]* )
-        (?: (?: \s*:\s* | \s+slots\s*=\s* ) (?P<slots>\d+) )?
+        (?: (?: \s*:\s* | \s+slots\s*=\s* ) (?P<slots>\d{1,9}) )?
         (?: \s+max[-_]slots\s*=\s*\d+ )?""",
     re.VERBOSE | re.ASCII | re.IGNORECASE,
 )
@@ -46,8 +46,8 @@ def read_file(path: str) -> List[Host]:
         content = Path(path).read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read the hostfile {path}: {error.strerror}.") from None
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    # Editors and shells on Windows save with a byte order mark, some of them as UTF-16.
+    text = content.decode(json.detect_encoding(content), errors="replace")
     entries = [" ".join(line.partition("#")[0].split()) for line in re.split(r"\r\n?|\n", text)]
     hosts = [
         _parse_entry(entry, f"{path}, line {number}")

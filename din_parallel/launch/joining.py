@@ -16,7 +16,7 @@ from din_parallel.runtime import devices
 from din_parallel.runtime.tuning import Tuning, before_mpi
 from din_parallel.runtime.world import World, announced, join
 
-_MPI_MANNERS = {
+_MPI_SETTINGS = {
     "OMPI_MCA_mpi_warn_on_fork": "0",
     # Open MPI would add its own backtrace to a crash of the script.
     "OMPI_MCA_opal_signal": "",
@@ -29,7 +29,7 @@ def has_joined() -> bool:
 
 
 def join_world(original_environment: Mapping[str, str]) -> World:
-    for name, value in _MPI_MANNERS.items():
+    for name, value in _MPI_SETTINGS.items():
         os.environ.setdefault(name, value)
     before_mpi()
     _joined.append(join())

@@ -26,7 +26,7 @@ from din_parallel.runtime.tuning import tune_allocator
 _CREDENTIALS = struct.Struct("iII")
 
 
-def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None] = lambda: None) -> int:
+def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None]) -> int:
     original = dict(os.environ)
     launcher = os.getpid()
     tune_allocator()

@@ -1,13 +1,26 @@
-"""The command line of mpirun, and what its log says."""
+"""The mpirun process: its command line, its signals and its log."""
 
 import os
 import re
-from typing import IO, List, Sequence
+import signal
+from typing import Any, List, Mapping, Sequence
 
+from din_parallel import processes
 from din_parallel.errors import ToolkitError
 from din_parallel.launch import programs
+from din_parallel.launch.faults.protocol import STOP_SIGNALS
 from din_parallel.launch.hosts import Host
 
+# Ranks bind themselves, to several cores each.
+PROGRAM = (
+    "mpirun",
+    "--allow-run-as-root",
+    "--oversubscribe",
+    "-bind-to",
+    "none",
+    "-map-by",
+    "slot",
+)
 # Open MPI's parameters, unless the user sets OMPI_MCA_<name>.
 _PARAMETERS = {
     "pml": "ob1",
@@ -30,9 +43,7 @@ def command(hosts: Sequence[Host], program: Sequence[str]) -> List[str]:
             f"-np needs Open MPI, but mpirun is {version!r}. Start the ranks with that launcher: "
             "`mpirun -np N din-parallel run SCRIPT`."
         )
-    words = ["mpirun", "--oversubscribe", "-bind-to", "none", "-map-by", "slot"]
-    if os.geteuid() == 0:
-        words.append("--allow-run-as-root")
+    words = list(PROGRAM)
     for name, value in _PARAMETERS.items():
         if f"OMPI_MCA_{name}" not in os.environ:
             words += ["-mca", name, value]
@@ -44,10 +55,19 @@ def command(hosts: Sequence[Host], program: Sequence[str]) -> List[str]:
     return words[:-1]
 
 
-def excerpt(log: IO[bytes]) -> str:
+def run(words: Sequence[str], forwarded: Mapping[int, int], **options: Any) -> int:
+    """Run mpirun to its end, and send it `forwarded[N]` for each signal N that comes."""
+    process = processes.start(words, **options)
+    # At SIGTERM mpirun would kill the ranks before they have saved. SIGUSR1 it passes on.
+    signals = {**dict.fromkeys(map(int, STOP_SIGNALS), signal.SIGUSR1), **forwarded}
+    for number in signals:
+        signal.signal(number, lambda received, _: process.send_signal(signals[received]))
+    return process.wait()
+
+
+def excerpt(log: str) -> str:
     """Return a log without mpirun's ruled lines, indented to follow a message."""
-    log.seek(0)
-    lines = [line for line in log.read().decode(errors="replace").splitlines() if line.strip("- ")]
+    lines = [line for line in log.splitlines() if line.strip("- ")]
     if len(lines) > 2 * _SHOWN_LINES:  # The cause may be at either end.
         lines[_SHOWN_LINES:-_SHOWN_LINES] = ["..."]
     return "".join(f"\n  {line}" for line in lines)

@@ -9,7 +9,6 @@ from din_parallel import processes
 from din_parallel.config import Job
 from din_parallel.errors import say
 from din_parallel.launch import environment, mpirun, rank
-from din_parallel.launch.faults.protocol import STOP_SIGNALS
 from din_parallel.launch.hosts import Host
 
 # SIGINT would make mpirun kill the job. This one it passes on to the ranks.
@@ -18,19 +17,17 @@ _INTERRUPT = signal.SIGUSR2
 _NOTICES = "OPAL_OUTPUT_STDERR_FD"
 
 
-def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None] = lambda: None) -> int:
+def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None]) -> int:
     program = ["-x", f"{_NOTICES}=2", *processes.python_command(__name__, job.encode())]
-    with tempfile.TemporaryFile() as log:
-        process = processes.start(
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        status = mpirun.run(
             mpirun.command(hosts, program),
+            {signal.SIGINT: _INTERRUPT},
             env={**os.environ, _NOTICES: str(log.fileno())},
             pass_fds=[log.fileno()],
         )
-        signal.signal(signal.SIGINT, lambda *_: process.send_signal(_INTERRUPT))
-        for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: process.send_signal(signal.SIGUSR1))
-        status = process.wait()
-        notices = mpirun.excerpt(log)
+        log.seek(0)
+        notices = mpirun.excerpt(log.read())
     # The script's own exit needs no comment, and a worker that exits has said why.
     is_stopped = status == 128 + signal.SIGTERM
     if status and notices and not is_stopped and "exited with non-zero status" not in notices:
@@ -38,7 +35,7 @@ def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None] = lambda: N
         say(f"error: a rank died or could not start. mpirun ended with status {status}.{notices}")
     elif status == -signal.SIGKILL:  # By a watchdog, after a link was cut.
         on_loss()
-    return status if status >= 0 else 128 - status
+    return processes.shell_status(status)
 
 
 def main(encoded_job: str) -> int:

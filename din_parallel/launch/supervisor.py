@@ -9,7 +9,6 @@ import select
 import signal
 import socket
 import subprocess
-import tempfile
 import traceback
 from typing import Callable, Sequence
 
@@ -53,18 +52,16 @@ def start(command: Sequence[str], on_loss: Callable[[], None]) -> socket.socket:
 
 
 def _supervise(command: Sequence[str], rank_0: socket.socket, on_loss: Callable[[], None]) -> None:
-    with tempfile.TemporaryFile() as log:
-        process = processes.start(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    def wait(process: "subprocess.Popen[bytes]") -> None:
         while process.poll() is None and not select.select([rank_0], [], [], _POLL_SECONDS)[0]:
             pass
         # mpirun is probably on its way out, and a signal now would cut its clean-up short.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_GRACE_SECONDS)
-        if process.returncode is None:
-            processes.stop(process)
-        elif process.returncode not in (0, RANK_0_GONE):
-            on_loss()
-            say(
-                "error: a worker died or could not start, so the run is stopped. "
-                f"mpirun ended with status {process.returncode}.{mpirun.excerpt(log)}"
-            )
+        process.wait(_GRACE_SECONDS)
+
+    status, log = processes.run_logged(command, wait)
+    if status not in (None, 0, RANK_0_GONE):
+        on_loss()
+        say(
+            "error: a worker died or could not start, so the run is stopped. "
+            f"mpirun ended with status {status}.{mpirun.excerpt(log)}"
+        )

@@ -7,11 +7,12 @@ import signal
 import subprocess
 import sys
 import threading
-from typing import Deque, List, NamedTuple, Optional
+from typing import Deque, NamedTuple
 
 import psutil
 
 from din_parallel import processes
+from din_parallel.launch.faults import rank_process
 from din_parallel.sagemaker.layout import Layout
 
 _RANK_TAG = re.compile(r"\[\d+,\d+\]<stderr>:")
@@ -25,9 +26,11 @@ _SHOWN_LINES = 6
 # For a rank's watchdog to write down what it saw.
 _REPORT_SECONDS = 3
 _DEATH_SECONDS = 5
+# SageMaker kills the container 120 s after its SIGTERM.
+_STOP_SECONDS = 110
 
 
-class Verdict(NamedTuple):
+class Outcome(NamedTuple):
     status: int
     cause: str = ""
 
@@ -39,7 +42,7 @@ class Verdict(NamedTuple):
 
 class Attempt:
     def __init__(self, layout: Layout) -> None:
-        for stale in (layout.cause, layout.rank_0_pid, layout.failure):
+        for stale in (layout.cause, layout.failure):
             if stale.exists():
                 stale.unlink()
         # Open MPI's daemon detaches itself, and the runner abandons its SSH server.
@@ -54,30 +57,33 @@ class Attempt:
         self._copier = threading.Thread(target=self._copy_errors, daemon=True)
         self._copier.start()
 
-    def status(self) -> Optional[int]:
-        status = self._runner.poll()
-        return status and processes.shell_status(status)
+    def has_ended(self) -> bool:
+        return self._runner.poll() is not None
 
-    def ask_to_stop(self) -> bool:
-        """Have the ranks save and stop. False if none has started, so there is nothing to save.
+    def has_failed(self) -> bool:
+        return bool(self._runner.poll())
+
+    def stop(self) -> None:
+        """Have the ranks save and stop, if they have started.
 
         The runner would not pass the signal on, and mpirun would allow the ranks only a second.
         """
-        pid = self._layout.rank_0_pid.read_text() if self._layout.rank_0_pid.exists() else ""
-        processes.send([p for p in processes.descendants() if str(p.pid) == pid], signal.SIGTERM)
-        return bool(pid)
+        rank_0 = rank_process.local_ranks().get(0)
+        if rank_0:
+            processes.send([rank_0], signal.SIGTERM)
+        if rank_0 or self._layout.cause.exists():  # It may have had a signal of its own.
+            processes.wait_until(self.has_ended, _STOP_SECONDS)
 
-    def end(self) -> Verdict:
+    def end(self) -> Outcome:
         """Leave no process, and tell how the runner ended."""
-        if self.status():
-            psutil.wait_procs(_descendants(but="sshd"), _REPORT_SECONDS)
+        if self.has_failed():
+            processes.wait_until(_only_sshd_is_left, _REPORT_SECONDS)
         self._runner.kill()
-        self._runner.wait()
+        status = processes.shell_status(self._runner.wait())
         processes.end(processes.descendants)
         psutil.wait_procs(processes.descendants(), _DEATH_SECONDS)  # Reap the adopted ones.
         self._copier.join(_DEATH_SECONDS)
-        status = self.status() or 0
-        return Verdict(status, self._cause(status) if status else "")
+        return Outcome(status, self._cause(status) if status else "")
 
     def _cause(self, status: int) -> str:
         path = self._layout.cause
@@ -98,10 +104,7 @@ class Attempt:
                 sys.stderr.buffer.flush()
 
 
-def _descendants(but: str = "") -> List[psutil.Process]:
-    found = []
-    for process in processes.descendants():
-        with contextlib.suppress(psutil.Error):
-            if not but or process.name() != but:
-                found.append(process)
-    return found
+def _only_sshd_is_left() -> bool:
+    with contextlib.suppress(psutil.Error):
+        return all(p.name() == "sshd" for p in filter(processes.is_alive, processes.descendants()))
+    return False

@@ -11,55 +11,25 @@ CONTAINER_BASE = "/opt/ml"
 BASE_VARIABLE = "SAGEMAKER_BASE_DIR"
 
 
-class Layout(NamedTuple):
-    base: Path
+class Layout:
+    def __init__(self, base: Path) -> None:
+        self.base = base
+        # Whether this is somebody's own machine, where only `base` may be changed.
+        self.is_rehearsal = base != Path(CONTAINER_BASE)
+        self.code = base / "code"
+        self.model = base / "model"
+        self.checkpoints = base / "checkpoints"
+        self.output_data = base / "output/data"
+        self.failure = base / "output/failure"
+        # For what the toolkit's processes on one host tell each other. Never uploaded.
+        self.scratch = base / "din-parallel"
+        # Why the latest attempt failed. `failure` would get AWS's text, which has no cause.
+        self.cause = self.scratch / "cause"
+        self.host_environment = self.scratch / "environment.json"
 
     @classmethod
     def from_environment(cls) -> "Layout":
         return cls(Path(os.environ.get(BASE_VARIABLE, CONTAINER_BASE)).absolute())
-
-    @property
-    def is_rehearsal(self) -> bool:
-        """Whether this is somebody's own machine, where only `base` may be changed."""
-        return self.base != Path(CONTAINER_BASE)
-
-    @property
-    def code(self) -> Path:
-        return self.base / "code"
-
-    @property
-    def model(self) -> Path:
-        return self.base / "model"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.base / "checkpoints"
-
-    @property
-    def output_data(self) -> Path:
-        return self.base / "output/data"
-
-    @property
-    def failure(self) -> Path:
-        return self.base / "output/failure"
-
-    @property
-    def scratch(self) -> Path:
-        """For what the toolkit's processes on one host tell each other. Never uploaded."""
-        return self.base / "din-parallel"
-
-    @property
-    def cause(self) -> Path:
-        """Why the latest attempt failed. `failure` would get AWS's text, which has no cause."""
-        return self.scratch / "cause"
-
-    @property
-    def rank_0_pid(self) -> Path:
-        return self.scratch / "rank-0.pid"
-
-    @property
-    def host_environment(self) -> Path:
-        return self.scratch / "environment.json"
 
     def channel(self, name: str) -> Path:
         return self.base / "input/data" / name
@@ -70,7 +40,7 @@ class Layout(NamedTuple):
     def read(self, name: str) -> Dict[str, Any]:
         path = self.config(name)
         try:
-            content = json.loads(path.read_text(encoding="utf-8"))
+            content = json.loads(path.read_bytes())
         except FileNotFoundError:
             raise UsageError(
                 f"{path} is missing, so this is no SageMaker training job. To try one on this "

@@ -7,6 +7,7 @@ from typing import Any, Dict, List, Mapping, NamedTuple, NoReturn, Optional
 
 from din_parallel.errors import UsageError
 from din_parallel.launch import training
+from din_parallel.launch.job import Safeguards
 from din_parallel.sagemaker import flags, places, settings
 from din_parallel.sagemaker.layout import Layout
 from din_parallel.sagemaker.settings import Settings, decode
@@ -27,7 +28,7 @@ class Plan(NamedTuple):
     hyperparameters: Mapping[str, Any]
     links: Dict[str, Path]
     sharded_channels: List[Path]
-    max_restarts: int
+    safeguards: Safeguards
     # Ranks on each host, and in all. None leaves it to the number of GPUs.
     slots: Optional[int]
     ranks: Optional[int]
@@ -84,7 +85,7 @@ def make(
         hyperparameters,
         links,
         [layout.channel(name) for name in sharded],
-        job.safeguards.max_restarts,
+        job.safeguards,
         slots,
         ranks,
     )

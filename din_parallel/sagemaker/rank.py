@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from typing import NoReturn, Sequence
 
-from din_parallel.files import write_atomically
 from din_parallel.sagemaker.layout import Cluster, Layout
 
 
@@ -28,8 +27,6 @@ def main(encoded: str) -> NoReturn:
     if layout.is_rehearsal:
         # The runner's replacement for gethostname crashes where there is no /opt/ml.
         variables.pop("LD_PRELOAD", None)
-    if variables["OMPI_COMM_WORLD_RANK"] == "0":
-        write_atomically(layout.rank_0_pid, str(os.getpid()))
     os.execve(sys.executable, [sys.executable, "-m", "din_parallel", "run", *run_words], variables)
 
 

@@ -5,12 +5,14 @@ import os
 import shlex
 import signal
 import sys
+import time
 import traceback
 from types import SimpleNamespace
 from typing import Any, Dict, List
 
 from sagemaker_training import entry_point, environment, errors, files, mpi, params, trainer
 
+from din_parallel import processes
 from din_parallel.errors import EXIT_FAILED, ToolkitError, UsageError, say
 from din_parallel.files import write_atomically
 from din_parallel.sagemaker import places, plan, rank
@@ -36,8 +38,8 @@ def train() -> None:
     try:
         _prepare(layout).run()
     except errors.ExecuteUserScriptError as error:
-        status = int(error.return_code)
-        _statuses.append(status if status > 0 else 128 - status)
+        status = processes.shell_status(int(error.return_code))
+        _statuses.append(status or EXIT_FAILED)
         raise errors.ClientError(f"mpirun ended with status {status}.") from None
     except ToolkitError as error:
         _statuses.append(error.status)
@@ -72,6 +74,8 @@ def _prepare(layout: Layout) -> Any:
         write_atomically(layout.host_environment, json.dumps(dict(os.environ)))
         return mpi.WorkerRunner(*shared, cluster.host)
     say(f"every rank runs: din-parallel run {' '.join(map(shlex.quote, words))}")
+    # The runner would sleep 30 s for the other hosts to notice the end. Our supervisor tells them.
+    mpi.time = SimpleNamespace(sleep=lambda seconds: time.sleep(0 if seconds >= 30 else seconds))
     return (mpi.MasterRunner if len(cluster.hosts) > 1 else _LoneRunner)(
         *shared,
         cluster.hosts,
@@ -96,10 +100,8 @@ def _fetch_source(script: str, source: str, layout: Layout) -> None:
 
 
 class _LoneRunner(mpi.MasterRunner):
-    """A single host needs no SSH server, nor the 30 s that let other hosts notice the end."""
-
     def _setup(self) -> None:
-        mpi.time = SimpleNamespace(sleep=lambda seconds: None)
+        """A single host needs no SSH server."""
 
 
 def _end_with_mpirun(*_: Any) -> None:

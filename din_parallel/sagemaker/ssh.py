@@ -2,16 +2,13 @@
 
 import os
 import re
-import shutil
-import subprocess
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple
 
-from din_parallel.errors import ToolkitError
+from din_parallel.launch.ssh import make_key, prepare_server
 
 _PUBLIC_KEY = re.compile(r"ssh-ed25519 [A-Za-z0-9+/]+=*")
-# AWS's runner starts this with no arguments, so its settings can only go in the system's file.
-_SERVER = "/usr/sbin/sshd"
+# AWS's runner starts sshd with no arguments, so its settings can only go in the system's file.
 _SERVER_SETTINGS = Path("/etc/ssh/sshd_config")
 _CLIENT_SETTINGS = Path("/etc/ssh/ssh_config")
 
@@ -32,10 +29,9 @@ class Identity(NamedTuple):
 
 
 def make_identity(directory: Path) -> Identity:
-    if not os.path.exists(_SERVER) or not shutil.which("ssh-keygen"):
-        raise ToolkitError("several hosts need the package openssh-server in the image.")
+    prepare_server()
     _user_directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-    return Identity(_make_key(_login_key()), _make_key(directory / "host_key"))
+    return Identity(make_key(_login_key()), make_key(directory / "host_key"))
 
 
 def trust(peers: Mapping[str, Identity], directory: Path) -> None:
@@ -43,7 +39,6 @@ def trust(peers: Mapping[str, Identity], directory: Path) -> None:
     allowed, known = directory / "authorized_keys", _user_directory() / "known_hosts"
     allowed.write_text("".join(f"{peer.login}\n" for peer in peers.values()))
     known.write_text("".join(f"{host} {peer.server}\n" for host, peer in peers.items()))
-    Path("/run/sshd").mkdir(parents=True, exist_ok=True)
     _overrule(
         _SERVER_SETTINGS,
         f"HostKey {directory / 'host_key'}",
@@ -73,13 +68,6 @@ def _user_directory() -> Path:
 def _login_key() -> Path:
     """The runner's SSH library looks nowhere else."""
     return _user_directory() / "id_ed25519"
-
-
-def _make_key(path: Path) -> str:
-    if path.exists():
-        path.unlink()
-    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", path], check=True)
-    return " ".join(Path(f"{path}.pub").read_text().split()[:2])
 
 
 def _overrule(settings: Path, *lines: str) -> None:

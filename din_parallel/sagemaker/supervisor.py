@@ -5,39 +5,37 @@ import importlib.util
 import os
 import shutil
 import signal
-import time
 import traceback
 from typing import Any, Dict, Optional
 
+from din_parallel import processes
 from din_parallel.errors import EXIT_FAILED, ToolkitError, UsageError, say
 from din_parallel.files import write_output
-from din_parallel.sagemaker import lines, plan, ssh
-from din_parallel.sagemaker.attempt import Attempt, Verdict
+from din_parallel.launch.faults.connection import Connection
+from din_parallel.launch.restarts import Restarts
+from din_parallel.sagemaker import peers, plan, ssh
+from din_parallel.sagemaker.attempt import Attempt, Outcome
 from din_parallel.sagemaker.layout import Cluster, Layout
-
-_POLL_SECONDS = 0.1
-# SageMaker kills the container 120 s after its SIGTERM.
-_STOP_SECONDS = 110
 
 
 def supervise(layout: Layout) -> int:
     supervisor = _Supervisor(layout)
     try:
-        verdict = supervisor.run()
+        outcome = supervisor.run()
     except _Stopped:
-        verdict = supervisor.stop or Verdict(EXIT_FAILED)
+        outcome = supervisor.stop or Outcome(EXIT_FAILED)
     except ToolkitError as error:
-        verdict = Verdict(error.status, str(error))
+        outcome = Outcome(error.status, str(error))
     except Exception as error:
-        verdict = Verdict(EXIT_FAILED, f"{error!r}\n{traceback.format_exc()}")
-    if verdict.status:
-        say(f"error: {verdict.cause}")
+        outcome = Outcome(EXIT_FAILED, f"{error!r}\n{traceback.format_exc()}")
+    if outcome.status:
+        say(f"error: {outcome.cause}")
         if layout.failure.parent.is_dir():
-            write_output(layout.failure, verdict.cause)
+            write_output(layout.failure, outcome.cause)
     # Only now, since SageMaker ends all hosts when the first fails.
-    for line in supervisor.lines.values():
-        line.send(verdict)
-    return verdict.status
+    for peer in supervisor.peers.values():
+        peer.send(outcome)
+    return outcome.status
 
 
 class _Stopped(BaseException):
@@ -47,12 +45,12 @@ class _Stopped(BaseException):
 class _Supervisor:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._has_met = False
-        self.lines: Dict[str, lines.Line] = {}
+        self._is_connected = False
+        self.peers: Dict[str, Connection] = {}
         # Why the job must end early, once that is so.
-        self.stop: Optional[Verdict] = None
+        self.stop: Optional[Outcome] = None
 
-    def run(self) -> Verdict:
+    def run(self) -> Outcome:
         layout = self._layout
         self._cluster = cluster = Cluster.read(layout)
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -68,77 +66,76 @@ class _Supervisor:
             directory.mkdir(parents=True, exist_ok=True)
         if not layout.config("inputdataconfig").exists():
             layout.config("inputdataconfig").write_text("{}")  # AWS's toolkit insists on it.
-        self._meet()
+        self._connect()
         if not cluster.leads:
             try:
                 return self._follow()
             finally:
                 _leave_outputs_to_first_host(layout, cluster.host)
-        verdict = self._lead()
-        for restart in range(1, job.max_restarts + 1):
-            if self.stop or not verdict.has_lost_a_rank():
-                break
-            say(f"{verdict.cause}\nStarting again ({restart} of {job.max_restarts}).")
-            verdict = self._lead()
-        if not verdict.status and not any(layout.model.iterdir()):
+        restarts = Restarts(job.safeguards, self._is_stopping)
+        outcome = self._lead()
+        while not self.stop and outcome.has_lost_a_rank() and restarts.take():
+            outcome = self._lead()
+        if self.stop and outcome.has_lost_a_rank():
+            return self.stop
+        if not outcome.status and not any(layout.model.iterdir()):
             say(f"warning: the script left nothing in {layout.model}, so the job has no model.")
-        return verdict
+        return outcome
 
-    def _meet(self) -> None:
-        lines.resolve(self._cluster.host)
+    def _connect(self) -> None:
+        peers.resolve(self._cluster.host)
         if len(self._cluster.hosts) > 1:
             say(f"{self._cluster.host} is waiting for the other hosts.")
-            peers = lines.meet(self._cluster, ssh.make_identity(self._layout.scratch))
-            self.lines = {host: line for host, (line, _) in peers.items()}
-            ssh.trust({host: keys for host, (_, keys) in peers.items()}, self._layout.scratch)
-        self._has_met = True
+            found = peers.connect(self._cluster, ssh.make_identity(self._layout.scratch))
+            self.peers = {host: peer for host, (peer, _) in found.items()}
+            ssh.trust({host: keys for host, (_, keys) in found.items()}, self._layout.scratch)
+        self._is_connected = True
 
-    def _lead(self) -> Verdict:
+    def _lead(self) -> Outcome:
         attempt = Attempt(self._layout)
         try:
-            while attempt.status() is None and not self.stop:
-                time.sleep(_POLL_SECONDS)
-                self.stop = self._news() or self.stop
-            if self.stop and attempt.ask_to_stop():
-                deadline = time.monotonic() + _STOP_SECONDS
-                while attempt.status() is None and time.monotonic() < deadline:
-                    time.sleep(_POLL_SECONDS)
+            processes.wait_until(lambda: attempt.has_ended() or self._is_stopping())
+            if self.stop:
+                attempt.stop()
         finally:
-            verdict = attempt.end()
-        if not self.stop or not verdict.status:
-            return verdict
-        if self._layout.cause.exists() and not verdict.cause.startswith("stopped by"):
+            outcome = attempt.end()
+        if not self.stop or not outcome.status:
+            return outcome
+        if self._layout.cause.exists() and not outcome.cause.startswith("stopped by"):
             # Such as a last checkpoint that could not be written.
-            return self.stop._replace(cause=f"{self.stop.cause}\n{verdict.cause}")
+            return self.stop._replace(cause=f"{self.stop.cause}\n{outcome.cause}")
         return self.stop
 
-    def _follow(self) -> Verdict:
+    def _follow(self) -> Outcome:
         """The first host decides. Left alone, AWS's runner would wait on and report success."""
-        attempt, has_reported = Attempt(self._layout), False
+        attempt, first = Attempt(self._layout), self.peers[self._cluster.hosts[0]]
         try:
-            while True:
-                verdict = self._news()
-                if verdict:
-                    return verdict
-                if not has_reported and (self.stop or attempt.status()):
-                    own = self.stop or attempt.end()
-                    self.lines[self._cluster.hosts[0]].send(own)
-                    has_reported = True
-                time.sleep(_POLL_SECONDS)
+            processes.wait_until(lambda: first.has_message() or self.stop or attempt.has_failed())
+            if not first.has_message():
+                first.send(self.stop or attempt.end())
+            outcome = processes.wait_until(self._receive)
+            assert outcome
+            return outcome
         finally:
             attempt.end()
 
-    def _news(self) -> Optional[Verdict]:
-        for host, line in self.lines.items():
-            if line.has_news():
-                return Verdict(*line.receive() or (EXIT_FAILED, f"the host {host} was lost."))
+    def _is_stopping(self) -> bool:
+        received = self._receive()
+        if received:
+            self.stop = received
+        return bool(self.stop)
+
+    def _receive(self) -> Optional[Outcome]:
+        for host, peer in self.peers.items():
+            if peer.has_message():
+                return Outcome(*peer.receive() or (EXIT_FAILED, f"the host {host} was lost."))
         return None
 
     def _on_signal(self, number: int, _: Any) -> None:
         cause = f"stopped by {signal.Signals(number).name} on {self._cluster.host}."
         if not self.stop:
-            self.stop = Verdict(128 + number, cause)
-            if not self._has_met:
+            self.stop = Outcome(128 + number, cause)
+            if not self._is_connected:
                 raise _Stopped
 
 

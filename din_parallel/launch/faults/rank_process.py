@@ -1,8 +1,8 @@
-"""A rank's process, as its watchdog sees it."""
+"""A rank's process, as another process on its host sees it."""
 
 import contextlib
 import time
-from typing import List, Optional
+from typing import Dict, List, Optional
 
 import psutil
 
@@ -16,6 +16,29 @@ _SECONDS_BETWEEN_COUNTS = 5.0
 _LAUNCHER_SECONDS = 5.0
 
 
+def launchers() -> List[psutil.Process]:
+    """Return mpirun and its daemons, where they descend from this process."""
+    return list(filter(_is_launcher, processes.descendants()))
+
+
+def local_ranks() -> Dict[int, psutil.Process]:
+    """Return the ranks that those have started, by number."""
+    ranks = {}
+    for launcher in launchers():
+        with contextlib.suppress(psutil.Error):
+            for child in launcher.children():
+                # The other children are the logins that start daemons elsewhere.
+                with contextlib.suppress(psutil.Error, KeyError):
+                    ranks[int(child.environ()["OMPI_COMM_WORLD_RANK"])] = child
+    return ranks
+
+
+def _is_launcher(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.name().startswith(_LAUNCHERS) and processes.is_alive(process)
+    return False
+
+
 class RankProcess:
     def __init__(self, pid: int) -> None:
         self._process = psutil.Process(pid)
@@ -25,7 +48,7 @@ class RankProcess:
         self._horovodrun: Optional[psutil.Process] = None
         with contextlib.suppress(psutil.Error):
             ancestors = self._process.parents()
-            self._launcher = next((p for p in ancestors if p.name().startswith(_LAUNCHERS)), None)
+            self._launcher = next(filter(_is_launcher, ancestors), None)
             for parent in ancestors:
                 if "\0".join(parent.cmdline()).startswith(_HOROVODRUN):
                     self._horovodrun = parent

@@ -18,6 +18,7 @@ import psutil
 
 from din_parallel.errors import say
 from din_parallel.launch.faults import network, protocol
+from din_parallel.launch.faults.connection import Connection
 from din_parallel.launch.faults.failure_file import FailureFile
 from din_parallel.launch.faults.rank_process import RankProcess
 
@@ -45,7 +46,7 @@ class _Watchdog:
         self._process = RankProcess(settings.pid)
         self._line = socket.socket(fileno=settings.line)
         self._events: queue.SimpleQueue[Tuple[int, str, Any]] = queue.SimpleQueue()
-        self._peers: Dict[int, network.Peer] = {}
+        self._peers: Dict[int, Connection] = {}
         # By rank: for how long its watchdog has been silent, or for our own, the rank frozen.
         self._absent = {self._rank: 0.0}
         self._kill_at = self._signal_at = self._unhandled_at = math.inf
@@ -178,7 +179,7 @@ class _Watchdog:
 
     def _send_to_peers(self, kind: str, detail: Any = None) -> None:
         for peer in self._peers.values():
-            peer.send(kind, detail)
+            peer.send([kind, detail])
 
     def _name(self, rank: int) -> str:
         return f"rank {rank} on {self._settings.hosts[rank]}"

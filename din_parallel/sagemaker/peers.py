@@ -5,13 +5,12 @@ name service gives for a host of this job, as MPI's own traffic is.
 """
 
 import contextlib
-import json
-import select
 import socket
-import time
-from typing import Any, Callable, Dict, Optional, Tuple, TypeVar
+from typing import Callable, Dict, Optional, Tuple, TypeVar
 
+from din_parallel import processes
 from din_parallel.errors import ToolkitError, say
+from din_parallel.launch.faults.connection import Connection
 from din_parallel.sagemaker.layout import Cluster
 from din_parallel.sagemaker.ssh import Identity
 
@@ -22,41 +21,12 @@ PORT = 2221
 _PATIENCE_SECONDS = 3600
 _REPLY_SECONDS = 10
 _RETRY_SECONDS = 0.25
-_LONGEST_MESSAGE = 1 << 16
+
+Peers = Dict[str, Tuple[Connection, Identity]]
 
 
-class Line:
-    """Messages of JSON. A broken connection reads as None."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        connection.settimeout(_REPLY_SECONDS)
-        self._connection = connection
-        # Unbuffered, or `select` would miss a message that arrived with the one before.
-        self._reader = connection.makefile("rb", buffering=0)
-
-    def send(self, message: Any) -> None:
-        with contextlib.suppress(OSError):
-            self._connection.sendall(json.dumps(message).encode() + b"\n")
-
-    def has_news(self) -> bool:
-        return bool(select.select([self._connection], [], [], 0)[0])
-
-    def receive(self) -> Any:
-        try:
-            return json.loads(self._reader.readline(_LONGEST_MESSAGE))
-        except (OSError, ValueError):
-            return None
-
-    def close(self) -> None:
-        self._reader.close()
-        self._connection.close()
-
-
-Peers = Dict[str, Tuple[Line, Identity]]
-
-
-def meet(cluster: Cluster, own: Identity) -> Peers:
-    """The first host gets all the others, and each of those the first."""
+def connect(cluster: Cluster, own: Identity) -> Peers:
+    """Connect the first host to all the others, and each of those to the first."""
     if not cluster.leads:
         first = cluster.hosts[0]
         return {first: _keep_trying(lambda: _call(first, own), lambda: f"{first} did not answer")}
@@ -68,11 +38,11 @@ def meet(cluster: Cluster, own: Identity) -> Peers:
         server.listen(len(awaited) + 8)
         server.settimeout(_RETRY_SECONDS)
         while awaited:
-            address, line, identity = _keep_trying(
+            address, peer, identity = _keep_trying(
                 lambda: _answer(server, awaited, own),
                 lambda: f"no call came from {', '.join(awaited.values())}",
             )
-            peers[awaited.pop(address)] = line, identity
+            peers[awaited.pop(address)] = peer, identity
     return peers
 
 
@@ -81,42 +51,43 @@ def resolve(host: str) -> str:
     return _keep_trying(lambda: socket.gethostbyname(host), lambda: f"{host} got no address")
 
 
-def _call(host: str, own: Identity) -> Tuple[Line, Identity]:
-    line = Line(socket.create_connection((host, PORT), _REPLY_SECONDS))
-    line.send(own)
-    return line, _identity_on(line)
+def _call(host: str, own: Identity) -> Tuple[Connection, Identity]:
+    peer = Connection(socket.create_connection((host, PORT), _REPLY_SECONDS), _REPLY_SECONDS)
+    peer.send(own)
+    return peer, _identity_on(peer)
 
 
 def _answer(
     server: socket.socket, awaited: Dict[str, str], own: Identity
-) -> Optional[Tuple[str, Line, Identity]]:
-    connection, (address, _) = server.accept()
+) -> Optional[Tuple[str, Connection, Identity]]:
+    stream, (address, _) = server.accept()
     if address not in awaited:
         say(f"warning: ignored a call from {address}, which is none of the hosts still awaited.")
-        connection.close()
+        stream.close()
         return None
-    line = Line(connection)
-    identity = _identity_on(line)
-    line.send(own)
-    return address, line, identity
+    peer = Connection(stream, _REPLY_SECONDS)
+    identity = _identity_on(peer)
+    peer.send(own)
+    return address, peer, identity
 
 
-def _identity_on(line: Line) -> Identity:
+def _identity_on(peer: Connection) -> Identity:
     try:
-        return Identity.parse(line.receive())
+        return Identity.parse(peer.receive())
     except ValueError:
-        line.close()
+        peer.close()
         raise
 
 
 def _keep_trying(attempt: Callable[[], Optional[T]], problem: Callable[[], str]) -> T:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while time.monotonic() < deadline:
+    def result_or_none() -> Optional[T]:
         with contextlib.suppress(OSError, ValueError):
-            result = attempt()
-            if result is not None:
-                return result
-        time.sleep(_RETRY_SECONDS)
+            return attempt()
+        return None
+
+    result = processes.wait_until(result_or_none, _PATIENCE_SECONDS, _RETRY_SECONDS)
+    if result:
+        return result
     raise ToolkitError(
         f"{problem()} within {_PATIENCE_SECONDS} s. In a VPC, the security group must allow all "
         f"traffic among its members, port {PORT} included."
