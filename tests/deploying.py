@@ -9,9 +9,11 @@ from pathlib import Path
 
 import launching
 import numpy as np
+import yaml
 
 from din_parallel.commands.main import main
 
+IMAGE = ["--image", "din:1"]
 TRAINER = Path(__file__).parent / "scripts" / "deployed.py"
 # Each of these means something to a shell, YAML, Kubernetes, mpirun, srun or sbatch.
 AWKWARD = [
@@ -27,6 +29,19 @@ def deploy(*words):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         assert main(["deploy", *map(str, words)]) == 0
     return printed.getvalue()
+
+
+def manifests(*words):
+    return list(yaml.safe_load_all(deploy("kubernetes", *IMAGE, "--name=job", *words)))
+
+
+def pod_of(job, role):
+    return job["spec"]["mpiReplicaSpecs"][role]["template"]["spec"]
+
+
+def expand(text, variables):
+    """As the kubelet does: `$$` is `$`, and `$(NAME)` is a variable if there is one."""
+    return re.sub(r"\$\$|\$\((\w+)\)", lambda m: variables.get(m[1], m[0]) if m[1] else "$", text)
 
 
 def refusal(capfd, *words):

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from launching import Launch
+from launching import DIN_PARALLEL, Launch, execute
 
 SCRIPT = Path(__file__).parent / "scripts" / "fixed_paths.py"
 ROWS = [",".join(map(str, row)) + "\n" for row in np.random.RandomState(0).normal(size=(48, 3))]
@@ -66,6 +66,11 @@ needs_toolkit = pytest.mark.skipif(
 
 def result(directory):
     return json.loads((directory / "result.json").read_text())
+
+
+def rehearse(*words):
+    command = [*DIN_PARALLEL, "deploy", "sagemaker", "--local", "--name=job", *words]
+    return execute(command, env=NO_AWS)
 
 
 def require_hosts(directory):

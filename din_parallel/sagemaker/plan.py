@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Any, Dict, List, Mapping, NamedTuple, NoReturn, Optional
 
+from din_parallel.config import Safeguards
 from din_parallel.errors import UsageError
 from din_parallel.launch import training
-from din_parallel.launch.job import Safeguards
 from din_parallel.sagemaker import flags, places, settings
 from din_parallel.sagemaker.layout import Layout
 from din_parallel.sagemaker.settings import Settings, decode

@@ -1,4 +1,4 @@
-"""The scripts that the Dockerfile runs, with stand-ins for the programs that install things."""
+"""The scripts that the Dockerfile runs, with fakes for the programs that install things."""
 
 import re
 import shutil
@@ -16,7 +16,7 @@ STACKS = sorted(path.stem for path in (ROOT / "requirements").glob("tf*.txt"))
 
 @pytest.fixture
 def base(tmp_path):
-    """Runs a script where only the basic tools and the stand-ins in `tmp_path/bin` exist."""
+    """Runs a script where only the basic tools and the fakes in `tmp_path/bin` exist."""
     (tmp_path / "bin").mkdir()
     for tool in ("bash", "cat", "dirname", "mkdir", "mktemp", "rm", "sed", "touch"):
         (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))

@@ -1,5 +1,6 @@
 """`deploy sagemaker`: the request, its submission to a stub, and the rehearsal."""
 
+import functools
 import http.server
 import io
 import json
@@ -7,12 +8,12 @@ import os
 import sys
 import tarfile
 import threading
+from unittest import mock
 
 import launching
-import numpy as np
 import pytest
 from deploying import deploy, refusal
-from sagemaker_hosts import NO_AWS, ROWS, SCRIPT, needs_toolkit, result
+from sagemaker_hosts import NO_AWS, needs_toolkit, rehearse
 
 from din_parallel.commands.main import main
 
@@ -28,6 +29,16 @@ def project(tmp_path, monkeypatch):
     launching.write(tmp_path / "project/train.py", "")
     monkeypatch.chdir(tmp_path / "project")
     return tmp_path / "project"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def model_is_read_once():
+    """Parsing botocore's description of SageMaker takes most of the time of a request."""
+    from botocore.loaders import JSONFileLoader
+
+    load = functools.lru_cache(maxsize=None)(JSONFileLoader().load_file)
+    with mock.patch.object(JSONFileLoader, "load_file", staticmethod(load)):
+        yield
 
 
 def request(*options, command=("train.py",)):
@@ -276,27 +287,8 @@ def test_a_rehearsals_checkpoint_directory(project, monkeypatch, capfd, given, u
     assert json.loads(sent["sagemaker_din_parallel_options"]) == expected
 
 
-def rehearse(*words):
-    command = [*launching.DIN_PARALLEL, "deploy", "sagemaker", "--local", "--name=job", *words]
-    return launching.execute(command, env=NO_AWS)
-
-
 @needs_toolkit
-def test_a_rehearsal_trains_as_plain(tmp_path):
-    data = launching.write(tmp_path / "data/part-0", "".join(ROWS)).parent
-    train = [SCRIPT, "--batch=8", "--note", "/opt/ml/model:/opt/mlflow"]
-    options = ["--hosts=2", f"--output={tmp_path}", f"--channel=d={data}", "--flag=extra_dir=d"]
-    outcome = rehearse(*options, "--link=../data=d", "--link=saved=@model", "--", *train)
-    assert "6 of 6 training steps" in outcome.succeeded().stderr
-    assert "over 2 ranks" in outcome.stderr
-    launching.plain(*train).succeeded()
-    found, right = result(tmp_path / "job/model"), result(tmp_path / "project/saved")
-    np.testing.assert_allclose(found["weights"], right["weights"], atol=1e-6)
-    assert found["flags"]["note"] == f"{tmp_path}/job/model:/opt/mlflow"
-    assert found["flags"]["extra_dir"] == f"{tmp_path}/job/input/data/d"
-
-
-@needs_toolkit
+@pytest.mark.every_stack
 def test_a_rehearsal_installs_nothing_and_shows_a_rejected_flag(project):
     launching.write(project / "train.py", "import argparse; argparse.ArgumentParser().parse_args()")
     launching.write(project / "setup.py", "open('installed', 'w')")

@@ -35,6 +35,7 @@ def shadow(directory, **sources):
     return {"PYTHONPATH": directory}
 
 
+@pytest.mark.every_stack
 def test_working_environment():
     outcome, verdicts = doctor()
 

@@ -1,6 +1,5 @@
 """Host lists and hostfiles, and launches over a fake ssh that stays on this machine."""
 
-import json
 import os
 import signal
 
@@ -19,6 +18,7 @@ cluster = other_hosts.cluster
 A2_B1 = [Host("a", 2), Host("b.example", 1)]
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize(
     "content",
     [
@@ -28,6 +28,7 @@ A2_B1 = [Host("a", 2), Host("b.example", 1)]
         b"a:2\rb.example:1\r",
         b"# caf\xe9\n\n  a\tslots = 2  max_slots=4 # first\nb.example\xc2\xa0slots=1\n\n",
         "a slots=2\r\nb.example\r\n".encode("utf-16"),
+        "\ufeffa slots=2\nb.example\n".encode("utf-16-be"),
     ],
 )
 def test_hostfile_forms(tmp_path, content):
@@ -46,6 +47,13 @@ def test_bad_hostfile_line_is_named(tmp_path, line):
         hosts.read_file(str(path))
 
     assert line in str(failure.value)
+
+
+def test_a_name_in_another_encoding_is_not_guessed(tmp_path):
+    (tmp_path / "hosts").write_bytes(b"a:2\ncaf\xe9:2\n")
+
+    with pytest.raises(UsageError, match=r"line 2: cannot read 'caf.:2'"):
+        hosts.read_file(str(tmp_path / "hosts"))
 
 
 def test_hostfile_of_an_mpijob(tmp_path):
@@ -115,30 +123,6 @@ def test_ctrl_c_reaches_a_script_on_another_host(tmp_path, cluster):
         os.killpg(launch.process.pid, signal.SIGINT)
 
         assert launch.finish().succeeded().stdout == "ready\nwent on\n"
-
-
-def test_bench_spans_hosts_and_runs_its_baselines_on_the_first(tmp_path, cluster):
-    script = write(
-        tmp_path / "where.py",
-        """
-        import os, sys
-        import tensorflow as tf
-        open(sys.argv[1] + "/host", "w").write(os.environ["LOGGED_IN_TO"])
-        x = tf.placeholder(tf.float32, [None, 1])
-        train = tf.train.GradientDescentOptimizer(0.1).minimize(tf.matmul(x, tf.Variable([[1.0]])))
-        session = tf.Session()
-        session.run(tf.global_variables_initializer())
-        while True:
-            session.run(train, {x: [[1.0]] * 4})
-        """,
-    )
-    options = ["-H", f"{OTHER},localhost", "--steps=3", "--repeats=1", "--out", tmp_path / "out"]
-
-    launching.execute([*DIN_PARALLEL, "bench", *options, script, "{out}"], env=cluster).succeeded()
-
-    runs = json.loads((tmp_path / "out" / "results.json").read_text())["runs"]
-    assert [(run["ranks"], run["global_batch"]) for run in runs] == [(1, 4), (1, 4), (2, 4)]
-    assert [path.read_text() for path in (tmp_path / "out").rglob("host")] == [OTHER] * 3
 
 
 @pytest.mark.parametrize("listed", [f"localhost,{UNREACHABLE}", f"{UNREACHABLE},localhost"])

@@ -1,6 +1,7 @@
 """What scripts do to their own process, which under `-np` is also rank 0."""
 
 import launching
+import pytest
 from launching import write
 
 TRAIN = """
@@ -19,23 +20,46 @@ def train():
 """
 
 
-def test_waiting_for_all_threads_and_children_ends(tmp_path):
-    ending = """
-import threading
-train()
-for thread in threading.enumerate():
-    if thread is not threading.current_thread():
-        thread.join()
-try:
-    while True:
-        os.wait()
-except ChildProcessError:
-    print("alone")
-"""
-    outcome = launching.run(write(tmp_path / "train.py", TRAIN + ending)).succeeded()
+@pytest.mark.every_stack
+def test_after_training_a_script_can_fork_and_wait_for_all_it_has(tmp_path):
+    script = write(
+        tmp_path / "train.py",
+        """
+        import multiprocessing, os, sys, threading
+        import numpy as np
+        import tensorflow as tf
 
-    assert outcome.stdout == "trained\nalone\n"
-    assert outcome.report["train_steps"] == {"split": 1, "single": 0}
+        rows = tf.placeholder(tf.float32, [None, 2])
+        loss = tf.reduce_mean(tf.square(tf.matmul(rows, tf.Variable([[1.0], [2.0]]))))
+        step = tf.train.GradientDescentOptimizer(0.1).minimize(loss)
+
+        if __name__ == "__main__":
+            session = tf.Session()
+            session.run(tf.global_variables_initializer())
+            session.run(step, {rows: np.ones((8, 2))})
+            for thread in threading.enumerate():
+                if thread is not threading.current_thread():
+                    thread.join()
+            try:
+                while True:
+                    os.wait()
+            except ChildProcessError:
+                print("alone")
+            child = os.fork()
+            if child == 0:
+                sys.exit(5)
+            print(os.WEXITSTATUS(os.waitpid(child, 0)[1]))
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.apply(abs, [-1]))
+            session.run(step, {rows: np.ones((8, 2))})
+        """,
+    )
+
+    outcome = launching.run(script).succeeded()
+
+    assert outcome.stdout == "alone\n5\n1\n"
+    assert outcome.report["train_steps"] == {"split": 2, "single": 0}
+    assert outcome.stderr.count("training steps") == 1
 
 
 def test_training_in_a_forked_child_is_refused(tmp_path):

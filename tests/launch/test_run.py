@@ -75,6 +75,7 @@ def without_summary(stderr):
     return script_part
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize("ranks", [None, 1, 3])
 def test_script_sees_what_python_shows_it(tmp_path, ranks):
     write(tmp_path / "project/observer.py", OBSERVER)
@@ -92,6 +93,7 @@ def test_script_sees_what_python_shows_it(tmp_path, ranks):
     assert json.loads((tmp_path / "report.json").read_text())["world_size"] == (ranks or 1)
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize(
     "source",
     [
@@ -121,6 +123,7 @@ def test_abrupt_end_keeps_its_status_and_adds_no_noise(tmp_path, source):
     assert launching.run(script, cwd=tmp_path) == launching.python(script, cwd=tmp_path)
 
 
+@pytest.mark.every_stack
 def test_ctrl_c_interrupts_the_script_once_and_it_can_go_on(tmp_path):
     script = write(
         tmp_path / "patient.py",
@@ -186,6 +189,7 @@ def test_worker_that_cannot_start_stops_the_run_and_shows_the_cause(tmp_path):
     assert "broken installation" in outcome.stderr
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize(
     "ending",
     [
@@ -231,39 +235,6 @@ def test_horovodrun_runs_the_script_once_and_keeps_its_status(tmp_path):
 
     assert (outcome.status, outcome.stdout) == (3, "['--help'] 0\n")
     assert outcome.report["world_size"] == 2
-
-
-def test_children_forked_after_training_exit_and_workers_stay_quiet(tmp_path):
-    script = write(
-        tmp_path / "train.py",
-        """
-        import multiprocessing, os, sys
-        import numpy as np
-        import tensorflow as tf
-
-        rows = tf.placeholder(tf.float32, [None, 2])
-        loss = tf.reduce_mean(tf.square(tf.matmul(rows, tf.Variable([[1.0], [2.0]]))))
-        step = tf.train.GradientDescentOptimizer(0.1).minimize(loss)
-
-        if __name__ == "__main__":
-            session = tf.Session()
-            session.run(tf.global_variables_initializer())
-            session.run(step, {rows: np.ones((8, 2))})
-            child = os.fork()
-            if child == 0:
-                sys.exit(5)
-            print(os.WEXITSTATUS(os.waitpid(child, 0)[1]))
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                print(pool.apply(abs, [-1]))
-            session.run(step, {rows: np.ones((8, 2))})
-        """,
-    )
-
-    outcome = launching.run(script).succeeded()
-
-    assert outcome.stdout == "5\n1\n"
-    assert outcome.report["train_steps"] == {"split": 2, "single": 0}
-    assert outcome.stderr.count("training steps") == 1
 
 
 @pytest.mark.parametrize(

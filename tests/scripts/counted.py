@@ -5,7 +5,6 @@ All ranks of replicate mode together take the rows that one process takes.
 """
 
 import argparse
-import ctypes
 import json
 import os
 import subprocess
@@ -20,7 +19,6 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, default=40)
 parser.add_argument("--slow_from", type=int, default=10**9, help="say 'ready' there, and dawdle")
 parser.add_argument("--until", default="", help="a file that ends the dawdling")
-parser.add_argument("--busy", type=int, default=0, help="seconds with the GIL held, at step 2")
 parser.add_argument("--ballast", type=int, default=1, help="elements of a further variable")
 parser.add_argument("--child", action="store_true")
 flags = parser.parse_args()
@@ -42,8 +40,6 @@ with tf.Session() as session:
     session.run(tf.global_variables_initializer())
     first = int(session.run(step))
     for now in range(first, flags.steps):
-        if now == 2 and flags.busy and rank == size - 1:
-            ctypes.PyDLL(None).sleep(flags.busy)
         if now == flags.slow_from:
             print("ready", flush=True)
         if now >= flags.slow_from and not os.path.exists(flags.until):

@@ -18,7 +18,6 @@ parser.add_argument("--note")
 parser.add_argument("--extra_dir")
 parser.add_argument("--negate", action="store_true")
 parser.add_argument("--double", type=bool, default=True)
-parser.add_argument("--fail_on", help="a host")
 parser.add_argument("--die_on", help="a host, whose rank is killed once")
 flags, others = parser.parse_known_args()
 host = os.environ.get("SM_CURRENT_HOST")
@@ -43,8 +42,6 @@ with tf.Session() as session:
             break
         step = session.run(global_step)
         print(f"step {step}", flush=True)
-        if step == 3 and host and host == flags.fail_on:
-            raise ValueError(f"a bad row on {host}")
         if step == 3 and host and host == flags.die_on and not os.path.exists("died"):
             open("died", "w").close()
             os.kill(os.getpid(), signal.SIGKILL)

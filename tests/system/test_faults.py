@@ -1,75 +1,34 @@
-"""Lost ranks, requests to stop and damaged checkpoints, on real ranks in both modes."""
+"""Lost ranks and requests to stop, on real ranks in both modes."""
 
-import os
 import re
 import resource
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import launching
-import numpy as np
-import psutil
 import pytest
+from faulting import DAWDLING, PROMISED_SECONDS, SCRIPT, in_both_modes, on_two, under_mpirun
 from launching import DIN_PARALLEL, Launch, write
 from other_hosts import hosts_or_skip
 
-SCRIPT = Path(__file__).parents[1] / "scripts" / "counted.py"
-STEPS = 400
-DAWDLING = [SCRIPT, f"--steps={STEPS}", "--slow_from=5"]
-PROMISED_SECONDS = 30
-
-in_both_modes = pytest.mark.parametrize("mode", ["split", "replicate"])
-
-
-def on_two(mode, *options):
-    return [*DIN_PARALLEL, "run", "-np", 2, f"--mode={mode}", *options]
-
-
-def under_mpirun(mode, *options):
-    return [*launching.mpirun(2), *DIN_PARALLEL, "run", f"--mode={mode}", *options]
-
-
-def checkpoints(directory):
-    """The steps of those that have a manifest, oldest first."""
-    return [int(path.stem.rpartition("-")[2]) for path in sorted(directory.glob("*.json"))]
-
-
-def wait_until(condition, launch):
-    while not condition():
-        assert launch.process.poll() is None, launch.finish()
-        assert launch.has_time_left()
-        time.sleep(0.002)
-
-
-@pytest.fixture(scope="module")
-def assert_unbroken():
-    expected = launching.plain(SCRIPT, f"--steps={STEPS}").json()["values"]
-
-    def check(outcome, first):
-        result = outcome.json()
-        assert result["first"] in first
-        assert result["values"].keys() == expected.keys()
-        for name, value in expected.items():
-            np.testing.assert_allclose(result["values"][name], value, 1e-6, 1e-9, err_msg=name)
-
-    return check
+# For faults that need no training, and so need not wait for TensorFlow.
+IDLING = [SCRIPT.with_name("idling.py")]
 
 
 @pytest.mark.parametrize(
-    "mode, start, victim",
+    "mode, start, victim, script",
     [
-        ("split", on_two, 0),
-        ("split", under_mpirun, 1),
-        ("replicate", on_two, 1),
-        ("replicate", under_mpirun, 0),
+        ("split", on_two, 0, IDLING),
+        ("split", under_mpirun, 1, DAWDLING),
+        ("replicate", on_two, 1, DAWDLING),
+        ("replicate", under_mpirun, 0, IDLING),
     ],
 )
-def test_killed_rank_is_named_and_leaves_no_process(tmp_path, mode, start, victim):
+def test_killed_rank_is_named_and_leaves_no_process(tmp_path, mode, start, victim, script):
     cause = tmp_path / "cause"
-    with Launch([*start(mode, "--failure-file", cause), *DAWDLING, "--child"]) as launch:
+    with Launch([*start(mode, "--failure-file", cause), *script, "--child"]) as launch:
         launch.wait_for("ready")
         (launch.process if start is on_two and not victim else launch.rank(victim)).kill()
         outcome = launch.finish(within=PROMISED_SECONDS)
@@ -114,7 +73,7 @@ def test_rank_that_runs_out_of_memory_is_named(tmp_path, mode):
 
 @pytest.mark.parametrize("mode, victim", [("split", 1), ("replicate", 0)])
 def test_busy_rank_is_spared_and_a_frozen_one_is_named(mode, victim):
-    with Launch([*on_two(mode, "--timeout=2"), *DAWDLING, "--busy=4"]) as launch:
+    with Launch([*on_two(mode, "--timeout=2"), *IDLING, "--busy=4"]) as launch:
         launch.wait_for("ready")
         (launch.rank(1) if victim else launch.process).send_signal(signal.SIGSTOP)
         outcome = launch.finish(within=PROMISED_SECONDS)
@@ -137,86 +96,6 @@ def test_cut_link_ends_the_job_on_both_hosts(mode, own_launcher):
 
     assert outcome.status != 0
     assert re.search(r"rank 1 on second-\w+ has not answered for 2 s", outcome.stderr)
-
-
-@in_both_modes
-def test_stops_save_the_state_and_the_run_ends_as_an_unbroken_one(tmp_path, mode, assert_unbroken):
-    saving = ["--checkpoint-dir", tmp_path]
-    steps = [0]
-
-    def interrupt(start, send):
-        with Launch([*start, *DAWDLING, f"--slow_from={steps[-1] + 5}"]) as launch:
-            launch.wait_for("ready")
-            send(launch)
-            outcome = launch.finish(within=PROMISED_SECONDS)
-        assert "din-parallel: error" not in outcome.stderr
-        assert checkpoints(tmp_path)[-1] >= steps[-1] + 5, outcome.stderr
-        assert "training steps" in outcome.stderr
-        steps.append(checkpoints(tmp_path)[-1])
-        return outcome.status
-
-    # A spot interruption takes one host, which need not be the first.
-    status = interrupt(under_mpirun(mode, *saving), lambda launch: launch.rank(1).terminate())
-    assert status == 128 + signal.SIGTERM
-    status = interrupt(on_two(mode, *saving), lambda it: os.killpg(it.process.pid, signal.SIGINT))
-    assert status in (1, -signal.SIGINT)
-    alone = [*DIN_PARALLEL, "run", *saving]
-    assert interrupt(alone, lambda launch: launch.process.terminate()) == -signal.SIGTERM
-
-    outcome = launching.execute([*on_two(mode, *saving), SCRIPT, f"--steps={STEPS}"])
-    assert_unbroken(outcome, first=steps[-1:])
-    assert outcome.stderr.count("Python counters") == 1
-
-
-@in_both_modes
-def test_restart_after_a_kill_in_the_middle_of_a_save(tmp_path, mode, assert_unbroken):
-    directory, go = tmp_path / "saved", tmp_path / "go"
-    options = ["--checkpoint-dir", directory, "--checkpoint-every=1", "--max-restarts=2"]
-    script = [*DAWDLING, f"--until={go}", "--ballast=5000000"]
-
-    def is_half_written():
-        names = {path.name.split(".")[0] for path in directory.glob("resume-*")}
-        return len(names) > len(checkpoints(directory)) > 0
-
-    with Launch([*on_two(mode, *options), *script]) as launch:
-        launch.wait_for("ready")
-        (first,) = psutil.Process(launch.process.pid).children()
-        while True:
-            wait_until(is_half_written, launch)
-            first.suspend()
-            wait_until(lambda: first.status() == psutil.STATUS_STOPPED, launch)
-            if is_half_written():
-                break
-            first.resume()
-        complete = checkpoints(directory)[-1]
-        first.kill()
-        go.touch()
-        outcome = launch.finish()
-
-    assert_unbroken(outcome, first=[complete])
-    assert "Restart 1 of 2" in outcome.stderr and "Restart 2" not in outcome.stderr
-
-
-@in_both_modes
-def test_full_disk_leaves_the_last_checkpoint(tmp_path, mode, assert_unbroken):
-    disk, kept = tmp_path / "disk", tmp_path / "kept"
-    disk.mkdir()
-    if subprocess.run(["unshare", "--mount", "mount", "-t", "tmpfs", "none", disk]).returncode:
-        pytest.skip("cannot mount a small file system")
-    # Room for one checkpoint of 4 MB. It is gone with the namespace, so it is copied out.
-    shell = f'mount -t tmpfs -o size=6m none {disk} && "$@"; s=$?; cp -r {disk} {kept}; exit $s'
-    run = on_two(mode, "--checkpoint-dir", disk, "--checkpoint-every=0")
-    script = [SCRIPT, "--ballast=1000000"]
-
-    full = launching.execute(
-        ["unshare", "--mount", "sh", "-c", shell, "sh", *run, *script, "--steps=5"]
-    )
-
-    assert full.status == 1 and '"global_step": 5' in full.stdout
-    assert "No space left" in full.stderr and "no checkpoint was taken at the end" in full.stderr
-    assert checkpoints(kept) == [1] and len(list(kept.glob("resume-*"))) == 3
-    resuming = [*DIN_PARALLEL, "run", "--checkpoint-dir", kept, *script, f"--steps={STEPS}"]
-    assert_unbroken(launching.execute(resuming), first=[1])
 
 
 def test_lost_workers_use_up_the_restarts_and_a_failing_script_uses_none(tmp_path):

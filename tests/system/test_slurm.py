@@ -11,7 +11,7 @@ import deploying
 import launching
 import psutil
 import pytest
-from deploying import AWKWARD, TRAINER, deploy, refusal
+from deploying import AWKWARD, TRAINER, deploy
 from enclosure import Enclosure
 from launching import Launch, write
 
@@ -218,20 +218,3 @@ def test_slurm_reads_the_request(slurm, tmp_path):
     assert (facts["JobName"], facts["NumTasks"], facts["CPUs/Task"]) == ("job", "2", "3")
     assert facts["TresPerNode"].endswith("gpu:2")
     assert "\n#SBATCH --nodes=5\n" in deploy("slurm", "--hosts=5", "a.py")
-
-
-def test_missing_environment_is_named(tmp_path):
-    script = write(tmp_path / "job.sbatch", deploy("slurm", "a.py"))
-
-    outcome = launching.execute(["/bin/bash", script], env={"PATH": tmp_path})
-
-    assert outcome.status == 127 and "Activate its environment" in outcome.stderr
-
-
-def test_an_image_is_accepted_with_a_note(capfd):
-    assert deploy("slurm", "--image=din:1", "a.py") == deploy("slurm", "a.py")
-    assert capfd.readouterr().err.count("--image is not used") == 1
-
-
-def test_a_bad_name_is_refused(capfd):
-    assert "names the log" in refusal(capfd, "slurm", "--name=a\nb", "a.py")

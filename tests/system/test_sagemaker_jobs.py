@@ -1,6 +1,5 @@
-"""Jobs on two real hosts, under AWS's own MPI runner."""
+"""Jobs on two real hosts and in a rehearsal, under AWS's own MPI runner."""
 
-import contextlib
 import json
 import re
 import sys
@@ -10,7 +9,16 @@ import launching
 import numpy as np
 import pytest
 from deploying import AWKWARD, deploy, saved_step
-from sagemaker_hosts import HOSTS, ROWS, SCRIPT, TrainingJob, needs_toolkit, require_hosts, result
+from sagemaker_hosts import (
+    HOSTS,
+    ROWS,
+    SCRIPT,
+    TrainingJob,
+    needs_toolkit,
+    rehearse,
+    require_hosts,
+    result,
+)
 
 from din_parallel.deploy.sagemaker_request import channels_seen
 
@@ -23,18 +31,18 @@ NOTE = """two "quoted" words, it's $HOME: é\nand a line"""
 ENDLESS = ["--batch=8", "--steps=1000000"]
 
 
-def deployed(directory, options, arguments):
+def deployed(directory, options, arguments, script=SCRIPT):
     """A job from the request that `deploy` prints."""
     request = json.loads(
         deploy(
             *("sagemaker", "--image=image", "--role=arn:aws:iam::123456789012:role/trainer"),
             *("--output=s3://bucket/jobs", "--hosts=2", "--link=../data=train"),
             *("--channel=train=s3://bucket/train/", "--channel=other=s3://bucket/other/"),
-            *("--link=saved=@model", *options, "--", SCRIPT, *arguments),
+            *("--link=saved=@model", *options, "--", script, *arguments),
         )
     )
     hyperparameters, channels = request["HyperParameters"], channels_seen(request)
-    return TrainingJob(directory, SCRIPT, hyperparameters, channels, [EVERYTHING] * 2)
+    return TrainingJob(directory, script, hyperparameters, channels, [EVERYTHING] * 2)
 
 
 def from_sdk(directory, options, data=SHARDS, **flags):
@@ -60,46 +68,6 @@ def from_sdk(directory, options, data=SHARDS, **flags):
 @pytest.fixture(scope="module", autouse=True)
 def hosts_are_possible(tmp_path_factory):
     require_hosts(tmp_path_factory.mktemp("probe"))
-
-
-@pytest.fixture(scope="module")
-def successes(request, tmp_path_factory):
-    """The jobs of the selected tests, side by side, since the runner sleeps 30 s after a success.
-
-    All have ended before any test goes on, so they never slow one that watches the clock.
-    """
-    new = tmp_path_factory.mktemp
-    split = ["--batch=8", "--negate", "--double=", f"--note={NOTE}", *AWKWARD]
-    sharded = {"batch": 4, "negate": True, "double": False, "note": NOTE}
-    dying = ["--batch=4", "--negate", "--double=", "--die_on=algo-2"]
-    starts = {
-        "split_job": lambda: deployed(new("split"), ["--flag=extra_dir=other"], split),
-        "sharded_job": lambda: from_sdk(new("sharded"), "--mode replicate", **sharded),
-        "restarted_job": lambda: deployed(
-            new("again"), ["--mode=replicate", "--max-restarts=1"], dying
-        ),
-    }
-    with contextlib.ExitStack() as stack:
-        selected = {name for test in request.session.items for name in test.fixturenames}
-        jobs = {name: stack.enter_context(starts[name]()) for name in starts if name in selected}
-        for job in jobs.values():
-            job.finish()
-        yield jobs
-
-
-@pytest.fixture
-def split_job(successes):
-    return successes["split_job"]
-
-
-@pytest.fixture
-def sharded_job(successes):
-    return successes["sharded_job"]
-
-
-@pytest.fixture
-def restarted_job(successes):
-    return successes["restarted_job"]
 
 
 @pytest.fixture(scope="module")
@@ -140,9 +108,9 @@ def test_a_host_without_a_shard_ends_the_job(tmp_path):
 @pytest.mark.parametrize("mode, host", [("split", "algo-1"), ("replicate", "algo-2")])
 def test_the_cause_reaches_the_failure_file(tmp_path, mode, host):
     options = [f"--mode={mode}", "--max-restarts=1"]
-    with deployed(tmp_path, options, ["--batch=8", f"--fail_on={host}"]) as job:
+    with deployed(tmp_path, options, [f"--fail_on={host}"], SCRIPT.with_name("idling.py")) as job:
         assert f"ValueError: a bad row on {host}" in failure(job, 1).splitlines()[0]
-        assert "Starting again" not in job.hosts[0].finish().stderr
+        assert "Restart 1" not in job.hosts[0].finish().stderr
 
 
 @pytest.mark.parametrize("mode, hosts", [("split", [0, 1]), ("replicate", [1])])
@@ -171,25 +139,36 @@ def assert_one_model_as_plain(job, weights):
     return outcomes, found
 
 
-def test_split_mode_trains_as_plain_with_the_arguments_as_typed(split_job, plain_weights):
-    outcomes, found = assert_one_model_as_plain(split_job, plain_weights)
+def test_split_mode_trains_as_plain_with_the_arguments_as_typed(tmp_path, plain_weights):
+    arguments = ["--batch=8", "--negate", "--double=", f"--note={NOTE}", *AWKWARD]
+    with deployed(tmp_path, ["--flag=extra_dir=other"], arguments) as job:
+        outcomes, found = assert_one_model_as_plain(job, plain_weights)
     assert "Starting MPI run as worker node" in outcomes[1].stderr
     assert found["others"] == AWKWARD
     assert found["flags"]["note"] == NOTE
     assert found["flags"]["extra_dir"] == "/opt/ml/input/data/other"
 
 
-def test_replicate_mode_reads_each_row_of_a_sharded_channel(sharded_job, plain_weights):
-    job = sharded_job
-    _, found = assert_one_model_as_plain(job, plain_weights)
+def test_replicas_read_each_row_of_a_sharded_channel_after_a_restart(tmp_path, plain_weights):
+    flags = {"batch": 4, "negate": True, "double": False, "note": NOTE, "die_on": "algo-2"}
+    with from_sdk(tmp_path, "--mode replicate --max-restarts 1", **flags) as job:
+        outcomes, found = assert_one_model_as_plain(job, plain_weights)
     assert (found["flags"]["note"], found["others"]) == (NOTE, [])
     aside = result(job.bases[1] / "output/data/algo-2/model")
     assert [found["names"], aside["names"]] == [[host] * 3 for host in HOSTS]
-
-
-def test_a_lost_rank_is_started_again(restarted_job, plain_weights):
-    job = restarted_job
-    outcomes, _ = assert_one_model_as_plain(job, plain_weights)
     assert (job.bases[1] / "code/died").exists()
     assert "rank 1 on algo-2 died" in outcomes[0].stderr
-    assert "Starting again (1 of 1)" in outcomes[0].stderr
+    assert "Restart 1 of 1" in outcomes[0].stderr
+
+
+def test_a_rehearsal_trains_as_plain(tmp_path, plain_weights):
+    data = launching.write(tmp_path / "data/part-0", "".join(ROWS)).parent
+    train = [SCRIPT, "--batch=8", "--negate", "--double=", "--note", "/opt/ml/model:/opt/mlflow"]
+    options = ["--hosts=2", f"--output={tmp_path}", f"--channel=d={data}", "--flag=extra_dir=d"]
+    outcome = rehearse(*options, "--link=../data=d", "--link=saved=@model", "--", *train)
+    assert "6 of 6 training steps" in outcome.succeeded().stderr
+    assert "over 2 ranks" in outcome.stderr
+    found = result(tmp_path / "job/model")
+    np.testing.assert_allclose(found["weights"], plain_weights, atol=1e-6)
+    assert found["flags"]["note"] == f"{tmp_path}/job/model:/opt/mlflow"
+    assert found["flags"]["extra_dir"] == f"{tmp_path}/job/input/data/d"

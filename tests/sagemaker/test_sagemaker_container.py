@@ -10,7 +10,8 @@ import pytest
 from sagemaker_hosts import NO_AWS, describe
 
 from din_parallel.errors import UsageError
-from din_parallel.sagemaker import flags, lines, places, plan
+from din_parallel.launch.faults.connection import Connection
+from din_parallel.sagemaker import flags, peers, places, plan
 from din_parallel.sagemaker.layout import Cluster, Layout
 from din_parallel.sagemaker.ssh import Identity
 
@@ -43,6 +44,7 @@ KINDS = (
 )
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize("encode", [json.dumps, str])
 @pytest.mark.parametrize("source", [ABSL, *(ARGPARSE.format(kind=kind) for kind in KINDS)])
 def test_hyperparameters_keep_their_meaning(tmp_path, source, encode):
@@ -56,6 +58,7 @@ def test_hyperparameters_keep_their_meaning(tmp_path, source, encode):
     assert launching.python(script, *words).json() == {**meant, "k": "-3", "sizes": "[1, 2]"}
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize(
     "declaration, name, for_true, for_false",
     [
@@ -159,20 +162,20 @@ def test_a_place_that_is_at_its_path_already_is_left_alone(tmp_path):
 def test_only_a_host_of_the_job_is_trusted(monkeypatch):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        monkeypatch.setattr(lines, "PORT", probe.getsockname()[1])
-    monkeypatch.setattr(lines, "_PATIENCE_SECONDS", 20)
+        monkeypatch.setattr(peers, "PORT", probe.getsockname()[1])
+    monkeypatch.setattr(peers, "_PATIENCE_SECONDS", 20)
     own, right, wrong = (Identity(f"ssh-ed25519 {key}", f"ssh-ed25519 {key}") for key in "ABC")
 
     def call(source, keys):
         def connect():
-            return socket.create_connection(("127.0.0.1", lines.PORT), 5, (source, 0))
+            return socket.create_connection(("127.0.0.1", peers.PORT), 5, (source, 0))
 
-        line = lines.Line(lines._keep_trying(connect, str))
-        line.send(keys)
-        return line.receive()
+        peer = Connection(peers._keep_trying(connect, str), 10)
+        peer.send(keys)
+        return peer.receive()
 
     with ThreadPoolExecutor() as pool:
-        meeting = pool.submit(lines.meet, Cluster("127.0.0.1", ["127.0.0.1", "127.0.0.2"]), own)
+        meeting = pool.submit(peers.connect, Cluster("127.0.0.1", ["127.0.0.1", "127.0.0.2"]), own)
         assert call("127.0.0.3", wrong) is None
         assert call("127.0.0.2", [f"{right.login}\n{wrong.login}", right.server]) is None
         assert call("127.0.0.2", right) == list(own)
