@@ -1,3 +1,4 @@
+import compileall
 import os
 import signal
 
@@ -12,6 +13,12 @@ import launching  # noqa: E402
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # A shell starts background jobs with Ctrl-C ignored, and every launch would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_sessionstart(session):
+    """Under PYTHONDONTWRITEBYTECODE, each process of each launch would compile the package."""
+    if not hasattr(session.config, "workerinput"):
+        compileall.compile_dir(str(session.config.rootpath / "din_parallel"), quiet=2)
 
 
 @pytest.fixture

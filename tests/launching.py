@@ -22,6 +22,13 @@ import psutil
 TIMEOUT = 180
 BIN = Path(sys.executable).parent
 DIN_PARALLEL = [sys.executable, "-m", "din_parallel"]
+# horovodrun, less the seconds in which it imports TensorFlow to ask if Horovod was built with MPI.
+HOROVODRUN = [
+    sys.executable,
+    "-c",
+    "from horovod.runner import launch; launch.mpi_built = lambda **_: True;"
+    "launch.run_commandline()",
+]
 ON_TF1 = importlib.util.find_spec("tensorflow_core") is not None
 HAS_ESTIMATOR = importlib.util.find_spec("tensorflow_estimator") is not None
 
@@ -146,7 +153,7 @@ def run(script, *arguments, ranks=2, options=(), **how):
 
 def horovodrun(script, *arguments, ranks=2, options=(), **how):
     """`horovodrun -np RANKS din-parallel run ...`, with its line prefixes removed."""
-    launcher = [BIN / "horovodrun", "-np", ranks, *DIN_PARALLEL, "run", *options]
+    launcher = [*HOROVODRUN, "-np", ranks, *DIN_PARALLEL, "run", *options]
     outcome = _reporting(launcher, [script, *arguments], how)
     prefix = re.compile(r"\[\d+,\d+\]<std(out|err)>:")
     return outcome._replace(
@@ -188,4 +195,4 @@ def adapted(script, *arguments, ranks=2, **how):
     """`horovodrun -np RANKS python SCRIPT`, for the adapter API. Its lines keep their prefixes."""
     # Unbuffered, a line takes several writes, and the ranks' lines would mingle.
     how["env"] = {"PYTHONUNBUFFERED": None, **how.get("env", {})}
-    return execute([BIN / "horovodrun", "-np", ranks, sys.executable, script, *arguments], **how)
+    return execute([*HOROVODRUN, "-np", ranks, sys.executable, script, *arguments], **how)

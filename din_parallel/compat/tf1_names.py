@@ -20,7 +20,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable, List, Mapping, Optional, Sequence, Tuple
 
-from din_parallel.compat import old_python
+from din_parallel.compat import old_python, quick_import
 from din_parallel.compat.contrib import absences, keras_cells, private_names
 from din_parallel.compat.contrib import modules as contrib
 from din_parallel.compat.patching import Target, patch, when_imported
@@ -40,6 +40,7 @@ _real_import_module = importlib.import_module
 @functools.lru_cache(maxsize=None)
 def install() -> None:
     """Take effect when TensorFlow 2 is imported, without importing it. Idempotent."""
+    quick_import.install()
     if not _tensorflow_2_is_installed():
         return
     if importlib.util.find_spec("tf_keras"):

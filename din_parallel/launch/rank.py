@@ -1,6 +1,7 @@
 """The life of one rank: join the others, then run the script or serve rank 0, which does."""
 
 import faulthandler
+import gc
 import logging
 import os
 import sys
@@ -80,6 +81,7 @@ def _play(
     if world.rank > 0:
         _serve(world, tuning)
         leave()
+        gc.freeze()  # A worker has no files to flush, so its exit need not collect TensorFlow.
         return 0
     return lead.run(job, world, tuning, leave, profiler, guard)
 

@@ -37,6 +37,7 @@ CASES = {
     "libraries": (
         "import sys, horovod.tensorflow as hvd; ok = hvd.tf is sys.modules['tensorflow']"
     ),
+    "collector": "import gc, tensorflow; ok = gc.isenabled() and gc.get_threshold()[0] <= 2000",
     "old_python": "from collections import Mapping; from inspect import getargspec as ok",
     "old_numpy": "import numpy as np; ok = np.int is int and np.zeros(1, np.bool).dtype == bool",
     "private_cells": "from tensorflow.python.ops.rnn_cell import *; ok = RNNCell and GRUCell",
