@@ -15,7 +15,7 @@ def called_by(node: tf.NodeDef, graph: tf.Graph) -> dict[str, Any]:
     pending = [node]
     while pending:
         caller = pending.pop()
-        attached = (f.name for attr in caller.attr.values() for f in (attr.func, *attr.list.func))
+        attached = (f.name for _, a in sorted(caller.attr.items()) for f in (a.func, *a.list.func))
         for name in (caller.op, *attached):
             if name in graph._functions and name not in found:
                 found[name] = graph._functions[name].definition

@@ -1,0 +1,1 @@
+"""Cuts `tf.data` pipelines into a skeleton and work, and deals their batches to the ranks."""

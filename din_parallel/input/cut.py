@@ -1,0 +1,115 @@
+"""Cuts a pipeline into its skeleton and its work.
+
+The skeleton decides which records make up each batch. The work computes a batch from its records,
+so only the batch's owner needs to do it. In
+
+    TFRecordDataset(files).map(parse).shuffle(1000).batch(32).repeat().prefetch(1)
+
+the skeleton is the reader, `shuffle`, the boundaries of the batches and `repeat`. The work is
+`map`, `batch` and `prefetch`. This module only looks at the graph, and knows nothing of ranks.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from din_parallel.graph import rng
+from din_parallel.graph.ops import rule_of
+from din_parallel.input.pipeline import Dataset, Pipeline, inputs_first
+from din_parallel.input.traits import Trait
+
+_AT_THE_END = Trait.PREFETCHES | Trait.CONFIGURES
+_WORK = Trait.MAPS | Trait.BATCHES | Trait.PREFETCHES
+
+
+class Cut(NamedTuple):
+    skeleton: list[Dataset]
+    work: list[Dataset]
+    # The op of the work that makes batches, if the skeleton is to give each batch's raw records.
+    batching: Dataset | None
+    # Why the cut is no earlier, as a clause.
+    reason: str
+
+    def repeated_work(self) -> list[Dataset]:
+        """Return the skeleton's maps, leaving out those that only prepare the names of files."""
+        readers = [d for d in self.skeleton if d.inputs and d.contains(Trait.READS_RECORDS)]
+        naming = {earlier for reader in readers for earlier in reader.inputs[0].upstream()}
+        return [d for d in self.skeleton if d.contains(Trait.MAPS) and d not in naming]
+
+
+def find_cut(pipeline: Pipeline) -> Cut:
+    """Return the cut that has as much work as can be moved without changing the stream."""
+    chain: list[Dataset] = []
+    dataset = pipeline.last
+    while True:
+        problem = _obstacle(pipeline, dataset, any(d.has(Trait.BATCHES) for d in chain))
+        if problem:
+            break
+        chain.insert(0, dataset)
+        dataset = dataset.inputs[0]
+    first_map = next((i for i, d in enumerate(chain) if d.has(Trait.MAPS)), len(chain))
+    moved = {*(d for d in chain[first_map:] if d.has(_WORK)), *_ending(pipeline)}
+    return _cut(pipeline, moved, f"{dataset} {problem}")
+
+
+def cut_at_end(pipeline: Pipeline, reason: str) -> Cut:
+    """Return the cut whose skeleton computes the batches."""
+    return _cut(pipeline, set(_ending(pipeline)), reason)
+
+
+def is_parallel(pipeline: Pipeline, dataset: Dataset) -> bool:
+    calls = dataset.tensor_for("num_parallel_calls")
+    return calls is not None and pipeline.constant(calls) != 1
+
+
+def _cut(pipeline: Pipeline, moved: set[Dataset], reason: str) -> Cut:
+    skeleton = [dataset for dataset in pipeline.datasets if dataset not in moved]
+    work = [dataset for dataset in pipeline.datasets if dataset in moved]
+    return Cut(skeleton, work, next((d for d in work if d.has(Trait.BATCHES)), None), reason)
+
+
+def _ending(pipeline: Pipeline) -> list[Dataset]:
+    found, dataset = [], pipeline.last
+    while dataset.has(_AT_THE_END) and dataset.inputs[0].structure:
+        found.append(dataset)
+        dataset = dataset.inputs[0]
+    return found
+
+
+def _obstacle(pipeline: Pipeline, dataset: Dataset, has_batched: bool) -> str | None:
+    """Return why no work from before this op, or of its own, can move behind the skeleton."""
+    if not dataset.has(Trait.KNOWN):
+        return "is not known to the toolkit"
+    if dataset.has(Trait.CACHES):
+        return "keeps what has been computed"
+    if not dataset.has(_WORK | _AT_THE_END | Trait.PICKS) or len(dataset.inputs) != 1:
+        return "decides which elements there are"
+    if dataset.inputs[0].structure is None:
+        return "reads a dataset that is not known to the toolkit"
+    if dataset.has(Trait.BATCHES) and has_batched:
+        return "makes the rows that are batched again"
+    if dataset.keeps_state:
+        return "keeps state from one element to the next"
+    # The threads of a parallel map race for the numbers, so there the script has no fixed draws.
+    if any(map(rng.is_seeded, dataset.samplers)) and not is_parallel(pipeline, dataset):
+        return "draws seeded random numbers in turn"
+    if dataset.calls_python and _gets_data_from_python(dataset):
+        return "gets its data from Python"
+    return None
+
+
+def _gets_data_from_python(dataset: Dataset) -> bool:
+    """Python that is told nothing about an element is a generator, rather than a decoder."""
+    sources = [d for d in dataset.inputs[0].upstream() if not d.has(Trait.PICKS | _AT_THE_END)]
+    if all(source.has(Trait.SINGLE) for source in sources):
+        return True
+    return any(map(_calls_python_blindly, dataset.functions.values()))
+
+
+def _calls_python_blindly(function: Any) -> bool:
+    inputs = {n.name: [s.lstrip("^").partition(":")[0] for s in n.input] for n in function.node_def}
+    return any(
+        inputs.keys() >= set(inputs_first([node.name], lambda name: inputs.get(name, [])))
+        for node in function.node_def
+        if rule_of(node.op).calls_python
+    )

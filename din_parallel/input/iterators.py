@@ -1,0 +1,333 @@
+"""Follows a session's iterators, and gives the ranks the batches of each step.
+
+A training step calls `share`, then `read`, and then `complete` with the statuses of all ranks'
+reads. Any other run is made as written, between `before_local_run` and `after_local_run`, unless
+`access` says that its input is shared.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from typing import Any, Iterator, Mapping, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.graph.batch import Feeds
+from din_parallel.graph.builder import set_attr
+from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable
+from din_parallel.input import dealing, hosts
+from din_parallel.input.dealing import Read
+from din_parallel.input.passes import Access, Pass
+from din_parallel.input.pipeline import Pipeline, is_unseeded_sampler
+from din_parallel.input.reads import USE_SPLIT_MODE, Handle, Reads
+from din_parallel.input.settings import Session, Settings, as_array, digest
+from din_parallel.input.sharding import Sharding, Tally
+from din_parallel.input.traits import Trait, traits_of
+from din_parallel.runtime.group import portable
+
+__all__ = ["Access", "Iterators", "Read"]
+
+# The status of a read from shards that the ranks have yet to agree on.
+_NOT_SHARED = "not shared"
+# Taps are polled in each of a pass's first steps, and then once in so many.
+_POLL_STEPS = 32
+# Small batches may be equal by chance, but hardly in so many steps.
+_TELLING_STEPS = 4
+
+
+class _History:
+    """What a session remembers of a pipeline from one pass to the next."""
+
+    def __init__(self, initialiser: tf.Operation) -> None:
+        self.pipeline = Pipeline(initialiser)
+        self.passes = 0
+        self.tally = Tally()
+        self.constants: dict[object, Any] = {}
+
+
+class Iterators:
+    """`name` is the session's, and is the same on all ranks."""
+
+    def __init__(self, sharding: Sharding, session: Session, name: str) -> None:
+        self._sharding, self._group = sharding, sharding.group
+        self._session = session
+        self._name = name
+        self._histories: dict[str, _History] = {}
+        # By the name of the iterator. None stands for one whose position has been restored.
+        self._passes: dict[str, Pass | None] = {}
+        self._handles: dict[bytes, tf.Operation] = {}
+        # The passes whose first read all ranks are making now, with the op that reads each.
+        self._unchecked: dict[int, list[tuple[Pass, str]]] = {}
+        self._starting = threading.RLock()
+
+    def prepare_graph(self, graph_def: tf.GraphDef) -> None:
+        """Give unseeded random ops one seed for all ranks, so that their initial weights agree."""
+        if self._group.size > 1:
+            for node in filter(is_unseeded_sampler, graph_def.node):
+                set_attr(node, "seed2", self._group.seed(self._name, node.name))
+
+    def before_local_run(self, reads: Reads, feeds: Mapping[str, Any]) -> None:
+        agreed = []
+        for node, handle in zip(reads.nodes, reads.handles):
+            current = self._pass(handle, feeds)
+            if current and current.progress:
+                current.own_count += 1
+                current.is_in_order = False
+            elif current:
+                with self._starting, self._refusing():
+                    if current.before_local_read(node.name, not handle.is_conditional, True):
+                        agreed.append((current, node.name))
+        if reads.nodes:
+            self._unchecked[threading.get_ident()] = agreed
+
+    def after_local_run(
+        self, reads: Reads, feeds: Mapping[str, Any], values: Sequence[Any]
+    ) -> None:
+        for initialiser, handle in reads.initialisers:
+            iterator = self._iterator(handle, feeds)
+            if iterator is not None:
+                self._passes[iterator.name] = self._new_pass(initialiser, feeds)
+        for handle in reads.restored:
+            iterator = self._iterator(handle, feeds)
+            if iterator is not None:
+                self._passes[iterator.name] = None
+        for position, iterator in reads.fetched_handles:
+            self._handles[as_array(values[position]).item()] = iterator
+        if reads.nodes:
+            for current, reader in self._unchecked.pop(threading.get_ident(), []):
+                if current.is_checked and self._group.all_at("the first batch of a shard"):
+                    with self._refusing():
+                        current.poll(reader)
+
+    def access(self, reads: Reads, feeds: Mapping[str, Any]) -> Access:
+        found = {current.access for current in self._passes_of(reads, feeds)}
+        return next((a for a in (Access.SHARDED, Access.DEALT) if a in found), Access.LOCAL)
+
+    def share(self, reads: Reads, feeds: Mapping[str, Any]) -> None:
+        """Get the input of a training step ready. It is collective at the start of a pass."""
+        passes = [self._pass(handle, feeds) for handle in reads.handles]
+        for node, current in zip(reads.nodes, passes):
+            if current is None and self._sharding.automatic and self._group.size > 1:
+                self._refuse_unknown(node, feeds)
+            elif current and not current.progress:
+                self._share(node.name, current, passes.count(current))
+        if len(passes) > 1 and self._sharding.host_parts:
+            ways = [current.is_by_host for current in self._passes_of(reads, feeds)]
+            hosts.require_one_way(self._sharding.host_parts, reads.nodes[0].name, ways)
+
+    def read(self, reads: Reads, feeds: Mapping[str, Any]) -> Read:
+        """Return this rank's next batch. It is not collective, and raises no `OpError`."""
+        tensors, _ = reads.cut()
+        passes = self._passes_of(reads, feeds)
+        if any(p.access is Access.SHARDED and not p.progress for p in passes):
+            return Read(None, _NOT_SHARED)
+        try:
+            for current in passes:
+                if current.progress:
+                    current.own_count += 1
+                else:
+                    current.before_local_read(reads.nodes[0].name, True, False)
+            if passes and passes[0].unread.get(tuple(tensors)):
+                return Read(passes[0].unread[tuple(tensors)].pop(0))
+            values = self._session.fetch(tensors, [], feeds) if tensors else []
+        except tf.errors.OpError as error:
+            return Read(None, portable(error))
+        return Read(dict(zip(tensors, map(as_array, values))))
+
+    def complete(
+        self,
+        reads: Reads,
+        feeds: Mapping[str, Any],
+        read: Read,
+        statuses: Sequence[object],
+        counts: Sequence[int] | None = None,
+        may_idle: bool = True,
+    ) -> list[Feeds]:
+        """Return this rank's batches for a step, or raise the stream's error on all ranks.
+
+        If the batches are too few, the last ranks are idle. With no status and no `counts`, it is
+        collective only in the few steps in which ranks compare a stream that comes from Python.
+        """
+        group, passes = self._group, self._passes_of(reads, feeds)
+        counts = counts if counts and reads.nodes else [1] * group.size
+        if read.batch is not None and not any(statuses) and max(counts) == 1:
+            self._note_step(reads, passes, group.size, [read.batch])
+            return [read.batch]
+        if _NOT_SHARED in statuses:
+            for node, handle in zip(reads.nodes, reads.handles):
+                current = self._pass(handle, feeds)
+                if current and current.access is Access.SHARDED and not current.progress:
+                    self._share(node.name, current, 1)
+            read = self.read(reads, feeds)
+        gathered = dealing.gather(group, self._source(reads, feeds), read, sum(counts))
+        error, total = gathered.error, sum(gathered.sizes)
+        if error and not dealing.is_end(error):
+            # The script may catch the error and go on, and then the good batches are still due.
+            for current in passes:
+                current.own_count -= len(gathered.own)
+                current.is_in_order = False
+            if passes:
+                passes[0].unread.setdefault(tuple(reads.cut()[0]), [])[:0] = gathered.own
+            raise error
+        if error and total < (1 if may_idle else group.size):
+            if total:
+                rows = sum(map(reads.count_rows, gathered.own))
+                self._sharding.stats.dropped_rows += sum(group.allgather("the end of the data", rows))
+            self._note_end(reads, passes, total)
+            raise error
+        batches = dealing.hand_over(group, gathered, counts)
+        self._note_step(reads, passes, total, batches)
+        if error:
+            self._note_end(reads, passes, 0)
+        return batches
+
+    def take_one(self, reads: Reads, feeds: Mapping[str, Any]) -> Feeds:
+        """Return the next batch of a dealt stream on every rank. Collective."""
+        passes = self._passes_of(reads, feeds)
+        counts = [current.own_count for current in passes]
+        batch = dealing.broadcast_next(self._group, self._source(reads, feeds))
+        for current in passes:
+            current.position += bool(current.progress)
+        # The run may also read an iterator that every rank has whole, and all must move on in that.
+        behind = [p for p, count in zip(passes, counts) if not p.progress and p.own_count == count]
+        for node, handle in zip(reads.nodes, reads.handles):
+            current = self._pass(handle, feeds)
+            if current and current in behind:
+                current.before_local_read(node.name, True, False)
+                self._session.fetch([], [node.name], feeds)
+        return batch
+
+    def require_alike_constants(self, body: Subgraph) -> None:
+        """Refuse a step into which a host has built its own part of the data. Collective."""
+        if self._sharding.host_parts:
+            hosts.require_alike_constants(self._sharding, body)
+
+    def describe(self, reads: Reads, feeds: Mapping[str, Any]) -> list[str]:
+        """Return lines that say how a step's input would be dealt, or raise `Unsplittable`."""
+        reads.cut()
+        lines = []
+        passes = [self._pass(handle, feeds) for handle in reads.handles]
+        for node, current in zip(reads.nodes, passes):
+            if current:
+                lines += current.describe(node.name, passes.count(current))
+            elif self._sharding.automatic:
+                self._refuse_unknown(node, feeds)
+            else:
+                lines.append(f"Each rank reads '{node.name}' as the script has written it.")
+        return lines
+
+    def check_stream(
+        self, reads: Reads, feeds: Mapping[str, Any], batches: Sequence[Feeds]
+    ) -> bool | None:
+        """Return whether the ranks' batches were the next of the pipeline as written. Collective.
+
+        It is None if the script's own batches are not fixed, or if some have been read out of turn.
+        """
+        topic, verdicts = "a comparison with the script's input", []
+        passes = [self._pass(handle, feeds) for handle in reads.handles]
+        for node, current in zip(reads.nodes, passes):
+            if current is None or passes.count(current) > 1:
+                return None
+            own = [[digest(b[t]) if t in b else None for t in node.outputs] for b in batches]
+            offers, in_order = zip(*self._group.allgather(topic, (own, current.is_in_order)))
+            found = [batch for offer in offers for batch in offer]
+            is_due = self._group.rank == 0 and all(in_order) and any(found[0])
+            expected = current.reference(len(found)) if is_due else None
+            if expected is None:
+                verdicts.append(None)
+                continue
+            wanted = [[d and e for d, e in zip(found[0], batch)] for batch in expected]
+            verdicts.append(sorted(map(repr, wanted)) == sorted(map(repr, found)))
+        verdict = False if False in verdicts else (all(verdicts) and bool(verdicts)) or None
+        return self._group.allgather(topic, verdict)[0]
+
+    def _share(self, reader: str, current: Pass, run: int) -> None:
+        history = self._histories[current.pipeline.name]
+        history.tally = Tally(None if current.is_fed else history.tally.per_pass)
+        with self._starting:
+            current.share(reader, run, history.tally)
+        self._sharding.stats.tallies.setdefault(reader, []).append(history.tally)
+
+    def _source(self, reads: Reads, feeds: Mapping[str, Any]) -> dealing.Source:
+        shared = [current for current in self._passes_of(reads, feeds) if current.progress]
+        return dealing.Source(
+            lambda: self.read(reads, feeds), lambda: shared[0].own_count if shared else 0
+        )
+
+    def _note_step(
+        self, reads: Reads, passes: Sequence[Pass], total: int, batches: Sequence[Feeds]
+    ) -> None:
+        for current in passes:
+            if current.progress:
+                current.position += total * current.run
+                current.progress.tally.batches += total * current.run
+                current.steps += 1
+                if current.steps <= _POLL_STEPS or not current.steps % _POLL_STEPS:
+                    current.poll(reads.nodes[0].name)
+                if current.steps <= _TELLING_STEPS and current.deals_python:
+                    self._refuse_twins(reads.nodes[0].name, current, batches)
+
+    def _note_end(self, reads: Reads, passes: Sequence[Pass], dropped: int) -> None:
+        for current in passes:
+            if current.progress:
+                current.poll(reads.nodes[0].name)
+                current.position += dropped
+                # Of several iterators, any may be the one that has ended.
+                if len(passes) == 1:
+                    current.progress.end(current.position)
+
+    def _refuse_twins(self, reader: str, current: Pass, batches: Sequence[Feeds]) -> None:
+        """A `py_func` that ignores its element may give each rank the same next batch."""
+        own = tuple(digest(value) for batch in batches[:1] for value in batch.values())
+        current.first_steps.append(frozenset(self._group.allgather("a comparison of batches", own)))
+        steps = current.first_steps
+        if len(set(steps)) == _TELLING_STEPS and all(len(step) == 1 for step in steps):
+            problem = "gets the same batch on all ranks, from a `py_func` that ignores its element"
+            raise Unsplittable(reader, problem, f"Use `Dataset.from_generator`. {USE_SPLIT_MODE}")
+
+    def _refuse_unknown(self, node: Node, feeds: Mapping[str, Any]) -> None:
+        problem = "reads input that is not from a plain tf.data iterator, and cannot be sharded"
+        if traits_of(node.op) & Trait.NEXT:
+            # Let TensorFlow say so if the iterator has not been initialised.
+            self._session.fetch([], [node.name], feeds)
+            problem = "reads an iterator whose dataset is not known, as after restoring its position"
+        raise Unsplittable(node.name, problem, USE_SPLIT_MODE)
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except Unsplittable as obstacle:
+            self._group.notices.refuse(f"'{obstacle.node}' {obstacle.problem}.\n  {obstacle.advice}")
+
+    def _passes_of(self, reads: Reads, feeds: Mapping[str, Any]) -> list[Pass]:
+        passes = dict.fromkeys(self._pass(handle, feeds) for handle in reads.handles)
+        return [current for current in passes if current]
+
+    def _pass(self, handle: Handle, feeds: Mapping[str, Any]) -> Pass | None:
+        iterator = self._iterator(handle, feeds)
+        if iterator is None:
+            return None
+        name = iterator.name
+        if name not in self._passes and traits_of(iterator.type) & Trait.ONE_SHOT:
+            with self._starting:
+                if name not in self._passes:
+                    self._passes[name] = self._new_pass(iterator, {})
+        return self._passes.get(name)
+
+    def _iterator(self, handle: Handle, feeds: Mapping[str, Any]) -> tf.Operation | None:
+        if handle.fed:
+            return self._handles.get(as_array(feeds[handle.fed]).item())
+        return handle.owner
+
+    def _new_pass(self, initialiser: tf.Operation, feeds: Mapping[str, Any]) -> Pass:
+        if initialiser.name not in self._histories:
+            self._histories[initialiser.name] = _History(initialiser)
+        history = self._histories[initialiser.name]
+        history.passes += 1
+        pipeline = history.pipeline
+        seed = functools.partial(self._group.seed, self._name, pipeline.name, history.passes)
+        settings = Settings(pipeline, self._session, feeds, seed, history.constants)
+        return Pass(self._sharding, self._session, pipeline, settings)

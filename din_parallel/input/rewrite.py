@@ -1,0 +1,273 @@
+"""Writes the copies of a pipeline that the ranks read in its place."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any, Callable, Collection, NamedTuple, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.graph import functions, rng
+from din_parallel.graph.builder import set_attr
+from din_parallel.graph.ops import rule_of
+from din_parallel.graph.subgraph import producer_name
+from din_parallel.input import taps
+from din_parallel.input.cut import Cut, is_parallel
+from din_parallel.input.nodes import NUMBERS, Function, Nodes, Stream, describe
+from din_parallel.input.pipeline import Dataset, Pipeline, Structure, is_sampler
+from din_parallel.input.traits import Trait, traits_of
+
+# The attributes that can let an op give elements as they get ready, with the values that do not.
+ORDER_ATTRS = {"sloppy": False, "deterministic": "true"}
+# `tf.data.Options` with autotuning off, serialised. Autotuning would add a prefetch.
+_NO_AUTOTUNING = b"\x3a\x02\x08\x00"
+
+
+class Seeding(NamedTuple):
+    """What makes some datasets give every rank the same elements."""
+
+    datasets: Sequence[Dataset]
+    # For the random ops in their functions that have no seed, or with `overrules` for all.
+    seed: int
+    overrules: bool = False
+
+
+class Deal(NamedTuple):
+    """Of every `ranks` runs of `run` batches, a rank keeps the one at `index`."""
+
+    ranks: int
+    index: int
+    run: int = 1
+
+
+class Copy:
+    """Writes one copy. Its names follow from `key`, so that a graph holds equal copies once."""
+
+    def __init__(self, pipeline: Pipeline, *key: object) -> None:
+        self._pipeline = pipeline
+        self._id = hashlib.sha1(repr((pipeline.name, key)).encode()).hexdigest()[:16]
+        self.nodes = Nodes(f"din_parallel_input/{self._id}")
+        self.nodes.graph_def.versions.CopyFrom(pipeline.inlined.versions)
+        # The tensors that give the reports of its taps.
+        self.checksums: list[str] = []
+        self.positions: list[str] = []
+
+    def skeleton(
+        self,
+        seeding: Seeding,
+        cut: Cut | None = None,
+        checked: Collection[Dataset] = (),
+        counted: Dataset | None = None,
+    ) -> Stream:
+        """Copy all but the cut's work. The inputs of `checked` and `counted` are tapped."""
+        streams: dict[str, Any] = {}
+        work, seeded = set(cut.work if cut else ()), set(seeding.datasets)
+        for number, dataset in enumerate(self._pipeline.datasets):
+            sources = [streams[source.tensor] for source in dataset.inputs]
+            if dataset is counted:
+                sources[0], reports = taps.positions(self.nodes, sources[0])
+                self.positions.append(reports)
+            if dataset in checked:
+                sources[0] = self.check(sources[0])
+            if not dataset.is_op:
+                streams[dataset.tensor] = Stream(dataset.tensor, dataset.structure)  # type: ignore[arg-type]
+            elif dataset in work:
+                streams[dataset.tensor] = self._stand_in(dataset, sources[0])
+            else:
+                node, streams[dataset.tensor] = self._clone(self.nodes, dataset, sources)
+                if dataset in seeded:
+                    self._seed(node, dataset, seeding._replace(seed=seeding.seed + number))
+        return streams[self._pipeline.last.tensor]
+
+    def check(self, stream: Stream) -> Stream:
+        stream, reports = taps.checksums(self.nodes, stream)
+        self.checksums.append(reports)
+        return stream
+
+    def deal(self, stream: Stream, deal: Deal, cut: Cut | None = None) -> Stream:
+        """Keep a rank's part of a skeleton's stream, and add the cut's work."""
+        nodes, work = self.nodes, cut.work if cut else []
+        raw = stream.structure
+        if deal.run > 1:
+            stream = self._window(stream, nodes.constant(deal.run), None)
+        stream = nodes.after(stream, "ShardDataset", *map(nodes.constant, deal[:2]))
+        if cut and cut.batching:
+            raw = next(d for d in work if d.has(Trait.MAPS)).inputs[0].structure or raw
+        if deal.run > 1 or (cut and cut.batching):
+            inner = work[: work.index(cut.batching) + 1] if cut and self._is_uneven(cut) else []
+            stream, work = self._unwindow(stream, raw, inner, deal), work[len(inner) :]
+        for dataset in work:
+            stream = self._work(nodes, dataset, stream, deal)
+        return stream
+
+    def spare_iterator(self, purpose: str) -> str:
+        """Return an iterator of the toolkit's own, which all copies of the pipeline share."""
+        name = f"{self._pipeline.scope}/{purpose}"
+        node = self.nodes.node("IteratorV2", name=name, shared_name=name, container="")
+        return self.nodes.output(describe(node, self._structure))
+
+    def next_of(self, iterator: str) -> list[str]:
+        node = describe(self.nodes.node("IteratorGetNext", [iterator]), self._structure)
+        return [self.nodes.output(node, index=i) for i in range(len(self._structure.types))]
+
+    def rest_of(self, iterator: str, first: Sequence[str] = ()) -> Stream:
+        """Return a dataset that goes on reading an iterator, after a batch `first` if given."""
+        nodes, structure = self.nodes, self._structure
+        function = nodes.function(NUMBERS)
+        read = function.node("IteratorGetNextSync", [function.capture(iterator, tf.resource)])
+        describe(read, structure)
+        results = [function.output(read, "components", i) for i in range(len(structure.types))]
+        # The read waits for other functions, so it must not occupy a thread that they need.
+        calls = nodes.range(nodes.constant(taps.ENDLESS))
+        stream = function.map(calls, results, structure, use_inter_op_parallelism=False)
+        if first:
+            head = describe(nodes.node("TensorDataset", first), structure, "Toutput_types")
+            stream = nodes.dataset("ConcatenateDataset", [head.name, stream.tensor], structure)
+        if hasattr(tf.raw_ops, "OptionsDataset"):
+            stream = nodes.after(stream, "OptionsDataset", serialized_options=_NO_AUTOTUNING.decode())
+        return stream
+
+    def start(self, stream: Stream, iterator: str) -> str:
+        """Return the op that has an iterator read a stream."""
+        node = self.nodes.node("MakeIterator", [stream.tensor, iterator])
+        node.attr["_class"].list.s.append(f"loc:@{producer_name(iterator)}".encode())
+        return str(node.name)
+
+    @property
+    def _structure(self) -> Structure:
+        assert self._pipeline.last.structure
+        return self._pipeline.last.structure
+
+    def _stand_in(self, dataset: Dataset, source: Stream) -> Stream:
+        """Return what the skeleton has in the place of an op of the work."""
+        if dataset.has(Trait.BATCHES):
+            size = dataset.tensor_for("batch_size")
+            assert size
+            return self._window(source, size, dataset.tensor_for("drop_remainder"))
+        if dataset.inputs[0].has(Trait.SHUFFLES):
+            # TensorFlow fuses a shuffle with a repeat next to it, and that changes the order.
+            return self.nodes.after(source, "TakeDataset", self.nodes.constant(taps.ENDLESS))
+        return source
+
+    def _window(self, stream: Stream, size: str, drops: str | None) -> Stream:
+        """Unlike a batch, a window copies nothing, and its elements may differ in shape."""
+        nodes, columns = self.nodes, len(stream.structure.types)
+        windows = Structure([tf.variant.as_datatype_enum] * columns, [*NUMBERS.shapes] * columns)
+        settings = [size, size, nodes.constant(1), drops or nodes.constant(False, tf.bool)]
+        return nodes.dataset("WindowDataset", [stream.tensor, *settings], windows)
+
+    def _is_uneven(self, cut: Cut) -> bool:
+        """Return whether a short batch may have others after it, which must not fill it up."""
+        if not cut.batching or self._pipeline.constant(cut.batching.tensor_for("drop_remainder")):
+            return False
+        later = self._pipeline.datasets[self._pipeline.datasets.index(cut.batching) :]
+        return any(dataset.has(Trait.REPEATS | Trait.SHUFFLES) for dataset in later)
+
+    def _unwindow(self, stream: Stream, raw: Structure, work: list[Dataset], deal: Deal) -> Stream:
+        """Return the elements of the windows, after doing `work` on each window by itself."""
+        function = self.nodes.function(stream.structure)
+        rows = function.dataset("ZipDataset", function.element, raw, N=len(function.element))
+        for dataset in work:
+            rows = self._work(function, dataset, rows, deal)
+        stream = function.flat_map(stream, rows)
+        if any(d.has(Trait.PREFETCHES) or is_parallel(self._pipeline, d) for d in work):
+            # Those ops can now read ahead only as far as the end of a window.
+            stream = self.nodes.after(stream, "PrefetchDataset", self.nodes.constant(2))
+        return stream
+
+    def _work(self, nodes: Nodes, dataset: Dataset, source: Stream, deal: Deal) -> Stream:
+        node, stream = self._clone(nodes, dataset, [source])
+
+        def vary(_: int, function: Any) -> None:
+            """Or all ranks would draw the same numbers for their different records."""
+            for inner in function.node_def:
+                if is_sampler(inner) and rng.is_seeded(inner):
+                    set_attr(inner, "seed2", inner.attr["seed2"].i ^ (deal.index << 32))
+
+        self._edit_functions(node, dataset, vary)
+        return stream
+
+    def _clone(
+        self, nodes: Nodes, dataset: Dataset, sources: Sequence[Stream]
+    ) -> tuple[tf.NodeDef, Any]:
+        remaining, tensors = iter(sources), {source.tensor for source in dataset.inputs}
+        inputs = []
+        for _, tensor, dtype in dataset.arguments:
+            if tensor in tensors:
+                inputs.append(next(remaining).tensor)
+            else:
+                inputs.append(nodes.capture(tensor, dtype) if isinstance(nodes, Function) else tensor)
+        if not isinstance(nodes, Function):
+            inputs += dataset.node.input[len(inputs) :]
+        node = nodes.node(dataset.node.op, inputs)
+        node.device = dataset.node.device
+        for key, value in dataset.node.attr.items():
+            if key not in ("_class", "_output_shapes"):
+                node.attr[key].CopyFrom(value)
+        structure = dataset.structure
+        if dataset.has(Trait.PICKS | Trait.PREFETCHES | Trait.CONFIGURES) and sources[0].structure:
+            structure = sources[0].structure
+            describe(node, structure)
+        return node, Stream(nodes.output(node, "handle"), structure)  # type: ignore[arg-type]
+
+    def _seed(self, node: tf.NodeDef, dataset: Dataset, seeding: Seeding) -> None:
+        _keep_order(node)
+        for position, argument in enumerate(dataset.arguments):
+            if argument.name == "num_parallel_calls" and dataset.samplers:
+                node.input[position] = self.nodes.constant(1, argument.dtype)
+
+        def edit(number: int, function: Any) -> None:
+            for position, inner in enumerate(list(function.node_def)):
+                _keep_order(inner)
+                seeds = seeding.seed, (number + 1 << 32) + position
+                if is_sampler(inner) and (seeding.overrules or not rng.is_seeded(inner)):
+                    set_attr(inner, "seed", seeds[0])
+                    set_attr(inner, "seed2", seeds[1])
+                elif traits_of(inner.op) & Trait.KNOWN:
+                    self._seed_inner_dataset(function, inner, seeds, seeding.overrules)
+
+        self._edit_functions(node, dataset, edit)
+
+    def _seed_inner_dataset(
+        self, function: Any, node: tf.NodeDef, seeds: tuple[int, int], overrules: bool
+    ) -> None:
+        names = [a.name for a in functions.signature(node.op, self._pipeline.graph).input_arg]
+        places = [names.index(name) for name in ("seed", "seed2") if name in names]
+        zeros = {
+            f"{other.name}:output:0"
+            for other in function.node_def
+            if places and rule_of(other.op).constant and list(other.attr["value"].tensor.int64_val) == [0]
+        }
+        if overrules or all(node.input[place] in zeros for place in places):
+            for place, seed in zip(places, seeds):
+                constant = function.node_def.add(name=f"{node.name}_seed_{place}", op="Const")
+                set_attr(constant, "dtype", tf.int64)
+                set_attr(constant, "value", tf.make_tensor_proto(seed, tf.int64))
+                node.input[place] = f"{constant.name}:output:0"
+
+    def _edit_functions(
+        self, node: tf.NodeDef, dataset: Dataset, edit: Callable[[int, Any], None]
+    ) -> None:
+        """Have a node call edited copies of its functions, if they hold random ops or datasets."""
+        if not dataset.samplers and not any(traits_of(n.op) & Trait.KNOWN for n in dataset.inner):
+            return
+        library = self.nodes.graph_def.library.function
+        names = {old: f"input_{self._id}_{len(library) + n}" for n, old in enumerate(dataset.functions)}
+        callers = [node]
+        for number, (name, original) in enumerate(dataset.functions.items()):
+            function = library.add()
+            function.CopyFrom(original)
+            function.signature.name = names[name]
+            edit(number, function)
+            callers += function.node_def
+        for caller in callers:
+            caller.op = names.get(caller.op, caller.op)
+            for called in (f for attr in caller.attr.values() for f in (attr.func, *attr.list.func)):
+                if called.name in names:
+                    called.name = names[called.name]
+
+
+def _keep_order(node: tf.NodeDef) -> None:
+    for attr, value in ORDER_ATTRS.items():
+        if attr in node.attr:
+            set_attr(node, attr, value)
