@@ -28,7 +28,7 @@ class Source(NamedTuple):
 
     read: Callable[[], Read]
     # How many it has read. The rank that has read fewest has the stream's next batch.
-    count: Callable[[], int]
+    position: Callable[[], int]
 
 
 class Gathered(NamedTuple):
@@ -46,7 +46,7 @@ def gather(group: Group, source: Source, first: Read, wanted: int) -> Gathered:
     """Have the owners read the stream's next batches, until all have `wanted` together."""
     own, status = [] if first.batch is None else [first.batch], first.status
     while True:
-        counts, sizes, statuses = zip(*group.allgather(_TOPIC, (source.count(), len(own), status)))
+        counts, sizes, statuses = zip(*group.allgather(_TOPIC, (source.position(), len(own), status)))
         ranks = sorted(range(group.size), key=lambda rank: counts[rank])
         faults = [statuses[r] for r in ranks if statuses[r] is not None and not is_end(statuses[r])]
         missing = wanted - sum(sizes)

@@ -63,7 +63,9 @@ def trace(parts: HostParts, pipeline: Pipeline, settings: Settings) -> Origin:
         has_rows = bool(named) or pipeline.contains(Trait.READS_RECORDS)
         lists = {frozenset(found.own) for found in everything if found.own}
         pairs_files = pipeline.contains(Trait.ZIPS) and (len(lists) > 1 or len(inner.own) > 1)
-        return Origin(own, common, bool(common) or has_other_rows or not has_rows, False, pairs_files)
+        return Origin(
+            own, common, bool(common) or has_other_rows or not has_rows, False, pairs_files
+        )
     is_hidden = (
         any(found.points_inside for found in everything)
         or (any(d.calls_python for d in datasets) and (has_other_rows or not named))

@@ -174,7 +174,9 @@ class Iterators:
         if error and total < (1 if may_idle else group.size):
             if total:
                 rows = sum(map(reads.count_rows, gathered.own))
-                self._sharding.stats.dropped_rows += sum(group.allgather("the end of the data", rows))
+                self._sharding.stats.dropped_rows += sum(
+                    group.allgather("the end of the data", rows)
+                )
             self._note_end(reads, passes, total)
             raise error
         batches = dealing.hand_over(group, gathered, counts)
@@ -193,9 +195,9 @@ class Iterators:
         # The run may also read an iterator that every rank has whole, and all must move on in that.
         behind = [p for p, count in zip(passes, counts) if not p.progress and p.own_count == count]
         for node, handle in zip(reads.nodes, reads.handles):
-            current = self._pass(handle, feeds)
-            if current and current in behind:
-                current.before_local_read(node.name, True, False)
+            whole = self._pass(handle, feeds)
+            if whole and whole in behind:
+                whole.before_local_read(node.name, True, False)
                 self._session.fetch([], [node.name], feeds)
         return batch
 
@@ -225,7 +227,8 @@ class Iterators:
 
         It is None if the script's own batches are not fixed, or if some have been read out of turn.
         """
-        topic, verdicts = "a comparison with the script's input", []
+        topic = "a comparison with the script's input"
+        verdicts: list[bool | None] = []
         passes = [self._pass(handle, feeds) for handle in reads.handles]
         for node, current in zip(reads.nodes, passes):
             if current is None or passes.count(current) > 1:
@@ -292,7 +295,9 @@ class Iterators:
         if traits_of(node.op) & Trait.NEXT:
             # Let TensorFlow say so if the iterator has not been initialised.
             self._session.fetch([], [node.name], feeds)
-            problem = "reads an iterator whose dataset is not known, as after restoring its position"
+            problem = (
+                "reads an iterator whose dataset is not known, as after restoring its position"
+            )
         raise Unsplittable(node.name, problem, USE_SPLIT_MODE)
 
     @contextlib.contextmanager
@@ -300,7 +305,9 @@ class Iterators:
         try:
             yield
         except Unsplittable as obstacle:
-            self._group.notices.refuse(f"'{obstacle.node}' {obstacle.problem}.\n  {obstacle.advice}")
+            self._group.notices.refuse(
+                f"'{obstacle.node}' {obstacle.problem}.\n  {obstacle.advice}"
+            )
 
     def _passes_of(self, reads: Reads, feeds: Mapping[str, Any]) -> list[Pass]:
         passes = dict.fromkeys(self._pass(handle, feeds) for handle in reads.handles)

@@ -38,9 +38,7 @@ class Nodes:
         proto = tf.make_tensor_proto(value, dtype)
         return self.output(self.node("Const", dtype=dtype, value=proto))
 
-    def dataset(
-        self, op: str, inputs: Sequence[str], structure: Structure, **attrs: Any
-    ) -> Stream:
+    def dataset(self, op: str, inputs: Sequence[str], structure: Structure, **attrs: Any) -> Stream:
         node = describe(self.node(op, inputs, **attrs), structure)
         return Stream(self.output(node, "handle"), structure)
 

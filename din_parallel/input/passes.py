@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -19,7 +19,14 @@ from din_parallel.input.pipeline import EVALUATION_SHARD_SCOPE, SHARD_SCOPE, Dat
 from din_parallel.input.progress import Progress
 from din_parallel.input.reads import USE_SPLIT_MODE
 from din_parallel.input.rewrite import ORDER_ATTRS, Copy, Deal, Seeding
-from din_parallel.input.settings import TOPIC, Session, Settings, as_array, digest, has_random_functions
+from din_parallel.input.settings import (
+    TOPIC,
+    Session,
+    Settings,
+    as_array,
+    digest,
+    has_random_functions,
+)
 from din_parallel.input.sharding import Sharding, Tally
 from din_parallel.input.traits import Trait, kind_of, traits_of
 
@@ -106,9 +113,11 @@ class Pass:
             self.access = Access.DEALT if len(peers) > 1 or self.is_by_host else Access.SHARDED
             stats.sharding[reader] = "batch" if self.access is Access.DEALT else "script"
         streams = group.size / len(peers)
-        progress = Progress(self.pipeline, self._session, self._settings, streams, tally)
+        progress = Progress(self.pipeline, self._settings, streams, tally)
         if self.access is Access.DEALT:
-            self._start_dealt(reader, Deal(len(peers), peers.index(group.rank), run), counts, progress)
+            self._start_dealt(
+                reader, Deal(len(peers), peers.index(group.rank), run), counts, progress
+            )
         elif group.size > 1:
             self._check_host_parts(evaluates=False)
             self._refuse_skip(reader)
@@ -165,7 +174,9 @@ class Pass:
 
     def describe(self, reader: str, run: int) -> list[str]:
         if not self._sharding.automatic:
-            return [f"'{reader}' is dealt by batch, unless the script gives each rank its own part."]
+            return [
+                f"'{reader}' is dealt by batch, unless the script gives each rank its own part."
+            ]
         self._require_no_file_cache(reader)
         cut = self._choose_cut(run, has_spare=bool(self.own_count) and not self._can_restart)
         lines = [
@@ -183,7 +194,9 @@ class Pass:
         """Return digests of the `count` batches before `position`, if the script's are fixed."""
         pipeline = self.pipeline
         is_random = any(d.samplers for d in self.cut.work)
-        is_random |= any(d.samplers and d.tensor_for("num_parallel_calls") for d in self.cut.skeleton)
+        is_random |= any(
+            d.samplers and d.tensor_for("num_parallel_calls") for d in self.cut.skeleton
+        )
         if self.access is not Access.DEALT or self.is_by_host or is_random or self._spare:
             return None
         if not _are_repeatable(pipeline.datasets):
@@ -193,7 +206,7 @@ class Pass:
             copy = Copy(pipeline, "reference", seeding)
             iterator = copy.spare_iterator("reference")
             self._reference = copy.next_of(iterator), 0
-            self._run(copy, [], [copy.start(copy.skeleton(seeding), iterator)])
+            self._run(copy, copy.start(copy.skeleton(seeding), iterator))
         tensors, position = self._reference
         self._reference = tensors, self.position
         return [self._digests(tensors) for _ in range(position, self.position)][-count:]
@@ -233,7 +246,11 @@ class Pass:
             if has_changed:
                 raise _read_too_early(reader)
             self._catch_up(max(counts) - self.own_count)
-        if not automatic and not _are_repeatable(pipeline.datasets) and not self._begins_alike(peers):
+        if (
+            not automatic
+            and not _are_repeatable(pipeline.datasets)
+            and not self._begins_alike(peers)
+        ):
             return [group.rank]
         self.is_by_host = len(peers) < group.size
         return peers
@@ -245,7 +262,7 @@ class Pass:
         copy = Copy(self.pipeline, "catching up")
         read = producer_name(copy.next_of(copy.spare_iterator("spare"))[0])
         for _ in range(batches):
-            self._run(copy, [], [read])
+            self._run(copy, read)
 
     def _begins_alike(self, peers: Sequence[int]) -> bool:
         """Python may give each rank data of its own, and only a look at a batch can tell."""
@@ -256,7 +273,7 @@ class Pass:
         spare = copy.spare_iterator("spare")
         first = copy.next_of(spare)
         start = copy.start(copy.rest_of(spare, first), copy.spare_iterator("peeked"))
-        self._session.add(copy.nodes.graph_def)
+        self._run(copy)
         try:
             own = self._digests(first, start)
             self._spare = "peeked"
@@ -298,16 +315,22 @@ class Pass:
         if not self._shards:
             return False
         self._check_host_parts(evaluates=False)
-        is_alike, has_changed = settings.agree(group, range(group.size), self._before_shards(), False)
+        is_alike, has_changed = settings.agree(
+            group, range(group.size), self._before_shards(), False
+        )
         if not is_alike:
-            problem = "shards data that differ between the ranks, so shards would overlap or miss rows"
+            problem = (
+                "shards data that differ between the ranks, so shards would overlap or miss rows"
+            )
             raise Unsplittable(reader, problem, f"Shard once. {_SEED_IT}")
         if has_read and has_changed:
             raise _read_too_early(reader)
         return True
 
     def _before_shards(self) -> list[Dataset]:
-        earlier = {d for shard in self._shards or [] for source in shard.inputs for d in source.upstream()}
+        earlier = {
+            d for shard in self._shards or [] for source in shard.inputs for d in source.upstream()
+        }
         return [dataset for dataset in self.pipeline.datasets if dataset in earlier]
 
     def _refuse_skip(self, reader: str) -> None:
@@ -376,7 +399,7 @@ class Pass:
     def _start_spare(self) -> None:
         seeding = self._seeding(self.pipeline.datasets)
         copy = Copy(self.pipeline, "spare", seeding)
-        self._run(copy, [], [copy.start(copy.skeleton(seeding), copy.spare_iterator("spare"))])
+        self._run(copy, copy.start(copy.skeleton(seeding), copy.spare_iterator("spare")))
         self._spare = "spare"
 
     def _seeding(self, datasets: list[Dataset]) -> Seeding:
@@ -386,15 +409,13 @@ class Pass:
         return Seeding(datasets, seed, self._settings.overrules)
 
     def _start(self, copy: Copy, stream: Stream) -> None:
-        self._run(copy, [], [copy.start(stream, self.pipeline.iterator)])
+        self._run(copy, copy.start(stream, self.pipeline.iterator))
         # An earlier pass may have left reports.
         self._session.fetch(copy.checksums + copy.positions, [], {})
         self._running, self._checksums = copy, dict.fromkeys(copy.checksums, b"")
 
-    def _run(self, copy: Copy, fetches: Sequence[str], targets: Sequence[str]) -> list[Any]:
-        self._session.add(self.pipeline.inlined)
-        self._session.add(copy.nodes.graph_def)
-        return self._session.fetch(fetches, targets, self._settings.feeds)
+    def _run(self, copy: Copy, *targets: str) -> None:
+        self._settings.run(copy.nodes.graph_def, [], targets)
 
     def _digests(self, tensors: Sequence[str], *targets: str) -> list[str | None]:
         """Read a batch. Sparse and ragged tensors are packed, and have no digest."""

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.input.pipeline import Dataset, Pipeline
-from din_parallel.input.settings import Session, Settings
+from din_parallel.input.settings import Settings
 from din_parallel.input.sharding import Tally
 from din_parallel.input.traits import Trait
 
@@ -20,10 +20,10 @@ class Progress:
     """
 
     def __init__(
-        self, pipeline: Pipeline, session: Session, settings: Settings, streams: float, tally: Tally
+        self, pipeline: Pipeline, settings: Settings, streams: float, tally: Tally
     ) -> None:
         self.tally = tally
-        self._pipeline, self._session, self._settings = pipeline, session, settings
+        self._pipeline, self._settings = pipeline, settings
         self._streams = streams
         chain = [pipeline.last]
         while len(chain[0].inputs) == 1 or chain[0].has(Trait.ZIPS):
@@ -81,18 +81,15 @@ class Progress:
 
     def _length(self, dataset: Dataset) -> int | None:
         """TensorFlow cannot tell the length of a map, which might end early."""
-        later = []
+        later: list[Dataset] = []
         while dataset.has(Trait.KEEPS_COUNT | Trait.BATCHES):
             later.insert(0, dataset)
             dataset = dataset.inputs[0]
         if dataset.has(Trait.READS_RECORDS) or not dataset.is_repeatable:
             return None
         name = f"{self._pipeline.scope}/length_of/{dataset.name}"
-        graph_def = tf.GraphDef(versions=self._pipeline.inlined.versions)
-        graph_def.node.add(name=name, op="DatasetCardinality", input=[dataset.tensor])
-        self._session.add(self._pipeline.inlined)
-        self._session.add(graph_def)
-        length = int(self._settings.values([f"{name}:0"])[0])
+        node = tf.NodeDef(name=name, op="DatasetCardinality", input=[dataset.tensor])
+        length = int(self._settings.run(tf.GraphDef(node=[node]), [f"{name}:0"])[0])
         for step in later:
             rounded = math.floor if self._settings.number(step, "drop_remainder") else math.ceil
             length = rounded(max(length, 0) / (self._elements_in_each(step) or 1))

@@ -71,7 +71,10 @@ class Reads:
                 pending += [user for tensor in packed for user in subgraph.consumers[tensor]]
             outputs = (t for name in sorted(readers) for t in readers[name].outputs)
             batch = [t for t in outputs if is_data(subgraph.dtype(t)) and t not in subgraph.feeds]
-            self._cut = batch, subgraph.part(subgraph.fetches, subgraph.targets, batch, set(readers))
+            self._cut = (
+                batch,
+                subgraph.part(subgraph.fetches, subgraph.targets, batch, set(readers)),
+            )
         return self._cut
 
     def count_rows(self, batch: Feeds) -> int:

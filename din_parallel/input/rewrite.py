@@ -33,10 +33,10 @@ class Seeding(NamedTuple):
 
 
 class Deal(NamedTuple):
-    """Of every `ranks` runs of `run` batches, a rank keeps the one at `index`."""
+    """Of every `ranks` runs of `run` batches, a rank keeps the one at `rank`."""
 
     ranks: int
-    index: int
+    rank: int
     run: int = 1
 
 
@@ -47,7 +47,6 @@ class Copy:
         self._pipeline = pipeline
         self._id = hashlib.sha1(repr((pipeline.name, key)).encode()).hexdigest()[:16]
         self.nodes = Nodes(f"din_parallel_input/{self._id}")
-        self.nodes.graph_def.versions.CopyFrom(pipeline.inlined.versions)
         # The tensors that give the reports of its taps.
         self.checksums: list[str] = []
         self.positions: list[str] = []
@@ -86,15 +85,15 @@ class Copy:
 
     def deal(self, stream: Stream, deal: Deal, cut: Cut | None = None) -> Stream:
         """Keep a rank's part of a skeleton's stream, and add the cut's work."""
-        nodes, work = self.nodes, cut.work if cut else []
+        nodes, work, batching = self.nodes, cut.work if cut else [], cut.batching if cut else None
         raw = stream.structure
         if deal.run > 1:
             stream = self._window(stream, nodes.constant(deal.run), None)
         stream = nodes.after(stream, "ShardDataset", *map(nodes.constant, deal[:2]))
-        if cut and cut.batching:
+        if batching:
             raw = next(d for d in work if d.has(Trait.MAPS)).inputs[0].structure or raw
-        if deal.run > 1 or (cut and cut.batching):
-            inner = work[: work.index(cut.batching) + 1] if cut and self._is_uneven(cut) else []
+        if deal.run > 1 or batching:
+            inner = work[: work.index(batching) + 1] if batching and self._is_uneven(batching) else []
             stream, work = self._unwindow(stream, raw, inner, deal), work[len(inner) :]
         for dataset in work:
             stream = self._work(nodes, dataset, stream, deal)
@@ -124,7 +123,9 @@ class Copy:
             head = describe(nodes.node("TensorDataset", first), structure, "Toutput_types")
             stream = nodes.dataset("ConcatenateDataset", [head.name, stream.tensor], structure)
         if hasattr(tf.raw_ops, "OptionsDataset"):
-            stream = nodes.after(stream, "OptionsDataset", serialized_options=_NO_AUTOTUNING.decode())
+            stream = nodes.after(
+                stream, "OptionsDataset", serialized_options=_NO_AUTOTUNING.decode()
+            )
         return stream
 
     def start(self, stream: Stream, iterator: str) -> str:
@@ -156,11 +157,11 @@ class Copy:
         settings = [size, size, nodes.constant(1), drops or nodes.constant(False, tf.bool)]
         return nodes.dataset("WindowDataset", [stream.tensor, *settings], windows)
 
-    def _is_uneven(self, cut: Cut) -> bool:
+    def _is_uneven(self, batching: Dataset) -> bool:
         """Return whether a short batch may have others after it, which must not fill it up."""
-        if not cut.batching or self._pipeline.constant(cut.batching.tensor_for("drop_remainder")):
+        if self._pipeline.constant(batching.tensor_for("drop_remainder")):
             return False
-        later = self._pipeline.datasets[self._pipeline.datasets.index(cut.batching) :]
+        later = self._pipeline.datasets[self._pipeline.datasets.index(batching) :]
         return any(dataset.has(Trait.REPEATS | Trait.SHUFFLES) for dataset in later)
 
     def _unwindow(self, stream: Stream, raw: Structure, work: list[Dataset], deal: Deal) -> Stream:
@@ -182,7 +183,7 @@ class Copy:
             """Or all ranks would draw the same numbers for their different records."""
             for inner in function.node_def:
                 if is_sampler(inner) and rng.is_seeded(inner):
-                    set_attr(inner, "seed2", inner.attr["seed2"].i ^ (deal.index << 32))
+                    set_attr(inner, "seed2", inner.attr["seed2"].i ^ (deal.rank << 32))
 
         self._edit_functions(node, dataset, vary)
         return stream
@@ -196,7 +197,9 @@ class Copy:
             if tensor in tensors:
                 inputs.append(next(remaining).tensor)
             else:
-                inputs.append(nodes.capture(tensor, dtype) if isinstance(nodes, Function) else tensor)
+                inputs.append(
+                    nodes.capture(tensor, dtype) if isinstance(nodes, Function) else tensor
+                )
         if not isinstance(nodes, Function):
             inputs += dataset.node.input[len(inputs) :]
         node = nodes.node(dataset.node.op, inputs)
@@ -236,7 +239,9 @@ class Copy:
         zeros = {
             f"{other.name}:output:0"
             for other in function.node_def
-            if places and rule_of(other.op).constant and list(other.attr["value"].tensor.int64_val) == [0]
+            if places
+            and rule_of(other.op).constant
+            and list(other.attr["value"].tensor.int64_val) == [0]
         }
         if overrules or all(node.input[place] in zeros for place in places):
             for place, seed in zip(places, seeds):
@@ -252,7 +257,9 @@ class Copy:
         if not dataset.samplers and not any(traits_of(n.op) & Trait.KNOWN for n in dataset.inner):
             return
         library = self.nodes.graph_def.library.function
-        names = {old: f"input_{self._id}_{len(library) + n}" for n, old in enumerate(dataset.functions)}
+        names = {
+            old: f"input_{self._id}_{len(library) + n}" for n, old in enumerate(dataset.functions)
+        }
         callers = [node]
         for number, (name, original) in enumerate(dataset.functions.items()):
             function = library.add()
@@ -262,7 +269,9 @@ class Copy:
             callers += function.node_def
         for caller in callers:
             caller.op = names.get(caller.op, caller.op)
-            for called in (f for attr in caller.attr.values() for f in (attr.func, *attr.list.func)):
+            for called in (
+                f for attr in caller.attr.values() for f in (attr.func, *attr.list.func)
+            ):
                 if called.name in names:
                     called.name = names[called.name]
 

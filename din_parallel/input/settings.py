@@ -74,12 +74,22 @@ class Settings:
                 self._draw(name)
 
     def values(self, tensors: Sequence[str]) -> list[np.ndarray]:
-        known = {t: self.feeds[t] if t in self.feeds else self._pipeline.constant(t) for t in tensors}
+        known = {
+            t: self.feeds[t] if t in self.feeds else self._pipeline.constant(t) for t in tensors
+        }
         unknown = [tensor for tensor, value in known.items() if value is None]
         if unknown:
-            self._session.add(self._pipeline.inlined)
-            known.update(zip(unknown, self._session.fetch(unknown, [], self.feeds)))
+            known.update(zip(unknown, self.run(tf.GraphDef(), unknown)))
         return [as_array(known[tensor]) for tensor in tensors]
+
+    def run(
+        self, added: tf.GraphDef, fetches: Sequence[str], targets: Sequence[str] = ()
+    ) -> list[np.ndarray]:
+        """Add nodes that may use the pipeline's, and run some with these settings."""
+        added.versions.CopyFrom(self._pipeline.inlined.versions)
+        self._session.add(self._pipeline.inlined)
+        self._session.add(added)
+        return [as_array(value) for value in self._session.fetch(fetches, targets, self.feeds)]
 
     def number(self, dataset: Dataset, argument: str) -> int:
         """Return the value of an argument, which is 0 if the op has none such."""
@@ -95,7 +105,9 @@ class Settings:
                     self.feeds[tensor] = np.array(self._seed(place), np.int64)
                 elif name == "cycle_length" and self.number(dataset, name) == _AUTOTUNE:
                     self.feeds[tensor] = np.array(len(os.sched_getaffinity(os.getpid())), np.int64)
-        for tensor in filter(None, (d.tensor_for("optimizations") for d in self._pipeline.datasets)):
+        for tensor in filter(
+            None, (d.tensor_for("optimizations") for d in self._pipeline.datasets)
+        ):
             (wished,) = self.values([tensor])
             self.feeds[tensor] = np.where(wished == b"make_sloppy", b"noop_elimination", wished)
 
@@ -141,7 +153,10 @@ class Settings:
         for tensor, order, wanted in zip(tensors, orders, first_orders[0]):
             if is_alike and order is not None and not np.array_equal(order, wanted):
                 (names,) = self.values([tensor])
-                self.feeds[tensor], has_changed = np.sort(names, None)[wanted].reshape(names.shape), True
+                self.feeds[tensor], has_changed = (
+                    np.sort(names, None)[wanted].reshape(names.shape),
+                    True,
+                )
         are_alike, have_changed = zip(*group.allgather(TOPIC, (is_alike, has_changed)))
         if not all(are_alike):
             (self.feeds, self.seed), self.overrules = before, False
@@ -150,16 +165,14 @@ class Settings:
     def _draw(self, name: str) -> None:
         """Learn what a random op gave the script's initialiser, from a twin with the same seeds."""
         pipeline = self._pipeline
-        twin = tf.GraphDef(node=[pipeline.node(name)], versions=pipeline.inlined.versions)
+        twin = tf.GraphDef(node=[pipeline.node(name)])
         node = twin.node[0]
         node.name = f"{pipeline.scope}/draws/{name}"
         if is_unseeded_sampler(node):
             set_attr(node, "seed2", self._seed(("draw", len(self._drawn))))
-        self._session.add(pipeline.inlined)
-        self._session.add(twin)
         outputs = range(len(functions.signature(node.op, pipeline.graph).output_arg))
         self._drawn[name] = [f"{name}:{index}" for index in outputs]
-        values = self.values([f"{node.name}:{index}" for index in outputs])
+        values = self.run(twin, [f"{node.name}:{index}" for index in outputs])
         self.feeds = {**dict(zip(self._drawn[name], values)), **self.feeds}
 
     def _summary(self, tensor: str) -> str | _Files:
