@@ -8,16 +8,17 @@ from typing import Any, List, Optional, Sequence, TypeVar
 import wrapt
 
 from din_parallel.compat import marks, seam, tf1_names
-from din_parallel.config import Options
-from din_parallel.errors import EXIT_FAILED, Refusal, UsageError, say
+from din_parallel.config import Job, Options
+from din_parallel.errors import EXIT_FAILED, Refusal, UsageError
 from din_parallel.launch import joining
+from din_parallel.launch.lifecycle import JobEnd
 from din_parallel.launch.report_file import ReportFile
-from din_parallel.modes.replicate import lifetime
-from din_parallel.modes.replicate.crew import Crew
+from din_parallel.modes.replicate.mode import ReplicateMode
+from din_parallel.runtime.group import START
 
 T = TypeVar("T")
 
-_initialised: List[Optional[Crew]] = []
+_initialised: List[Optional[ReplicateMode]] = []
 
 
 def init(report: Optional[str] = None) -> None:
@@ -28,22 +29,22 @@ def init(report: Optional[str] = None) -> None:
     """
     if _initialised:
         return
-    if lifetime.current:
-        lifetime.current[0].shards_input = False
+    if ReplicateMode.current:
+        ReplicateMode.current.sharding.automatic = False
     elif not joining.has_joined():
         _begin(report)
     # In split mode the script is the only one, so it acts as a job of one rank.
-    _initialised.append(lifetime.current[0] if lifetime.current else None)
+    _initialised.append(ReplicateMode.current)
 
 
 def rank() -> int:
-    crew = active_crew()
-    return crew.rank if crew else 0
+    mode = active_mode()
+    return mode.world.rank if mode else 0
 
 
 def size() -> int:
-    crew = active_crew()
-    return crew.size if crew else 1
+    mode = active_mode()
+    return mode.world.size if mode else 1
 
 
 def is_chief() -> bool:
@@ -71,9 +72,9 @@ def DistributedOptimizer(
     options = Options(**given).checked()
     if isinstance(optimizer, type) or not hasattr(optimizer, "apply_gradients"):
         raise TypeError(f"DistributedOptimizer takes an optimizer, not {optimizer!r}.")
-    crew = active_crew()
-    if crew:
-        crew.options._replace(**given).checked()
+    mode = active_mode()
+    if mode:
+        mode.job.options._replace(**given).checked()
         marks.claim(optimizer, given)
     elif options.changes_rate or options.accumulate > 1:
         raise UsageError("this optimizer's options need `din-parallel run --mode replicate`.")
@@ -88,22 +89,23 @@ def broadcast_variables(session: Any, variables: Optional[Sequence[Any]] = None)
         raise UsageError("broadcast_variables takes a tf.Session that was opened after init().")
     if ranks > 1:
         chosen = session.graph.get_collection("variables") if variables is None else variables
-        stand_in.broadcast([variable.op.name for variable in chosen])
+        stand_in.catch_up()
+        stand_in.executor.broadcast([variable.op.name for variable in chosen])
 
 
 def latest_checkpoint(directory: Any) -> Optional[str]:
     """`tf.train.latest_checkpoint`, as rank 0 finds it."""
     import tensorflow.compat.v1 as tf
 
-    crew = active_crew()
+    mode = active_mode()
 
     def find() -> Optional[str]:
         return tf.train.latest_checkpoint(os.fspath(directory))
 
-    return crew.on_chief("a search for a checkpoint", find, find) if crew else find()
+    return mode.on_chief("a search for a checkpoint", find, find) if mode else find()
 
 
-def active_crew() -> Optional[Crew]:
+def active_mode() -> Optional[ReplicateMode]:
     if not _initialised:
         raise UsageError("call din_parallel.init() first, before the script builds its graph.")
     return _initialised[0]
@@ -114,40 +116,35 @@ def _begin(report: Optional[str]) -> None:
         tf1_names.install()
     world, tuning = joining.join_from_script()
     wrapt.register_post_import_hook(tuning.prepare_tensorflow, "tensorflow")
-    crew = Crew(world, tuning, Options(), automatic=False)
-    report_file = ReportFile(report, sys.argv[0]) if report and not world.rank else None
-    if len(set(crew.meet("its start", hash("din-parallel")))) > 1:
-        crew.warn_once(
+    mode = ReplicateMode(Job(sys.argv[0], [], mode="replicate"), world, tuning, automatic=False)
+    end = JobEnd(mode, world.leave)
+    end.shows_summary = world.size > 1
+    if report and world.rank == 0:
+        end.report_file = ReportFile(report, sys.argv[0])
+    if len(set(mode.group.allgather(START, hash("din-parallel")))) > 1:
+        mode.notices.warn_once(
             "Python orders sets of strings differently on each rank, so a vocabulary that is "
             "built from one would differ. Set PYTHONHASHSEED=0 for the launcher."
         )
-    lifetime.begin(crew)
+    mode.install()
     process, failures, show = os.getpid(), [], sys.excepthook
 
     def note_failure(kind: Any, error: BaseException, trace: Any) -> None:
         if not isinstance(error, Refusal):
-            failures.append(error)
+            failures.append(f"{kind.__name__}: {error}")
             show(kind, error, trace)
 
     def finish() -> None:
         if os.getpid() != process:
             joining.skip_destructors()
             return
-        status = EXIT_FAILED if failures or crew.refusal else 0
-        own = lifetime.Ending(status, refusal=None if failures else crew.refusal)
-        endings = lifetime.end(crew, own)
-        if world.rank == 0 or not endings:
-            status = lifetime.conclude(endings or [own], shows_failures=False)
-        if world.rank == 0 and world.size > 1:
-            say(crew.report.summary())
-        if report_file:
-            report_file.write(crew.report.to_json())
-        if not endings:
-            joining.exit_at_once(status or EXIT_FAILED)
-        world.leave()
-        if status:
-            # Were another rank's status the first to arrive, the launcher would report that.
-            joining.exit_at_once(0 if world.rank else status)
+        own = end.ending(EXIT_FAILED, failures[0]) if failures else end.ending(0)
+        status = end.finish(own)
+        if status is None:
+            joining.exit_at_once(own.status or EXIT_FAILED)
+        # Were another rank's status the first to arrive, the launcher would report that.
+        if status or own.status:
+            joining.exit_at_once(status)
 
     sys.excepthook = note_failure
     atexit.register(finish)

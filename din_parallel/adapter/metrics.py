@@ -4,7 +4,7 @@ from typing import Any, List
 
 import numpy as np
 
-from din_parallel.adapter.api import active_crew
+from din_parallel.adapter.api import active_mode
 
 
 def gather(rows: Any) -> np.ndarray:
@@ -63,5 +63,5 @@ def auc(labels: Any, scores: Any) -> float:
 
 
 def _everyones(name: str, value: Any) -> List[Any]:
-    crew = active_crew()
-    return crew.meet(f"a metric across ranks ({name})", value) if crew else [value]
+    mode = active_mode()
+    return mode.group.allgather(f"a metric across ranks ({name})", value) if mode else [value]

@@ -6,10 +6,10 @@ import sys
 import zlib
 from typing import Any, Mapping, Sequence
 
-from din_parallel.adapter.api import active_crew
+from din_parallel.adapter.api import active_mode
 from din_parallel.errors import UsageError
-from din_parallel.modes.replicate.crew import Crew
-from din_parallel.modes.replicate.host_parts import GIVE_ALL_DATA
+from din_parallel.input.host_parts import GIVE_ALL_DATA
+from din_parallel.modes.replicate.mode import ReplicateMode
 
 
 def shard(data: Any, evaluation: bool = False) -> Any:
@@ -22,8 +22,8 @@ def shard(data: Any, evaluation: bool = False) -> Any:
     drops is counted. With `evaluation` nothing is dropped, and each rank reads at its own pace.
     Files in a directory that `--host-sharded` names are divided among the ranks of this host.
     """
-    crew = active_crew()
-    rank, ranks = (crew.rank, crew.size) if crew else (0, 1)
+    mode = active_mode()
+    rank, ranks = (mode.world.rank, mode.world.size) if mode else (0, 1)
     if "tensorflow" in sys.modules and hasattr(data, "_variant_tensor"):
         return data if ranks == 1 else _shard_dataset(data, rank, ranks, evaluation)
     if (
@@ -38,18 +38,18 @@ def shard(data: Any, evaluation: bool = False) -> Any:
         )
     count = data.shape[0] if hasattr(data, "shape") else len(data)
     peers: Sequence[int] = range(ranks)
-    if crew and crew.host_parts:
-        peers = _peers(crew, data)
+    if mode and mode.sharding.host_parts:
+        peers = _peers(mode, data)
         rank, ranks = peers.index(rank), len(peers)
     if count < ranks and not evaluation:
         raise UsageError(f"{count} element(s) cannot be sharded over {ranks} ranks.")
     if _are_files(data):
-        if crew:
-            _require_one_listing(crew, data, peers)
+        if mode:
+            _require_one_listing(mode, data, peers)
         return data[rank::ranks]
     dropped = 0 if evaluation else count % ranks
-    if crew and dropped:
-        crew.note_remainder(count, dropped)
+    if mode and dropped:
+        mode.sharding.stats.dropped_rows += dropped
     return data[rank : count - dropped : ranks]
 
 
@@ -61,26 +61,29 @@ def _are_files(data: Any) -> bool:
     )
 
 
-def _peers(crew: Crew, data: Any) -> Sequence[int]:
+def _peers(mode: ReplicateMode, data: Any) -> Sequence[int]:
     """The ranks that have the same `data`, in a job whose hosts each have a part of some."""
-    parts, topic = crew.host_parts, "the sharding of data"
+    parts, topic = mode.sharding.host_parts, "the sharding of data"
     if _are_files(data):
-        found = parts.sight([[os.fsencode(name)] for name in data])
+        found = parts.find([[os.fsencode(name)] for name in data])
         if found.own and found.common:
             raise UsageError(f"shard was given files both inside and outside {parts}.")
-        return parts.neighbours if found.own else range(crew.size)
-    if crew.in_company(topic) and len(set(crew.meet(topic, zlib.crc32(pickle.dumps(data, 4))))) > 1:
+        return parts.neighbours if found.own else range(mode.world.size)
+    if (
+        mode.group.all_at(topic)
+        and len(set(mode.group.allgather(topic, zlib.crc32(pickle.dumps(data, 4))))) > 1
+    ):
         raise UsageError(
             f"shard was given rows that differ between the ranks, as if from {parts}, which the "
             f"hosts have divided already. Shard the list of files, then load those. {GIVE_ALL_DATA}"
         )
-    return range(crew.size)
+    return range(mode.world.size)
 
 
-def _require_one_listing(crew: Crew, files: Sequence[Any], peers: Sequence[int]) -> None:
+def _require_one_listing(mode: ReplicateMode, files: Sequence[Any], peers: Sequence[int]) -> None:
     """Hosts list a directory in different orders. Sorting here would part files from labels."""
     topic, listing = "the sharding of files", zlib.crc32(b"\0".join(map(os.fsencode, files)))
-    listings = crew.meet(topic, listing) if crew.in_company(topic) else None
+    listings = mode.group.allgather(topic, listing) if mode.group.all_at(topic) else None
     if listings and any(listings[peer] != listing for peer in peers):
         raise UsageError(
             "the ranks have different lists of files, so their shards would overlap. Give every "
@@ -91,7 +94,7 @@ def _require_one_listing(crew: Crew, files: Sequence[Any], peers: Sequence[int])
 def _shard_dataset(dataset: Any, rank: int, ranks: int, evaluation: bool) -> Any:
     import tensorflow.compat.v1 as tf
 
-    from din_parallel.graph.replicated.pipelines import EVALUATION_SHARD_SCOPE, SHARD_SCOPE
+    from din_parallel.input.pipeline import EVALUATION_SHARD_SCOPE, SHARD_SCOPE
 
     with tf.name_scope(EVALUATION_SHARD_SCOPE if evaluation else SHARD_SCOPE):
         return dataset.shard(ranks, rank)

@@ -1,10 +1,10 @@
-"""Say how a script's first training step would be split. It needs no cluster.
+"""Say how a script's first training step would be divided. It needs no cluster.
 
   din-parallel explain train.py --data_dir DIR
 
 Prints what is sharded, each collective with its source line and bytes, and what stays on rank 0
 and why. The script is stopped before that step changes anything. The exit status is 3 if the step
-would be refused.
+would be refused. With --mode replicate it prints how the input is dealt, and what is exchanged.
 
 This really runs the script, with whatever it writes or deletes until then.
 """
@@ -16,10 +16,12 @@ from din_parallel.launch import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_mode(parser)
     options.add_script(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     from din_parallel.launch import launcher
 
-    return launcher.run_alone(Job(*options.script(arguments, "explain"), explains=True))
+    job = Job(*options.script(arguments, "explain"), explains=True, mode=arguments.mode or "split")
+    return launcher.run_alone(job)

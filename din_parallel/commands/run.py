@@ -4,8 +4,8 @@
   horovodrun -np 2 din-parallel run train.py --data_dir DIR
 
 The script gets everything after its name untouched. In split mode it runs once, and its
-batches are divided. With --mode replicate every rank runs it, on a shard of its tf.data
-input, with the result of one process at N times the batch.
+batches are divided. With --mode replicate every rank runs it, a step takes the next N
+batches of its tf.data input, and their gradients are averaged.
 The exit status is the script's, or 3 if a training step was refused.
 """
 

@@ -1,10 +1,11 @@
-"""Check that a script's first training steps give, split, what they give on one device.
+"""Check that a script's first training steps give on N ranks what they give in one process.
 
   din-parallel verify -np 2 train.py --data_dir DIR
 
 Each step is taken twice, from the same variables, batch and random draws, with TF32 off. The
 largest difference in each fetch and variable is printed, and then the script is stopped.
-The exit status is 0 only if the two agree and the steps were really split.
+The exit status is 0 only if the two agree and the steps were really divided.
+With --mode replicate, that process takes the ranks' batches in turn and averages their gradients.
 
 This really runs the script, with whatever it writes or deletes until then.
 """
@@ -18,6 +19,7 @@ from din_parallel.launch import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_placement(parser)
+    options.add_mode(parser)
     parser.add_argument(
         "--steps",
         type=options.count_of("steps"),
@@ -43,6 +45,7 @@ def execute(arguments: argparse.Namespace) -> int:
         report=arguments.report,
         steps_to_verify=arguments.steps,
         rtol=arguments.rtol,
+        mode=arguments.mode or "split",
     )
     return launcher.run(job, options.placement(arguments))
 

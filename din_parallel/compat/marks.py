@@ -6,7 +6,7 @@ as the script made them. This file must not import TensorFlow, which is patched 
 
 import contextlib
 import functools
-from typing import Any, Callable, Dict, FrozenSet, Iterator, List, NamedTuple, Optional, Set
+from typing import Any, Callable, FrozenSet, Iterator, List, NamedTuple, Optional, Set
 
 from din_parallel.compat import patch_points
 from din_parallel.compat.patching import patch
@@ -20,18 +20,19 @@ class Gradient(NamedTuple):
 
     variable: Optional[str]
     values: str
-    indices: Optional[str]
+    indices: Optional[str] = None
+    dense_shape: Optional[str] = None
+
+    @property
+    def tensors(self) -> List[str]:
+        return [name for name in self[1:] if name]
 
 
 class Derivation(NamedTuple):
     """One call of `tf.gradients`."""
 
     losses: List[str]
-    # What the caller passed as `grad_ys`.
-    upstream: List[str]
     gradients: List[Gradient]
-    # For each op that was differentiated: the gradients of its inputs.
-    backward: Dict[str, List[str]]
     made: FrozenSet[str]
 
 
@@ -51,7 +52,6 @@ class Marks(NamedTuple):
     updates: List[Update]
 
 
-_derivations_under_way: List[Dict[str, List[str]]] = []
 _keras_rates: List[str] = []
 
 
@@ -63,7 +63,6 @@ def of(graph: Any) -> Marks:
 
 def install() -> None:
     patch(patch_points.GRADIENTS, _watch_gradients)
-    patch(patch_points.GRADIENT_OF_ONE_OP, _watch_gradient_of_op)
     patch(patch_points.APPLY_GRADIENTS, _watch_updates)
     patch(patch_points.KERAS_LEARNING_RATE, _watch_keras_rate)
 
@@ -103,47 +102,24 @@ def _variable_behind(target: Any) -> Optional[str]:
 
 def _watch_gradients(derive: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(derive)
-    def derive_all(ys: Any, xs: Any, grad_ys: Any = None, *others: Any, **named: Any) -> Any:
+    def derive_all(ys: Any, xs: Any, *others: Any, **named: Any) -> Any:
         graph = _graph_of(_listed(ys))
         if graph is None:
-            return derive(ys, xs, grad_ys, *others, **named)
-        backward: Dict[str, List[str]] = {}
-        _derivations_under_way.append(backward)
-        try:
-            with _new_ops(graph) as made:
-                results = derive(ys, xs, grad_ys, *others, **named)
-        finally:
-            _derivations_under_way.pop()
-        gradients = [
-            Gradient(_variable_behind(x), g.values.name, g.indices.name)
-            if hasattr(g, "indices")
-            else Gradient(_variable_behind(x), g.name, None)
-            for x, g in zip(_listed(xs), results)
-            if g is not None
-        ]
-        losses, upstream = (
-            [value.name for value in _listed(values) if hasattr(value, "name")]
-            for values in (ys, grad_ys)
-        )
-        of(graph).derivations.append(
-            Derivation(losses, upstream, gradients, backward, frozenset(made))
-        )
+            return derive(ys, xs, *others, **named)
+        with _new_ops(graph) as made:
+            results = derive(ys, xs, *others, **named)
+        gradients = [_gradient(x, g) for x, g in zip(_listed(xs), results) if g is not None]
+        losses = [value.name for value in _listed(ys) if hasattr(value, "name")]
+        of(graph).derivations.append(Derivation(losses, gradients, frozenset(made)))
         return results
 
     return derive_all
 
 
-def _watch_gradient_of_op(differentiate: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(differentiate)
-    def differentiate_op(scope: Any, operation: Any, *others: Any) -> Any:
-        results = differentiate(scope, operation, *others)
-        if _derivations_under_way:
-            parts = (getattr(result, "values", result) for result in _listed(results))
-            names = [part.name for part in parts if hasattr(part, "name")]
-            _derivations_under_way[-1][operation.name] = names
-        return results
-
-    return differentiate_op
+def _gradient(target: Any, result: Any) -> Gradient:
+    is_sparse = hasattr(result, "indices")
+    parts = (result.values, result.indices, result.dense_shape) if is_sparse else (result,)
+    return Gradient(_variable_behind(target), *(part.name for part in parts if part is not None))
 
 
 def _recording_updates(apply_gradients: Callable[..., Any]) -> Callable[..., Any]:

@@ -52,7 +52,6 @@ _HOOKS = ["training.basic_session_run_hooks"]
 _PROJECTORS = ["tensorboard.plugins.projector", "tensorflow.contrib.tensorboard.plugins.projector"]
 
 GRADIENTS = _core(["ops.gradients_util"], "_GradientsHelper")
-GRADIENT_OF_ONE_OP = _core(["ops.gradients_util"], "_MaybeCompile")
 APPLY_GRADIENTS = [
     *_core(["training.optimizer"], "Optimizer.apply_gradients"),
     *_keras_optimizer("apply_gradients"),

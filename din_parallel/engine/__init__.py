@@ -1,1 +1,1 @@
-"""What both modes need behind a session: its private copy, its variables and the report."""
+"""What both modes share: the session stand-in, routes, the step, variable sync and the report."""

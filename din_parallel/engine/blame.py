@@ -4,7 +4,7 @@ import linecache
 import os
 import re
 import sysconfig
-from typing import Any, Optional
+from typing import Any, Iterator, Mapping, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -29,6 +29,13 @@ def source_line(operation: tf.Operation) -> Optional[str]:
     """Where an op was made. For a gradient, where the op that it is the gradient of was."""
     frame = _script_frame(_forward_op(operation))
     return frame and f"{frame[0]}:{frame[1]}"
+
+
+def outline(sections: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    """Yield the lines of titled lists, as `explain` prints them."""
+    for title, items in sections.items():
+        yield f"\n{title}:"
+        yield from (f"  {item}" for item in items or ["none"])
 
 
 def _forward_op(operation: tf.Operation) -> tf.Operation:

@@ -3,11 +3,11 @@
 import contextlib
 import itertools
 import threading
-from typing import Any, Dict, List, Mapping, Sequence, Set
+from typing import Any, Dict, List, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.compat.private_graph import PrivateGraph
+from din_parallel.compat.private_graph import PoolChoice, PrivateGraph
 from din_parallel.engine.variables import Variables
 from din_parallel.graph.plan import Plan
 
@@ -15,12 +15,23 @@ _access_numbers = itertools.count()
 
 
 class Replica:
-    def __init__(self, graph: PrivateGraph, session: Any) -> None:
+    def __init__(self, graph: PrivateGraph, session: Any, pool: PoolChoice) -> None:
         self.variables = Variables(self.evaluate)
         self._graph = graph
         self._session = session
+        self._pool = pool
         self._adding = threading.Lock()
-        self._reachable: Set[str] = set()
+
+    @property
+    def lean_pool(self) -> Any:
+        """The run options that are fastest if no op blocks its thread."""
+        return self._pool.buffer
+
+    def add(self, graph_def: tf.GraphDef) -> None:
+        self._graph.add(graph_def)
+
+    def close(self) -> None:
+        self._session.close()
 
     def load(self, plan: Plan) -> None:
         self.add_variables(tf.GraphDef.FromString(plan.variables), f"{plan.name}_variables")
@@ -34,13 +45,12 @@ class Replica:
     def reach(self, graph: tf.Graph, names: Sequence[str]) -> List[str]:
         """Add the ops that reach these variables, and return those that `graph` has."""
         new = tf.GraphDef(versions=graph.graph_def_versions)
-        for name in set(names) - self._reachable:
+        for name in {name for name in names if name not in self.variables}:
             with contextlib.suppress(KeyError):
                 new.node.append(graph.get_operation_by_name(name).node_def)
         if new.node:
             self.add_variables(new, f"din_parallel_access_{next(_access_numbers)}")
-            self._reachable.update(node.name for node in new.node)
-        return [name for name in names if name in self._reachable]
+        return [name for name in names if name in self.variables]
 
     def evaluate(
         self,

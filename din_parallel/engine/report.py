@@ -46,6 +46,7 @@ class Report:
         self.operations = (0.0, 0.0)
         self._started = time.monotonic()
         self._lock = threading.Lock()
+        self._thread = threading.local()
 
     def count_single(self, training: bool, rows: int) -> None:
         with self._lock:
@@ -57,6 +58,11 @@ class Report:
             (self.train_steps if training else self.other_runs)["split"] += 1
             if training:
                 self.rows_per_rank = [sum(pair) for pair in zip(self.rows_per_rank, rows)]
+
+    def count_sent(self, variable: str, size: int, is_repair: bool) -> None:
+        with self._lock:
+            self.variables_sent[variable] = self.variables_sent.get(variable, 0) + size
+            self.drift_repairs += is_repair
 
     def count_operations(self, divided: float, total: float) -> None:
         """Of a split training step."""
@@ -77,16 +83,19 @@ class Report:
             return dict(self._seconds)
 
     def add_seconds(self, activity: str, seconds: float) -> None:
+        self._thread.counted = getattr(self._thread, "counted", 0.0) + seconds
         with self._lock:
             self._seconds[activity] += seconds
 
     @contextlib.contextmanager
     def timing(self, activity: str) -> Iterator[None]:
-        started = time.monotonic()
+        """Count the time of a block, less what this thread counts otherwise within it."""
+        started = time.monotonic() - getattr(self._thread, "counted", 0.0)
         try:
             yield
         finally:
-            self.add_seconds(activity, time.monotonic() - started)
+            now = time.monotonic() - getattr(self._thread, "counted", 0.0)
+            self.add_seconds(activity, now - started)
 
     def finish(self, peak_memory_bytes: List[int]) -> None:
         self.peak_memory_bytes = peak_memory_bytes

@@ -1,6 +1,7 @@
 """Reads, writes and checksums one rank's variables."""
 
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence
+import copy
+from typing import Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -8,12 +9,12 @@ import tensorflow.compat.v1 as tf
 from din_parallel.graph.builder import Builder, Output
 
 # A worker holds this much beside its variables while it receives them.
-PARCEL_BYTES = 16 << 20
+CHUNK_BYTES = 16 << 20
 
 _SAME_SIZE_INTEGER = {2: tf.int16, 4: tf.int32, 8: tf.int64}
 
 
-class Parcel(NamedTuple):
+class Chunk(NamedTuple):
     """A variable's value, or some of its rows."""
 
     variable: str
@@ -27,14 +28,14 @@ def as_array(value: Any) -> np.ndarray:
     return np.asarray(value, object if isinstance(value, bytes) else None)
 
 
-def parcels_of(variable: str, value: Any) -> Iterator[Parcel]:
+def chunks_of(variable: str, value: Any) -> Iterator[Chunk]:
     value = as_array(value)
-    if value.nbytes <= PARCEL_BYTES or value.dtype.kind not in "fi":
-        yield Parcel(variable, value)
+    if value.nbytes <= CHUNK_BYTES or value.dtype.kind not in "fi":
+        yield Chunk(variable, value)
         return
-    rows = max(1, PARCEL_BYTES * len(value) // value.nbytes)
+    rows = max(1, CHUNK_BYTES * len(value) // value.nbytes)
     for start in range(0, len(value), rows):
-        yield Parcel(variable, value[start : start + rows], start, len(value))
+        yield Chunk(variable, value[start : start + rows], start, len(value))
 
 
 class _Access:
@@ -87,6 +88,9 @@ class Variables:
         self._run = run
         self._access: Dict[str, _Access] = {}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._access
+
     def access_ops(self, variables: tf.GraphDef, prefix: str) -> tf.GraphDef:
         """The ops that must be added to the graph for these variables."""
         build = Builder(prefix)
@@ -100,18 +104,22 @@ class Variables:
         """The values of those that are initialised."""
         return self._fetch({name: self._access[name].value.name for name in names})
 
-    def store(self, parcels: Sequence[Parcel]) -> None:
+    def snapshot(self, names: Iterable[str]) -> Dict[str, Any]:
+        """Return copies, since a fetched array may be the variable's own memory."""
+        return copy.deepcopy(self.read(sorted(names)))
+
+    def store(self, chunks: Sequence[Chunk]) -> None:
         # Each new set of targets costs a new executor, so the small ones go in one run.
-        whole = [(self._access[p.variable], p.value) for p in parcels if p.start is None]
+        whole = [(self._access[p.variable], p.value) for p in chunks if p.start is None]
         if whole:
             feeds = {access.incoming.name: value for access, value in whole}
             self._run([], [access.assign for access, _ in whole], feeds)
-        for parcel in parcels:
-            if parcel.start is not None:
-                self._store_rows(parcel, parcel.start)
+        for chunk in chunks:
+            if chunk.start is not None:
+                self._store_rows(chunk, chunk.start)
 
     def restore(self, values: Dict[str, Any]) -> None:
-        self.store([parcel for pair in values.items() for parcel in parcels_of(*pair)])
+        self.store([chunk for pair in values.items() for chunk in chunks_of(*pair)])
 
     def checksums(self, names: Sequence[str]) -> Dict[str, int]:
         sums = {name: self._access[name].checksum for name in names}
@@ -126,14 +134,14 @@ class Variables:
                 return {}
             return {k: v for item in tensors.items() for k, v in self._fetch(dict([item])).items()}
 
-    def _store_rows(self, parcel: Parcel, start: int) -> None:
-        access = self._access[parcel.variable]
+    def _store_rows(self, chunk: Chunk, start: int) -> None:
+        access = self._access[chunk.variable]
         if start == 0:
-            shape = np.array([parcel.total_rows, *parcel.value.shape[1:]], np.int32)
+            shape = np.array([chunk.total_rows, *chunk.value.shape[1:]], np.int32)
             self._run([], [access.allocate], {access.shape.name: shape})
         feeds = {
-            access.incoming.name: parcel.value,
+            access.incoming.name: chunk.value,
             access.start.name: np.array([start], np.int32),
-            access.stop.name: np.array([start + len(parcel.value)], np.int32),
+            access.stop.name: np.array([start + len(chunk.value)], np.int32),
         }
         self._run([], [access.assign_rows], feeds)

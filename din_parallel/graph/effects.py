@@ -8,6 +8,7 @@ from typing import Collection, Iterable
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph import functions, rng
+from din_parallel.graph.rule import Cost
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, is_reference
 
 _GRADIENT_SCOPE = re.compile(r"_grad(_\d+)?/|(^|/)gradient_tape/|/grad_ys_\d+")
@@ -82,6 +83,15 @@ class Effects:
         while node and (node.rule.forwards or node.rule.merges):
             node = self._subgraph.producer(node.inputs[0])
         return node.name if node and node.rule.variable else None
+
+    def variable_read_by(self, tensor: str) -> str | None:
+        """Return the variable whose whole value the tensor is."""
+        node = self._subgraph.producer(tensor)
+        while node and node.rule.forwards:
+            tensor = node.inputs[0]
+            node = self._subgraph.producer(tensor)
+        is_read = node and node.rule.reads_variable and node.rule.cost is Cost.FREE
+        return self.variable_behind(node.inputs[0] if node and is_read else tensor)
 
     def require_portable(self, among: Collection[str] | None = None) -> None:
         """Raise if an op could behave differently on a worker than on rank 0."""

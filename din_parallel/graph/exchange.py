@@ -19,7 +19,7 @@ from din_parallel.graph.local import Local
 from din_parallel.graph.plan import Collective, Payload
 from din_parallel.graph.schedule import rounds_left
 
-_PLAIN_SUM: dict[str, Any] = {"reduce_op": 1, "prescale_factor": 1.0, "postscale_factor": 1.0}
+PLAIN_SUM: dict[str, Any] = {"reduce_op": 1, "prescale_factor": 1.0, "postscale_factor": 1.0}
 _NATIVE = (tf.float32, tf.float64, tf.int32, tf.int64)
 
 
@@ -109,7 +109,7 @@ class Exchange:
         return self._builder.zeros_unless(self._local.active, term)
 
     def _send(self, op: str, x: Output, request: Request, after: Sequence[str]) -> Output:
-        return self._builder.op(op, x, after=after, **(_PLAIN_SUM if request.summed else {}))
+        return self._builder.op(op, x, after=after, **(PLAIN_SUM if request.summed else {}))
 
     def _request(
         self, summed: bool, source: Output, guard: Guard, payload: Payload | None

@@ -61,6 +61,13 @@ def sample(
     )
 
 
+def skip(build: Builder, node: tf.NodeDef, count: Output, after: Sequence[str]) -> str:
+    """Move the op's stream on, as a draw of `count` numbers would. Returns the op that does so."""
+    stream = Output(f"{stream_name(node.name)}:0", tf.resource)
+    algorithm = build.constant(_PHILOX, tf.int64)
+    return build.op("RngSkip", stream, algorithm, count, after=after, T=None).node
+
+
 def redirect(node: tf.NodeDef) -> list[tf.NodeDef]:
     """Make a node of the script's graph use its stream. Returns the nodes that it then needs."""
     stream = stream_variable(node)

@@ -44,15 +44,26 @@ class Rule(NamedTuple):
     normalises: bool = False  # An optimizer made of such ops may undo the size of a gradient.
     sums: bool = False
     less_than: bool = False
+    reduces: str | None = None  # It takes a "Sum", "Mean", "Max" and so on over some axes.
+    extreme: str | None = None  # It is the elementwise form of that reduction.
+    squared_norm: bool = False
+    batch_norm: bool = False  # Its results after the first are statistics of the batch.
+    ignores_duplicates: bool = False  # Rows of one index may be added up before it gets them.
 
     # Moving data.
     placeholder: bool = False
     constant: bool = False
     identity: bool = False
     forwards: bool = False  # Output 0 is input 0.
+    forwards_all: bool = False  # Each output is the input in its position.
+    casts: bool = False
+    checks: bool = False  # It passes its input on, or raises.
     aliases: bool = False  # Its result may be the very memory of its input.
     reshapes: bool = False
     concatenates: bool = False
+    repeats: bool = False
+    distinct: bool = False  # The indices that it gives hold no duplicate.
+    unpacks_sparse: bool = False
     keeps_sizes: bool = False  # Its results are at most as long as its inputs, and often nearly.
     measures: bool = False  # It reads only its inputs' shapes.
     gives_shape: bool = False  # Its one result is the shape of its one input.
@@ -79,7 +90,10 @@ class Rule(NamedTuple):
     resource: bool = False  # The variable that it is, or reads, is a resource.
     reads_variable: bool = False  # It never writes the variable that it is given.
     updates_resource: bool = False  # It has no state but the variables that it is given.
+    writes_variable: bool = False
     overwrites: bool = False
+    accumulates: bool = False  # It adds to all of a variable, or subtracts from it.
+    scatters: bool = False  # It changes the rows of a variable that input 1 names.
     increments: bool = False
     adds_rows: bool = False  # Duplicate indices add up, so rows may be merged before they travel.
     optimizer: bool = False
@@ -96,6 +110,10 @@ class Rule(NamedTuple):
     rng_op: str | None = None  # The op that gives the same numbers from a variable.
     prints: bool = False
     summary: bool = False
+    logs_scalar: bool = False  # It writes its last input to an event file.
+    opens_event_file: bool = False
+    changes_table: bool = False
+    collective: bool = False
     calls_python: bool = False
     pipeline: bool = False  # It is part of `tf.data`.
     dataset: bool = False

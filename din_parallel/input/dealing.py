@@ -46,7 +46,9 @@ def gather(group: Group, source: Source, first: Read, wanted: int) -> Gathered:
     """Have the owners read the stream's next batches, until all have `wanted` together."""
     own, status = [] if first.batch is None else [first.batch], first.status
     while True:
-        counts, sizes, statuses = zip(*group.allgather(_TOPIC, (source.position(), len(own), status)))
+        counts, sizes, statuses = zip(
+            *group.allgather(_TOPIC, (source.position(), len(own), status))
+        )
         ranks = sorted(range(group.size), key=lambda rank: counts[rank])
         faults = [statuses[r] for r in ranks if statuses[r] is not None and not is_end(statuses[r])]
         missing = wanted - sum(sizes)

@@ -93,7 +93,9 @@ class Copy:
         if batching:
             raw = next(d for d in work if d.has(Trait.MAPS)).inputs[0].structure or raw
         if deal.run > 1 or batching:
-            inner = work[: work.index(batching) + 1] if batching and self._is_uneven(batching) else []
+            inner = (
+                work[: work.index(batching) + 1] if batching and self._is_uneven(batching) else []
+            )
             stream, work = self._unwindow(stream, raw, inner, deal), work[len(inner) :]
         for dataset in work:
             stream = self._work(nodes, dataset, stream, deal)

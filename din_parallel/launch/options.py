@@ -40,6 +40,10 @@ def placement(arguments: argparse.Namespace) -> Optional[List[hosts.Host]]:
     return [hosts.Host("localhost", arguments.ranks)] if arguments.ranks else None
 
 
+def add_mode(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--mode", choices=["split", "replicate"], help="default: split")
+
+
 def add_report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--report", metavar="FILE", help="write the closing summary as JSON")
 

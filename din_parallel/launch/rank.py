@@ -15,13 +15,16 @@ import wrapt
 from din_parallel.compat import tf1_names
 from din_parallel.config import Job
 from din_parallel.errors import EXIT_FAILED, Refusal, ToolkitError, before_exit, say
-from din_parallel.launch import lead
+from din_parallel.launch import lifecycle
 from din_parallel.launch.faults import versions
 from din_parallel.launch.faults.client import WatchdogClient
 from din_parallel.launch.faults.failure_file import FailureFile
-from din_parallel.launch.guard import Guard
 from din_parallel.launch.joining import exit_with_children, join_world
+from din_parallel.launch.safeguards import RankSafeguards
 from din_parallel.launch.script import Script
+from din_parallel.modes.mode import Mode
+from din_parallel.modes.replicate.mode import ReplicateMode
+from din_parallel.modes.split.mode import SplitMode
 from din_parallel.profiler.step_profiler import StepProfiler
 from din_parallel.runtime import devices
 from din_parallel.runtime.tuning import Tuning
@@ -33,7 +36,7 @@ def run(
     original_environment: Mapping[str, str],
     after_leaving: Callable[[], None] = lambda: None,
 ) -> int:
-    """Play this process's part, and return its exit status. Only rank 0 needs the job."""
+    """Do this process's part, and return its exit status. Only rank 0 needs the job."""
     if job and job.mode == "plain":
         return run_plain(job)
     world = join_world(original_environment)
@@ -58,32 +61,37 @@ def run(
             if world.rank == 0:
                 raise
             return 0  # A worker's failure would have mpirun kill rank 0 before it has said why.
-        return _play(
-            job, world, device, Guard(job.safeguards, world, watchdog, failure_file), leave
+        return _take_part(
+            job, world, device, RankSafeguards(job.safeguards, world, watchdog, failure_file), leave
         )
     except ToolkitError as error:
         failure_file.write(str(error))
         raise
 
 
-def _play(
-    job: Job, world: World, device: devices.Device, guard: Guard, leave: Callable[[], None]
+def _take_part(
+    job: Job,
+    world: World,
+    device: devices.Device,
+    safeguards: RankSafeguards,
+    leave: Callable[[], None],
 ) -> int:
     profiler = StepProfiler(job.measure, world) if job.measure else None
     tuning = Tuning(world, device)
     tf1_names.install()
     wrapt.register_post_import_hook(tuning.prepare_tensorflow, "tensorflow")
     _hide_refusals_in_threads()
+    mode: Mode
     if job.mode == "replicate":
-        from din_parallel.launch import replicas
-
-        return replicas.run(job, world, tuning, leave, profiler, guard)
-    if world.rank > 0:
+        mode = ReplicateMode(job, world, tuning, automatic=True)
+    elif world.rank == 0:
+        mode = SplitMode(job, world, tuning)
+    else:
         _serve(world, tuning)
         leave()
         gc.freeze()  # A worker has no files to flush, so its exit need not collect TensorFlow.
         return 0
-    return lead.run(job, world, tuning, leave, profiler, guard)
+    return lifecycle.run(mode, safeguards, leave, profiler)
 
 
 def run_plain(job: Job) -> int:

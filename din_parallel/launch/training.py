@@ -13,7 +13,7 @@ _ALL = ("mode", "unsplittable", "shares", "report", *_OF_REPLICATE_MODE, *Safegu
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--mode", choices=["split", "replicate"], help="default: split")
+    options.add_mode(parser)
     parser.add_argument(
         "--unsplittable",
         choices=["refuse", "single"],

@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from typing import Any
+from typing import Any, Callable, ContextManager
 
 from din_parallel.errors import ToolkitError
 
@@ -22,8 +22,10 @@ _FUSION = "HOROVOD_FUSION_THRESHOLD"
 class Collectives:
     """Starts Horovod when a step needs it. All ranks must start and stop it together."""
 
-    def __init__(self, comm: Any) -> None:
+    def __init__(self, comm: Any, pinned: Callable[[], ContextManager[None]]) -> None:
         self._comm = comm
+        # Horovod's thread gets the cores of the one that starts it.
+        self._pinned = pinned
         self._horovod: Any = None
         self.running = False
 
@@ -46,7 +48,8 @@ class Collectives:
         hidden = {_FUSION: os.environ.pop(_FUSION)} if _FUSION in os.environ else {}
         os.environ.update(added)
         try:
-            self._horovod.init(self._comm)
+            with self._pinned():
+                self._horovod.init(self._comm)
         finally:
             for name in added:
                 del os.environ[name]

@@ -5,12 +5,12 @@ import pytest
 from conformance import SCRIPTS
 from launching import DIN_PARALLEL, execute
 
-from din_parallel.modes.split.comparison import Difference
-from din_parallel.modes.split.verification import Finding, Verification
+from din_parallel.engine.comparison import Difference
+from din_parallel.engine.verification import Finding, Verification
 
 SCRIPT = SCRIPTS / "unseeded.py"
 SLIGHTLY_WRONG_SUM = (
-    "import din_parallel.graph.exchange as e; e._PLAIN_SUM['postscale_factor'] = 1.003"
+    "import din_parallel.graph.exchange as e; e.PLAIN_SUM['postscale_factor'] = 1.003"
 )
 WRONG_SIZES = "import din_parallel.graph.local as l; l.Local.whole_sizes = lambda _, x, *a, **k: x"
 # Every gradient is right, but the table moves the wrong way.

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from din_parallel.modes.split.comparison import worst_mismatch
+from din_parallel.engine.comparison import worst_mismatch
 
 RIGHT = np.array([3.0, 4.0], np.float32)
 

@@ -203,9 +203,9 @@ def test_worker_that_cannot_start_stops_the_run_and_shows_the_cause(tmp_path):
 def test_refusal_ends_with_status_3_and_is_said_once(tmp_path, ending):
     preamble = """
 import atexit, contextlib, gc, threading
-from din_parallel.modes.split.chief import Chief
+from din_parallel.modes.split.mode import SplitMode
 
-(chief,) = [thing for thing in gc.get_objects() if type(thing) is Chief]
+(chief,) = [thing for thing in gc.get_objects() if type(thing) is SplitMode]
 refuse = lambda: chief.cannot_split("The " + "reason.")
 
 def swallow(action):

@@ -10,9 +10,9 @@ import tensorflow.compat.v1 as tf
 from din_parallel.graph import sparse
 from din_parallel.graph.builder import Builder, Output, set_attr
 from din_parallel.graph.flow import Guard
+from din_parallel.graph.replicated.analysis import Reduction
 from din_parallel.graph.replicated.exchange import ReplicaExchange, labelled, of_gradient
 from din_parallel.graph.replicated.slices import ADDED, JOINED, ONCE, Part
-from din_parallel.graph.replicated.study import Reduction
 
 
 class Reduced(NamedTuple):

@@ -1,4 +1,4 @@
-"""Where a rank's rows are: in the feeds of a step, and in the tensors that follow from them."""
+"""Where a rank's rows are in the feeds of a step."""
 
 from __future__ import annotations
 
@@ -6,17 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from din_parallel.graph import dims
-from din_parallel.graph.batch import Batch, Feeds, candidate_batches, unsplit_batch
-from din_parallel.graph.dims import Dim, Shape
+from din_parallel.graph.batch import Batch, Feeds, unsplit_batch
+from din_parallel.graph.ops import rule_of
 from din_parallel.graph.subgraph import Subgraph
-
-# How sure it is that an axis holds the rows.
-NO, PERHAPS, LIKELY, SURE = range(4)
 
 
 class RowCounter(NamedTuple):
-    """A reading of the feeds that goes on working as their sizes change."""
+    """Reads the feeds as a batch, in a way that goes on working as their sizes change."""
 
     axes: dict[str, int]
     # The feeds that make up sparse matrices, and of those the ones that hold the shapes.
@@ -24,7 +20,7 @@ class RowCounter(NamedTuple):
     sparse_shapes: tuple[str, ...]
 
     def rows(self, feeds: Feeds) -> int | None:
-        """None for a step that is fed no batch, as when the graph draws its own."""
+        """Return None for a step that is fed no batch, as when the graph draws its own."""
         for name in self.sparse_shapes:
             return int(feeds[name][0])
         return next((feeds[name].shape[axis] for name, axis in self.axes.items()), None)
@@ -34,39 +30,34 @@ class RowCounter(NamedTuple):
 
 
 def find_rows(subgraph: Subgraph, feeds: Feeds) -> RowCounter:
+    return row_counters(subgraph, feeds)[0]
+
+
+def row_counters(subgraph: Subgraph, feeds: Feeds) -> list[RowCounter]:
+    """Return the ways to count rows that fit the most feeds, with the first axis first."""
     matrices = _sparse_matrices(subgraph, feeds)
     sparse = frozenset(name for matrix in matrices for name in matrix)
-    dense = {name: value for name, value in feeds.items() if name not in sparse and value.ndim}
-    options = sorted(
-        candidate_batches(subgraph, dense), key=lambda batch: batch.baked_rows is not None
-    )
-    if options:
-        rows = options[0].rows(dense)
-        # A graph may have the size built into some of its inputs only.
-        same = (batch.axes for batch in options if batch.rows(dense) == rows)
-        axes = dict(options[0].axes)
-        axes.update({name: a for name, a in max(same, key=len).items() if name not in axes})
-    else:
-        # A batch of one row that is built in, or one that is only fetched.
-        axes = dict.fromkeys(dense, 0)
-    shapes = tuple(matrix[2] for matrix in matrices if not axes)
-    return RowCounter(axes, sparse, shapes)
+    # Time-major feeds have their rows on axis 1.
+    leading = {n: v.shape[:2] for n, v in sorted(feeds.items()) if v.ndim and n not in sparse}
+    if not leading:
+        return [RowCounter({}, sparse, tuple(matrix[2] for matrix in matrices))]
+    # A feed of a fixed shape may be a table or a list of weights.
+    voters = [n for n in leading if None in (subgraph.static_shape(n) or [None])] or list(leading)
+    candidates = {(axis, size) for name in voters for axis, size in enumerate(leading[name])}
+    votes = {pair: sum(pair[1] in leading[name] for name in voters) for pair in candidates}
 
+    def counter(axis: int, rows: int) -> RowCounter:
+        axes = {
+            name: axis if sizes[axis : axis + 1] == (rows,) else sizes.index(rows)
+            for name, sizes in leading.items()
+            if rows in sizes and (name in voters or sizes[0] == rows)
+        }
+        # The rows are counted in the first, which must not match by chance.
+        order = sorted(axes, key=lambda name: (name not in voters, axes[name] != axis))
+        return RowCounter({name: axes[name] for name in order}, sparse, ())
 
-def certainty(size: Dim, rows: int | None, feeds: frozenset[str]) -> int:
-    if dims.has_batch(size):
-        return SURE
-    if not isinstance(size, int):
-        # The other axes of a feed are such as the width of its padding.
-        sources = {dims.source_of(name)[0] for name in dims.symbols_in(size)}
-        return NO if sources <= feeds else LIKELY
-    if rows is None:
-        return PERHAPS if size > 1 else NO
-    return LIKELY if size == rows else PERHAPS if size and not size % rows else NO
-
-
-def is_fixed(shape: Shape | None) -> bool:
-    return shape is not None and all(isinstance(size, int) for size in shape)
+    best = (pair for pair in candidates if votes[pair] == max(votes.values()))
+    return [counter(*pair) for pair in sorted(best, key=lambda pair: (pair[0], -pair[1]))]
 
 
 def _sparse_matrices(subgraph: Subgraph, feeds: Feeds) -> list[tuple[str, str, str]]:
@@ -74,9 +65,10 @@ def _sparse_matrices(subgraph: Subgraph, feeds: Feeds) -> list[tuple[str, str, s
     found = []
     for name, indices in feeds.items():
         operation = subgraph.graph.get_tensor_by_name(name).op
-        if operation.type == "DeserializeSparse" and name.endswith(":0"):
+        rule = rule_of(operation.type)
+        if rule.unpacks_sparse and name.endswith(":0"):
             found.append((name, f"{operation.name}:1", f"{operation.name}:2"))
-        elif operation.type == "Placeholder" and indices.dtype == np.int64 and indices.ndim == 2:
+        elif rule.placeholder and indices.dtype == np.int64 and indices.ndim == 2:
             count, rank = indices.shape
             values = [other for other, value in feeds.items() if value.shape == (count,)]
             bounds = [

@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import re
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import functions, ops
-from din_parallel.graph.effects import Effects, is_optimizer
+from din_parallel.compat import marks
+from din_parallel.graph import functions
+from din_parallel.graph.effects import Effects
 from din_parallel.graph.flow import Flow
-from din_parallel.graph.replicated.spread import (
-    AVERAGE,
-    COUNT,
-    EXTREMES,
-    ROWS,
-    SAME,
-    USE_SPLIT_MODE,
-)
-from din_parallel.graph.replicated.survey import Survey
-from din_parallel.graph.shapes import Shapes
-from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable
+from din_parallel.graph.ops import rule_of
+from din_parallel.graph.replicated import USE_SPLIT_MODE
+from din_parallel.graph.replicated.aggregation import COMBINED, ROWS, SAME, SUM, Aggregations
+from din_parallel.graph.replicated.dependence import Dependence
+from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, producer_name
 
-_WRITING = re.compile("Assign|Apply|^(Resource)?Scatter(?!Nd$)")
-_SCATTERS = re.compile("(Resource)?Scatter(Add|Sub|Update|Max|Min)$")
-_FILLING_A_TABLE = re.compile("Table(Insert|Remove)")
+
+class Operand(NamedTuple):
+    """Names one input of an op."""
+
+    node: str
+    position: int
 
 
 def writes(node: Node) -> bool:
@@ -32,17 +29,16 @@ def writes(node: Node) -> bool:
     if not functions.calls_any(node.operation, node.op_def):
         return True
     called = functions.called_by(node.operation.node_def, node.operation.graph).values()
-    return any(_WRITING.search(inner.op) for function in called for inner in function.node_def)
+    return any(rule_of(inner.op).writes_variable for f in called for inner in f.node_def)
 
 
-def require_common_ground(flow: Flow, survey: Survey, node: str, tensor: str) -> None:
+def require_lockstep(flow: Flow, dependence: Dependence, node: str, tensor: str) -> None:
     """A collective must be reached once, and by all ranks or by none."""
     if flow.frame(tensor):
         raise Unsplittable(node, "trains inside a while loop", "Take one step a run.")
-    for predicate, _ in flow.guard(tensor):
-        if survey.seen(predicate).form != SAME:
-            problem = "is in a branch that each rank would choose by its own rows"
-            raise Unsplittable(node, problem, USE_SPLIT_MODE)
+    if any(dependence.differs(predicate) for predicate, _ in flow.guard(tensor)):
+        problem = "is in a branch that each rank would choose by its own rows"
+        raise Unsplittable(node, problem, USE_SPLIT_MODE)
 
 
 def variable_shape(subgraph: Subgraph, name: str | None) -> list[int] | None:
@@ -51,115 +47,132 @@ def variable_shape(subgraph: Subgraph, name: str | None) -> list[int] | None:
 
 
 class Stores:
+    """Raises `Unsplittable` for a step that would leave the ranks with different variables."""
+
     def __init__(
         self,
         subgraph: Subgraph,
         effects: Effects,
-        flow: Flow,
-        shapes: Shapes,
-        survey: Survey,
+        writers: Sequence[Node],
+        dependence: Dependence,
+        aggregations: Aggregations,
         rows: int | None,
     ) -> None:
-        # For each op that stores something of the batch: the inputs that the ranks combine.
-        self.combined: dict[str, list[int]] = {}
+        # The operands that the ranks combine, with how, and with the variable that each is for.
+        self.combined: dict[Operand, tuple[str, str]] = {}
+        # The writers that store something of the batch, with how the ranks combine it.
+        self.of_batch: dict[str, str] = {}
+        # For each writer that adds to all of its variable: what it adds.
+        self.increments: dict[str, Operand] = {}
         # Variables with a row for each example, which every rank keeps for itself.
         self.own_variables: set[str] = set()
-        # Ops that add a built-in batch size to a variable, as a streaming mean does.
-        self.counters: set[str] = set()
         self._subgraph = subgraph
         self._effects = effects
-        self._flow = flow
-        self._shapes = shapes
-        self._survey = survey
+        self._flow = subgraph.derived(Flow)
+        self._dependence = dependence
+        self._aggregations = aggregations
         self._rows = rows
-
-    def check(self, writers: Sequence[Node]) -> None:
-        """Raises `Unsplittable`."""
-        for node in self._subgraph:
+        graph = subgraph.graph
+        self._saved = {v.op.name for v in graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)}
+        self._trainable = {v.op.name for v in graph.get_collection("trainable_variables")}
+        self._in_optimizers = {name for update in marks.of(graph).updates for name in update.made}
+        for node in subgraph:
             self._check(node)
         for node in writers:
-            self._check_writer(node)
-        self.counters = {node.name for node in writers if self._counts_rows(node)}
+            self._check_writer(node, min(effects.written_by([node])))
 
     def _differing(self, node: Node) -> list[int]:
-        spreads = (self._survey.seen(tensor, node.name) for tensor in node.inputs)
-        return [index for index, spread in enumerate(spreads) if spread.form != SAME]
+        return [i for i, t in enumerate(node.inputs) if self._dependence.differs(t, node.name)]
+
+    def _aggregation(self, operand: Operand) -> str:
+        tensor = self._subgraph.nodes[operand.node].inputs[operand.position]
+        return self._aggregations.of(tensor, operand.node)
 
     def _check(self, node: Node) -> None:
-        if node.op.startswith("Horovod"):
+        if node.rule.collective:
             advice = "Use either Horovod's own optimizer or din-parallel, not both."
             raise Unsplittable(node.name, "would combine the ranks a second time", advice)
-        if _FILLING_A_TABLE.search(node.op) and self._differing(node):
+        if node.rule.changes_table and self._differing(node):
             problem = "would fill a different table on each rank"
             raise Unsplittable(node.name, problem, USE_SPLIT_MODE)
-        if node.op == "WriteScalarSummary":
-            averaged = self._survey.seen(node.inputs[3]).form in (AVERAGE, COUNT)
-            if averaged and self._differing(node) == [3] and not self._flow.frame(node.name):
-                self.combined[node.name] = [3]
+        if node.rule.logs_scalar and self._differing(node) == [len(node.inputs) - 1]:
+            operand = Operand(node.name, len(node.inputs) - 1)
+            if self._aggregation(operand) in COMBINED and not self._flow.frame(node.name):
+                self.combined[operand] = self._aggregation(operand), node.inputs[-2]
 
-    def _check_writer(self, node: Node) -> None:
-        differing = self._differing(node)
-        if not differing:
+    def _check_writer(self, node: Node, variable: str) -> None:
+        differing, increment = self._differing(node), self._increment(node, variable)
+        if increment:
+            self.increments[node.name] = increment
+        is_metric = increment is not None and self._is_metric(node, variable)
+        if not differing and not is_metric:
             return
-        spreads = [self._survey.seen(node.inputs[index], node.name) for index in differing]
-        variables = sorted(self._effects.written_by([node]))
-        require_common_ground(self._flow, self._survey, node.name, node.name)
-        is_scalar = self._shapes[node.inputs[differing[-1]]].shape == ()
-        is_own = spreads[-1].of_data and not is_scalar
-        if (is_optimizer(node) and is_own) or any(spread.unreduced for spread in spreads):
+        require_lockstep(self._flow, self._dependence, node.name, node.name)
+        if increment and is_metric:
+            self._combine(node, variable, SUM, increment)
+            return
+        if any(self._dependence.holds_own_gradient(node.inputs[i]) for i in differing) or (
+            node.rule.optimizer and self._subgraph.static_shape(node.inputs[differing[-1]]) != []
+        ):
             raise Unsplittable(
                 node.name,
-                f"would update {variables[0]} with a gradient that the ranks have not reduced",
+                f"would update {variable} with a gradient that the ranks have not reduced",
                 "Only the result of `tf.gradients` or `compute_gradients` with respect to a "
                 "variable is reduced. Build it after `din_parallel.init()`, in the graph that "
                 f"applies it. {USE_SPLIT_MODE}",
             )
-        forms = {spread.form for spread in spreads}
-        stores = "Assign" in node.op and differing == [1]
-        if stores and forms <= {AVERAGE, COUNT, *EXTREMES}:
-            self.combined[node.name] = differing
-        elif _SCATTERS.match(node.op) and forms == {ROWS} and differing[0] == 1:
-            self.combined[node.name] = [1, 2]
-        elif stores and forms == {ROWS} and self._holds_state(node, variables[0]):
-            self.own_variables.update(variables)
+        operands = [Operand(node.name, position) for position in differing]
+        kinds = {self._aggregation(operand) for operand in operands}
+        assigns = (node.rule.overwrites or node.rule.accumulates) and differing == [1]
+        if assigns and increment and self._aggregation(increment) == SUM:
+            self._combine(node, variable, SUM, increment)
+        elif assigns and kinds.issubset(COMBINED):
+            self._combine(node, variable, kinds.pop(), operands[0])
+        elif node.rule.scatters and kinds == {ROWS} and differing[0] == 1:
+            is_scalar = self._subgraph.static_shape(node.inputs[2]) == []
+            rows = [] if is_scalar else [Operand(node.name, 2)]
+            self._combine(node, variable, ROWS, operands[0], *rows)
+        elif node.rule.overwrites and kinds == {ROWS} and self._holds_state(variable):
+            self.own_variables.add(variable)
+            self.of_batch[node.name] = SAME
         else:
-            problem = f"would give {variables[0]} a different value on each rank"
+            problem = f"would give {variable} a different value on each rank"
             raise Unsplittable(node.name, problem, USE_SPLIT_MODE)
 
-    def _counts_rows(self, node: Node) -> bool:
-        if not node.op.startswith("AssignAdd") or self._differing(node):
-            return False
-        scope, (variable,) = node.name.rpartition("/")[0], self._effects.written_by([node])
-        totals = (self._subgraph.nodes[name] for name in self.combined)
-        if re.search(r"(^|/)count(_\d+)?$", variable) and any(
-            total.name.rpartition("/")[0] == scope and self._is_sum_of_rows(total.inputs[1])
-            for total in totals
-        ):
-            return True
-        is_fed = node.inputs[1] in self._subgraph.feeds
+    def _combine(self, writer: Node, variable: str, how: str, *operands: Operand) -> None:
+        self.of_batch[writer.name] = how
+        self.combined.update(dict.fromkeys(operands, (how, variable)))
+
+    def _increment(self, node: Node, variable: str) -> Operand | None:
+        """Return what the op adds to its variable, by `assign_add` or as in `assign(v, v + x)`."""
+        if node.rule.accumulates:
+            return Operand(node.name, 1)
+        total = self._subgraph.producer(node.inputs[1]) if node.rule.overwrites else None
+        if total is None or not total.rule.adds or len(total.inputs) != 2:
+            return None
+        is_read = [self._effects.variable_read_by(t) == variable for t in total.inputs]
+        return Operand(total.name, is_read.index(False)) if sum(is_read) == 1 else None
+
+    def _is_metric(self, node: Node, variable: str) -> bool:
+        """Return whether it only keeps a count of the batches, so that each must add to it.
+
+        TensorFlow's and Keras's metrics keep theirs out of the global variables.
+        """
         if (
-            is_fed
-            or self._rows == 1
-            or self._survey.constants.number(node.inputs[1]) != (self._rows or -1)
+            variable in self._saved
+            or node.name in self._in_optimizers
+            or self._flow.frame(node.name)
         ):
             return False
-        self._survey.constants.guesses[node.name] = (
-            f"adds {self._rows} to {variable}, which is taken to be the batch size, so it counts "
-            "the rows of all ranks"
+        readers = self._subgraph.descendants([variable], by_controls=False)
+        others = (self._subgraph.nodes[name] for name in readers)
+        return not any(
+            self._effects.written_by([other]) - {variable}
+            or (other.rule.switches and producer_name(other.inputs[1]) in readers)
+            for other in others
         )
-        return True
 
-    def _is_sum_of_rows(self, tensor: str) -> bool:
-        node = self._subgraph.producer(tensor)
-        if node and node.op in ("Cast", "Identity"):
-            return self._is_sum_of_rows(node.inputs[0])
-        return node is not None and node.op == "Sum" and node.name in self._survey.scaled
-
-    def _holds_state(self, node: Node, variable: str) -> bool:
-        """As a recurrent network's does from one batch to the next."""
-        trainable = self._subgraph.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
-        return (
-            node.op in ops.OVERWRITING
-            and self._rows in (variable_shape(self._subgraph, variable) or ())
-            and all(other.op.name != variable for other in trainable)
-        )
+    def _holds_state(self, variable: str) -> bool:
+        """Return whether it carries rows from one batch to the next, as a recurrent network's."""
+        has_rows = self._rows in (variable_shape(self._subgraph, variable) or ())
+        return has_rows and variable not in self._trainable

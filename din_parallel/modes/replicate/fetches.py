@@ -9,80 +9,82 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.engine.variables import as_array
-from din_parallel.graph import ops
-from din_parallel.graph.replicated.spread import AVERAGE, COUNT, EXTREMES, ROWS, SAME
-from din_parallel.graph.replicated.study import Study
+from din_parallel.graph.replicated.aggregation import COMBINED, EXTREMES, ROWS, SAME, SUM
+from din_parallel.graph.replicated.analysis import Analysis
 
 
 class Fetch(NamedTuple):
     position: int
     # Names may differ between ranks, once one has built ops of its own.
     key: str
-    form: str
-    # For a summary: the form of each tag that differs between ranks.
+    aggregation: str
+    # For a summary: the aggregation of each tag that differs between ranks.
     tags: Dict[str, str]
 
 
-def describe(study: Study) -> List[Fetch]:
-    codes = _structures(study)
+def describe(analysis: Analysis) -> List[Fetch]:
+    codes = _structures(analysis)
     seen: Counter = Counter()
     fetches = []
-    graph = study.subgraph.graph
+    graph, tensors = analysis.subgraph.graph, analysis.subgraph.fetches
     # Twins are told apart by the order in which they were built.
-    order = sorted(enumerate(study.fetches), key=lambda f: graph.get_tensor_by_name(f[1]).op._id)
+    order = sorted(enumerate(tensors), key=lambda pair: graph.get_tensor_by_name(pair[1]).op._id)
     for position, tensor in order:
         code = codes.get(tensor, 0)
         seen[code] += 1
-        form = study.survey.seen(tensor).form
-        fetches.append(Fetch(position, f"{code:x} {seen[code]}", form, _tags(study, tensor)))
+        how = analysis.aggregations.of(tensor)
+        fetches.append(Fetch(position, f"{code:x} {seen[code]}", how, _tags(analysis, tensor)))
     return fetches
 
 
 def offer(fetches: Sequence[Fetch], values: Sequence[Any], first: bool) -> Dict[str, Any]:
-    """What the other ranks need of this one's values. A tensor of rows stays the rank's own."""
+    """Return what the other ranks need of this one's values. Rows stay the rank's own."""
     offered = {}
     for fetch in fetches:
-        value = values[fetch.position]
-        is_scalar = np.ndim(value) == 0
-        if fetch.form in (AVERAGE, COUNT, *EXTREMES) or (
-            is_scalar and (first or fetch.form != SAME)
-        ):
+        value, how = values[fetch.position], fetch.aggregation
+        if how in COMBINED or (np.ndim(value) == 0 and (first or how != SAME)):
             offered[fetch.key] = value
     return offered
 
 
 def combine(
-    fetches: Sequence[Fetch], values: Sequence[Any], offers: Sequence[dict], shares: Sequence[float]
+    fetches: Sequence[Fetch],
+    values: Sequence[Any],
+    offers: Sequence[dict],
+    weights: Sequence[float],
 ) -> List[Any]:
-    """A value that not all ranks have fetched stays an estimate from this rank's rows."""
+    """Return the job's values. One that not all ranks have fetched stays that of this rank."""
     result = list(values)
     for fetch in fetches:
         parts = [offered[fetch.key] for offered in offers if fetch.key in offered]
-        if fetch.form == SAME:
+        if fetch.aggregation == SAME:
             result[fetch.position] = offers[0].get(fetch.key, values[fetch.position])
         elif len(parts) == len(offers) and len({np.shape(part) for part in parts}) == 1:
             if fetch.tags:
-                result[fetch.position] = _summary(fetch.tags, parts, shares)
+                result[fetch.position] = _summary(fetch.tags, parts, weights)
             else:
-                result[fetch.position] = _combined(fetch.form, parts, shares)
+                result[fetch.position] = aggregate(fetch.aggregation, parts, weights)
     return result
 
 
-def _combined(form: str, parts: Sequence[Any], shares: Sequence[float]) -> Any:
-    stacked = np.stack([as_array(part) for part in parts])
-    if form in EXTREMES:
-        total = getattr(np, form.lower())(stacked, 0)
-    elif form == COUNT:
-        total = stacked.sum(0)
-    elif stacked.dtype.kind == "f" and form in (AVERAGE, ROWS):
-        total = np.tensordot(shares, stacked, 1)
+def aggregate(how: str, parts: Sequence[Any], weights: Sequence[float]) -> Any:
+    """Return the job's value, given each rank's. One that weighs nothing has had no rows."""
+    counted = np.stack([as_array(part) for part, weight in zip(parts, weights) if weight])
+    if how in EXTREMES:
+        total = getattr(np, how.lower())(counted, 0)
+    elif how == SUM:
+        total = counted.sum(0)
+    elif counted.dtype.kind == "f":
+        total = np.tensordot([weight for weight in weights if weight], counted, 1)
     else:
-        return parts[0]
-    return np.asarray(total, stacked.dtype)[()]
+        return counted[0]
+    return np.asarray(total, counted.dtype)[()]
 
 
-def _summary(tags: Dict[str, str], parts: Sequence[Any], shares: Sequence[float]) -> bytes:
-    first, *others = (tf.Summary.FromString(as_array(part).item()) for part in parts)
+def _summary(tags: Dict[str, str], parts: Sequence[Any], weights: Sequence[float]) -> bytes:
+    first, *others = (
+        tf.Summary.FromString(as_array(part).item()) for part, w in zip(parts, weights) if w
+    )
     by_tag = [{value.tag: value for value in other.value} for other in others]
     for value in first.value:
         theirs = [known[value.tag] for known in by_tag if value.tag in known]
@@ -90,7 +92,9 @@ def _summary(tags: Dict[str, str], parts: Sequence[Any], shares: Sequence[float]
             continue
         if value.HasField("simple_value"):
             numbers = [entry.simple_value for entry in (value, *theirs)]
-            value.simple_value = float(_combined(tags[value.tag], numbers, shares))
+            value.simple_value = float(
+                aggregate(tags[value.tag], numbers, [*filter(None, weights)])
+            )
         elif value.HasField("histo") and tags[value.tag] == ROWS:
             _join_histograms(value.histo, [entry.histo for entry in theirs])
     return bytes(first.SerializeToString())
@@ -109,28 +113,30 @@ def _join_histograms(first: Any, others: Sequence[Any]) -> None:
     first.bucket[:] = [buckets[limit] for limit in sorted(buckets)]
 
 
-def _tags(study: Study, tensor: str) -> Dict[str, str]:
-    subgraph, tags = study.subgraph, {}
+def _tags(analysis: Analysis, tensor: str) -> Dict[str, str]:
+    subgraph, tags = analysis.subgraph, {}
     pending = [tensor] if subgraph.dtype(tensor) == tf.string else []
     while pending:
         node = subgraph.producer(pending.pop())
-        if node and node.op in ("HistogramSummary", "ScalarSummary"):
-            tag = tf.get_static_value(node.operation.inputs[0])
-            form = study.survey.seen(node.inputs[1], node.name).form
-            if tag is not None and np.ndim(tag) == 0 and form != SAME:
-                tags[as_array(tag).item().decode()] = form
-        elif node and node.op in ("Identity", "Merge", "MergeSummary"):
+        if node is None or not (node.rule.summary or node.rule.identity or node.rule.merges):
+            continue
+        if all(subgraph.dtype(source) == tf.string for source in node.inputs):
             pending += node.inputs
+        elif len(node.inputs) == 2:
+            tag = tf.get_static_value(node.operation.inputs[0])
+            how = analysis.aggregations.of(node.inputs[1], node.name)
+            if tag is not None and np.ndim(tag) == 0 and how != SAME:
+                tags[as_array(tag).item().decode()] = how
     return tags
 
 
-def _structures(study: Study) -> Dict[str, int]:
-    """For each tensor, a code of how it is computed."""
+def _structures(analysis: Analysis) -> Dict[str, int]:
+    """Return for each tensor a checksum of how it is computed."""
     codes: Dict[str, int] = {}
-    for block in study.flow.blocks:
+    for block in analysis.flow.blocks:
         for node in block.nodes:
-            what = node.name if node.op in ops.VARIABLES else node.op
-            sources = [codes.get(t, 0) for t in study.flow.forward_inputs(node)]
+            what = node.name if node.rule.variable else node.op
+            sources = [codes.get(t, 0) for t in analysis.flow.forward_inputs(node)]
             code = functools.partial(zlib.crc32, f"{what} {sources}".encode())
             codes.update((tensor, code(index)) for index, tensor in enumerate(node.outputs))
     return codes

@@ -14,45 +14,46 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Dict, Sequence
 
 from din_parallel.compat import patch_points
+from din_parallel.compat.patching import patch
 
 if TYPE_CHECKING:
-    from din_parallel.modes.replicate.crew import Crew
+    from din_parallel.modes.replicate.mode import ReplicateMode
 
 Function = Callable[..., Any]
 
 
-def install(crew: "Crew") -> None:
+def install(mode: "ReplicateMode") -> None:
     for target in patch_points.WRITERS:
-        patch_points.patch(target, functools.partial(writing, crew))
+        patch(target, functools.partial(writing, mode))
     for target, attributes in patch_points.RECORD_KEEPERS:
-        patch_points.patch(target, functools.partial(_keeping_records, crew, attributes))
+        patch(target, functools.partial(_keeping_records, mode, attributes))
     for target in patch_points.READERS:
-        patch_points.patch(target, functools.partial(reading, crew))
+        patch(target, functools.partial(reading, mode))
     for target in patch_points.CHECKPOINT_OPENERS:
-        patch_points.patch(target, functools.partial(_opening, crew))
+        patch(target, functools.partial(_opening, mode))
     for target, position in patch_points.FILE_LOADERS:
-        patch_points.patch(target, functools.partial(_loading, crew, position))
-    if crew.rank:
+        patch(target, functools.partial(_loading, mode, position))
+    if mode.world.rank:
         for target in patch_points.LOGGERS:
-            patch_points.patch(target, lambda _: _do_nothing)
-        patch_points.patch(patch_points.EVENT_WRITER, lambda _: NoEvents)
-        patch_points.patch(patch_points.KERAS_PROFILER, without_profile)
+            patch(target, lambda _: _do_nothing)
+        patch(patch_points.EVENT_WRITER, lambda _: NoEvents)
+        patch(patch_points.KERAS_PROFILER, without_profile)
 
 
-def writing(crew: "Crew", write: Function) -> Function:
+def writing(mode: "ReplicateMode", write: Function) -> Function:
     @functools.wraps(write)
     def on_chief(*given: Any, **named: Any) -> Any:
         action = functools.partial(write, *given, **named)
-        return crew.on_chief(f"a call of {write.__qualname__}", action, _do_nothing, saves=True)
+        return mode.on_chief(f"a call of {write.__qualname__}", action, _do_nothing, saves=True)
 
     return on_chief
 
 
-def reading(crew: "Crew", read: Function) -> Function:
+def reading(mode: "ReplicateMode", read: Function) -> Function:
     @functools.wraps(read)
     def on_chief(*given: Any, **named: Any) -> Any:
         action = functools.partial(read, *given, **named)
-        return crew.on_chief(f"a call of {read.__qualname__}", action, action)
+        return mode.on_chief(f"a call of {read.__qualname__}", action, action)
 
     return on_chief
 
@@ -81,8 +82,9 @@ def divert_summary_ops(graph_def: Any) -> None:
     import tensorflow.compat.v1 as tf
 
     from din_parallel.graph.builder import Builder
+    from din_parallel.graph.ops import rule_of
 
-    for node in [node for node in graph_def.node if node.op == "CreateSummaryFileWriter"]:
+    for node in [node for node in graph_def.node if rule_of(node.op).opens_event_file]:
         build = Builder(f"{node.name}_diverted")
         node.input[1] = build.constant(_scratch().encode(), tf.string).name
         graph_def.node.extend(build.graph_def.node)
@@ -108,14 +110,14 @@ def without_profile(initialise: Function) -> Function:
     return initialise_quietly
 
 
-def _keeping_records(crew: "Crew", attributes: Sequence[str], write: Function) -> Function:
+def _keeping_records(mode: "ReplicateMode", attributes: Sequence[str], write: Function) -> Function:
     """A script may ask its saver for the last checkpoint, on any rank."""
 
     @functools.wraps(write)
     def write_and_tell(owner: Any, *given: Any, **named: Any) -> Any:
         return write(owner, *given, **named), {name: getattr(owner, name) for name in attributes}
 
-    on_chief = writing(crew, write_and_tell)
+    on_chief = writing(mode, write_and_tell)
 
     @functools.wraps(write)
     def write_and_remember(owner: Any, *given: Any, **named: Any) -> Any:
@@ -126,7 +128,7 @@ def _keeping_records(crew: "Crew", attributes: Sequence[str], write: Function) -
     return write_and_remember
 
 
-def _opening(crew: "Crew", open_reader: Function) -> Function:
+def _opening(mode: "ReplicateMode", open_reader: Function) -> Function:
     class ChiefsReader:
         def __init__(self, filepattern: Any) -> None:
             self._own = functools.lru_cache(maxsize=None)(lambda: open_reader(filepattern))
@@ -141,23 +143,23 @@ def _opening(crew: "Crew", open_reader: Function) -> Function:
             def answer() -> Any:
                 return question(self._own())
 
-            return crew.on_chief(f"a checkpoint's {name}", answer, answer)
+            return mode.on_chief(f"a checkpoint's {name}", answer, answer)
 
     @functools.wraps(open_reader)
     def open_on_chief(filepattern: Any) -> Any:
-        return open_reader(filepattern) if crew.is_alone else ChiefsReader(filepattern)
+        return open_reader(filepattern) if mode.group.is_alone else ChiefsReader(filepattern)
 
     return open_on_chief
 
 
-def _loading(crew: "Crew", position: int, load: Function) -> Function:
+def _loading(mode: "ReplicateMode", position: int, load: Function) -> Function:
     @functools.wraps(load)
     def load_chiefs_copy(*given: Any, **named: Any) -> Any:
         arguments = [*given] if len(given) > position else [*given, named.pop("filepath")]
         path = arguments[position]
         topic = f"a call of {load.__qualname__}"
-        contents = crew.on_chief(topic, lambda: _contents(path), _do_nothing)
-        if contents and crew.rank:
+        contents = mode.on_chief(topic, lambda: _contents(path), _do_nothing)
+        if contents and mode.world.rank:
             copy = Path(_scratch(), f"{zlib.crc32(os.fsencode(path)):x}", Path(path).name)
             for name, content in contents.items():
                 (copy / name).parent.mkdir(parents=True, exist_ok=True)

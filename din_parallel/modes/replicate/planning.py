@@ -2,227 +2,267 @@
 
 import itertools
 import zlib
-from typing import TYPE_CHECKING, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
+from typing import Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 import numpy as np
+import tensorflow.compat.v1 as tf
 
 from din_parallel.compat import marks
 from din_parallel.config import Options
-from din_parallel.engine.replica import Replica
-from din_parallel.engine.variables import Parcel
+from din_parallel.engine.executor import SessionState
+from din_parallel.engine.route import Route
 from din_parallel.errors import docs_page
 from din_parallel.graph import rng
 from din_parallel.graph.batch import Feeds
-from din_parallel.graph.replicated.contraction import GROUPS
-from din_parallel.graph.replicated.exchange import Wire
+from din_parallel.graph.replicated.analysis import Analysis, derivations_in
 from din_parallel.graph.replicated.merging import Roles, find_roles
-from din_parallel.graph.replicated.rewrite import Recipe, ReplicaPlan, rewrite
-from din_parallel.graph.replicated.spread import SAME, USE_SPLIT_MODE
+from din_parallel.graph.replicated.rewrite import Recipe, ReplicaPlan, own_stream, rewrite
+from din_parallel.graph.replicated.rows import RowCounter, row_counters
 from din_parallel.graph.replicated.stores import variable_shape
-from din_parallel.graph.replicated.study import Study, derivations_in
-from din_parallel.graph.subgraph import Subgraph, Unsplittable, producer_name
-from din_parallel.modes.replicate import fetches, host_constants, notices
-from din_parallel.modes.replicate.digests import digest
+from din_parallel.graph.starts import find_starts
+from din_parallel.graph.subgraph import Unsplittable, producer_name
+from din_parallel.input.iterators import Iterators
+from din_parallel.input.reads import Reads
+from din_parallel.input.settings import digest
+from din_parallel.modes.replicate import fetches, warnings
+from din_parallel.modes.replicate.mode import ReplicateMode
 from din_parallel.modes.replicate.optimizers import options_of
-from din_parallel.modes.replicate.route import Route
-from din_parallel.runtime.horovod_graphs import summing
-
-if TYPE_CHECKING:
-    from din_parallel.modes.replicate.crew import Crew
+from din_parallel.modes.replicate.step_test import ReplicaStepTest
 
 _TOPIC = "the planning of a step"
-_OR_THE_API = (
-    "Use split mode, the default, which divides the script's own batches. Or shard the data in "
-    f"the script with the adapter API ({docs_page('adapter-api.md')})."
-)
 _numbers = itertools.count()
 
 
 class Prepared(NamedTuple):
+    """Holds all that the steps of a route need."""
+
     options: Options
     # For a run that applies its update, and for one that only accumulates.
     applying: ReplicaPlan
     accumulating: Optional[ReplicaPlan]
+    counter: RowCounter
     # Runs with the same gradients count towards the same update, whatever else they fetch.
     gradients: Tuple[str, ...]
     fetches: List[fetches.Fetch]
     step_variable: Optional[str]
+    # The variables that must be equal on all ranks, and those that are meant to differ.
+    shared_variables: Set[str]
     own_variables: Set[str]
     operations: Tuple[float, float]
-    # Whether neighbouring rows belong together, so that a batch must not be cut.
-    has_groups: bool
-    # All that the ranks exchange and write, and a number for it.
+    # All that the ranks exchange and write, and a checksum of it.
     manifest: List[str]
-    code: int
+    checksum: int
     # For a step that the ranks take apart, to merge later.
-    roles: Optional[Roles] = None
+    roles: Optional[Roles]
+    test: Optional[ReplicaStepTest]
+
+
+class Planning:
+    """Holds what replicate mode knows about one route."""
+
+    def __init__(self, route: Route) -> None:
+        subgraph, effects = route.subgraph, route.effects
+        self.route = route
+        self.reads = Reads(subgraph)
+        self.trains = route.trains or any(node.rule.optimizer for node in effects.writers)
+        derived = (g for call in marks.of(subgraph.graph).derivations for g in call.gradients)
+        # The script may apply these in Python.
+        self.fetches_gradients = any(g.variable and g.values in subgraph.fetches for g in derived)
+        self.calls_python = any(node.rule.calls_python for node in subgraph)
+        self.saves = any(node.rule.saves for node in subgraph)
+        self.uses = effects.reads | effects.writes
+        initialised, restored, self.restores = find_starts(subgraph, effects)
+        self.starts_anew = initialised | restored | route.streams
+        self.prepared: Optional[Prepared] = None
+        self.steps = 0
+        self.identical_steps = 0
+        self._body: Optional[Route] = None
+
+    @property
+    def body(self) -> Route:
+        """All of the run but the reading of its batch. Raises `Unsplittable`."""
+        self._body = self._body or Route(self.reads.cut()[1])
+        return self._body
 
 
 class Planner:
-    """One for a session."""
+    """There is one for a session. Its methods raise `Unsplittable`."""
 
-    def __init__(self, crew: "Crew", replica: Replica, session_name: str) -> None:
-        self._crew = crew
-        self._replica = replica
+    def __init__(
+        self, mode: ReplicateMode, state: SessionState, iterators: Iterators, session_name: str
+    ) -> None:
+        self._mode = mode
+        self._group = mode.group
+        self._state = state
+        self._iterators = iterators
         self._session_name = session_name
-        self._streams: Set[str] = set()
         # For each sparse gradient: whether it travels dense. The first decision stands.
         self._dense: Dict[str, bool] = {}
-        self._loaded: Set[str] = set()
         self._has_planned_training = False
 
-    def prepare(self, route: Route, feeds: Feeds, rows: Optional[int]) -> Prepared:
-        """Collective, also for ranks that have this route's plan. Raises `Unsplittable`."""
-        crew = self._crew
-        given = {name: feeds[name] for name in route.subgraph.feeds}
-        digests = crew.meet(_TOPIC, {name: digest(value) for name, value in given.items()})
-        differing = {name for name in given if len({own.get(name) for own in digests}) > 1}
-        crew.start_collectives()
-        if crew.host_parts and route.trains:
-            host_constants.require_alike_in_step(crew, route.divide())
-        study = None
-        if route.prepared is None:
-            with crew.report.timing("planning"):
-                study = self._study(route, feeds, differing, rows)
-        for proposal in crew.meet(_TOPIC, self._propose(study) if study else {}):
-            self._dense = {**proposal, **self._dense}
-        if study:
-            with crew.report.timing("planning"):
-                route.prepared = self._write(route, study)
-        self._has_planned_training |= route.trains
-        assert route.prepared
-        return route.prepared
+    def prepare(self, planning: Planning, feeds: Feeds) -> Prepared:
+        """It is collective, also for ranks that have this route's plan."""
+        group = self._group
+        given = {name: digest(feeds[name]) for name in planning.route.subgraph.feeds}
+        everyones = group.allgather(_TOPIC, given)
+        differing = {name for name in given if len({own.get(name) for own in everyones}) > 1}
+        if planning.trains:
+            self._iterators.require_alike_constants(planning.body.subgraph)
+        with self._mode.report.timing("planning"):
+            analysis = None if planning.prepared else self.analyse(planning, feeds, differing)
+            for proposal in group.allgather(_TOPIC, self._propose(analysis) if analysis else {}):
+                self._dense = {**proposal, **self._dense}
+            if analysis:
+                planning.prepared = self._write(planning, analysis)
+        self._has_planned_training |= planning.trains
+        assert planning.prepared
+        first, *others = group.allgather(_TOPIC, planning.prepared.manifest)
+        for rank, other in enumerate(others, 1):
+            if other != first:
+                odd = min(set(first) ^ set(other), default="the number of their updates")
+                group.notices.refuse(
+                    f"ranks 0 and {rank} are at different steps: only one of them needs {odd}.\n"
+                    "  All ranks must run the same updates, in the same order."
+                )
+        return planning.prepared
 
-    def _study(self, route: Route, feeds: Feeds, differing: Set[str], rows: Optional[int]) -> Study:
-        body, counter = route.divide(), route.counter
-        assert counter
-        own_rows = counter.rows(feeds)
-        fed = [name for name in route.subgraph.feeds if body.consumers[name] and feeds[name].ndim]
+    def analyse(self, planning: Planning, feeds: Feeds, differing: Set[str]) -> Analysis:
+        batch, body = planning.reads.cut()
+        fed = [n for n in planning.route.subgraph.feeds if body.consumers[n] and feeds[n].ndim]
+        names = batch or differing.intersection(fed) or fed or planning.route.subgraph.feeds
+        counters = row_counters(body, {name: feeds[name] for name in names})
         # Such as a recurrent state, which starts alike on all ranks.
-        by_row = [name for name in fed if len(feeds[name]) == own_rows]
-        if route.trains and self._crew.shards_input and self._crew.size > 1:
+        by_row = [name for name in fed if len(feeds[name]) == counters[0].rows(feeds)]
+        is_replicated = self._group.size > 1 or self._mode.job.explains
+        if planning.trains and self._mode.sharding.automatic and is_replicated:
             # Rows from each host's own part differ without being sharded. After a step, so may a
             # recurrent state.
-            may_be_loaded = self._crew.host_parts and not self._has_planned_training
+            may_be_loaded = self._mode.sharding.host_parts and not self._has_planned_training
             suspects = by_row if may_be_loaded else set(by_row) - differing
             alike = [name for name in suspects if len(np.unique(feeds[name])) > 1]
-            self._require_wired_input(route, body, alike if route.batch else fed)
-        counter = counter._replace(axes={**dict.fromkeys(by_row, 0), **counter.axes})
+            _require_wired_input(planning, alike if batch else fed)
+        counters = [
+            c._replace(axes={**c.axes, **{name: 0 for name in by_row if name not in c.axes}})
+            for c in counters
+        ]
+        return Analysis(body, feeds, counters, {*batch, *differing})
 
-        def evaluate(tensor: str) -> Optional[float]:
-            part = body.part([tensor])
-            if any(node.operation.op_def.is_stateful and node.op != "Assert" for node in part):
-                return None
-            if tensor in feeds:
-                return float(feeds[tensor])
-            connected = {
-                to: feeds[source] for to, source in body.connections.items() if source in feeds
-            }
-            return float(self._replica.evaluate([tensor], [], {**feeds, **connected})[0])
-
-        fed_rows = {*route.batch, *counter.axes, *counter.sparse, *differing}
-        study = Study(body, feeds, counter, fed_rows, rows, evaluate)
-        by_record = any(self._crew.report.sharding.get(n.name) == "record" for n in route.reads)
-        for name, why in study.doubts().items():
-            if why == GROUPS and by_record:
-                problem = f"{why}, and sharding would tear neighbouring records apart"
-                raise Unsplittable(name, problem, f"Make each group one record. {USE_SPLIT_MODE}")
-        return study
-
-    def _require_wired_input(self, route: Route, body: Subgraph, fed: Sequence[str]) -> None:
-        calls = [node.name for node in body if "PyFunc" in node.op and not route.batch]
-        for name in (*map(producer_name, sorted(fed)), *calls) if derivations_in(body) else ():
-            problem = (
-                "gets its batches from Python, where they cannot be sharded from outside. Every "
-                "rank would train on the same rows"
-            )
-            raise Unsplittable(name, problem, _OR_THE_API)
-
-    def _propose(self, study: Study) -> Dict[str, bool]:
+    def _propose(self, analysis: Analysis) -> Dict[str, bool]:
         """A sum moves twice the table. A gather moves the rows of all ranks."""
         proposal = {}
-        for reduction in study.reductions:
+        for reduction in analysis.reductions:
             if reduction.slices:
-                shape = variable_shape(study.subgraph, reduction.gradient.variable)
-                gathered = study.touched_rows(reduction) * self._crew.size
+                shape = variable_shape(analysis.subgraph, reduction.gradient.variable)
+                gathered = analysis.touched_rows(reduction) * self._group.size
                 is_small = bool(shape) and 2 * (shape or [0])[0] <= gathered
                 proposal[reduction.label] = is_small and reduction.slices.may_merge
         return proposal
 
-    def _write(self, route: Route, study: Study) -> Prepared:
-        crew, number = self._crew, next(_numbers)
-        writers = {node.name for node in study.writers}
-        updates = [u for u in marks.of(study.subgraph.graph).updates if u.made & writers]
-        options = options_of(crew, study, updates) if route.trains else Options()
-        written = sorted(study.effects.written_by(study.writers))
+    def _write(self, planning: Planning, analysis: Analysis) -> Prepared:
+        mode, group, number = self._mode, self._group, next(_numbers)
+        writers = {node.name for node in analysis.writers}
+        updates = [u for u in marks.of(self._state.graph).updates if u.made & writers]
+        options = options_of(mode, analysis, updates) if planning.trains else Options()
+        written = sorted(analysis.effects.written_by(analysis.writers))
 
-        def seed(name: str, apart: bool) -> int:
-            topics = (crew.rank, number) if apart else written
-            return crew.seed(self._session_name, name, topics)
+        def seed(name: str, is_own: bool) -> int:
+            return group.seed(self._session_name, name, (group.rank, number) if is_own else written)
 
-        roles = find_roles(study) if crew.merger and route.trains else None
+        roles = find_roles(analysis) if mode.merger and planning.trains else None
+        communicates = group.size > 1 and not roles
+        in_turn, apart = self._start_streams(planning, analysis, communicates)
+        test = None
+        if mode.verification and planning.trains:
+            test = ReplicaStepTest(mode, self._state, planning.body, analysis, apart)
         recipe = Recipe(
-            Wire(options.compression == "fp16", summing) if crew.size > 1 and not roles else None,
+            communicates,
+            options.compression == "fp16",
             {label for label, is_dense in self._dense.items() if is_dense and not roles},
             seed,
+            in_turn,
+            apart,
             options.accumulate,
             updates=updates if options.changes_rate else (),
-            roles=roles,
+            probes=test.probes if test else (),
         )
-        applying = self._load(rewrite(f"din_parallel_{number}", study, recipe))
+        applying = self._load(rewrite(f"din_parallel_{number}", analysis, recipe))
         accumulating = None
         if options.accumulate > 1:
             name = f"din_parallel_{number}_accumulating"
-            accumulating = self._load(rewrite(name, study, recipe._replace(applies=False)))
-        self._start_streams(study)
-        notices.give(crew, study)
-        if roles:
-            notices.give_for_merging(crew, study, roles)
-        if route.trains and not roles:
-            crew.report.sparse_exchange.update(
+            accumulating = self._load(rewrite(name, analysis, recipe._replace(applies=False)))
+        wanted = fetches.describe(analysis)
+        if group.size > 1:
+            warnings.give(mode.notices, analysis, roles)
+        if planning.trains and not roles:
+            mode.report.sparse_exchange.update(
                 (str(r.gradient.variable), "dense" if self._dense[r.label] else "sparse")
-                for r in study.reductions
+                for r in analysis.reductions
                 if r.slices
             )
-        manifest = [*applying.manifest, *(f"a new value of {name}" for name in written)]
-        manifest.append(str(options))
+        manifest = [*applying.manifest, *(f"a new value of {n}" for n in written), str(options)]
+        own_streams = {rng.stream_name(name) for name in (*in_turn, *apart)}
         return Prepared(
             options,
             applying,
             accumulating,
-            tuple(reduction.gradient.values for reduction in study.reductions),
-            fetches.describe(study),
+            analysis.counter,
+            tuple(reduction.gradient.values for reduction in analysis.reductions),
+            wanted,
             next((update.step for update in updates if update.step), None),
-            study.stores.own_variables,
-            study.operations(),
-            GROUPS in study.doubts().values(),
+            planning.uses | (planning.body.streams - own_streams),
+            analysis.stores.own_variables,
+            analysis.operations(),
             manifest,
             zlib.crc32(repr(manifest).encode()),
             roles,
+            test,
         )
+
+    def _start_streams(
+        self, planning: Planning, analysis: Analysis, communicates: bool
+    ) -> Tuple[Set[str], Set[str]]:
+        """Return the random ops that the ranks draw from in turn, and those drawn apart."""
+        state = self._state
+        state.start_streams(planning.body)
+        own = [
+            node
+            for node in analysis.effects.random_ops
+            if self._group.size > 1 and analysis.dependence.is_own(node.outputs[0])
+        ]
+        # `verify` repeats a rank's draws by putting its stream back.
+        may_share = communicates and not self._mode.verification
+        in_turn = {node.name for node in own if may_share and analysis.can_share_stream(node)}
+        apart = [node for node in own if node.name not in in_turn]
+
+        def initial_state(node: tf.NodeDef) -> np.ndarray:
+            words = state.streams.initial_state(node)
+            words[2] ^= (self._group.rank + 1) << 32
+            return words
+
+        with state.growing:
+            state.streams.declare([own_stream(node) for node in apart], initial_state)
+            state.streams.start()
+        return in_turn, {node.name for node in apart}
 
     def _load(self, written: ReplicaPlan) -> ReplicaPlan:
-        self._replica.load(written.plan)
-        self._replica.variables.restore(
-            {
-                name: empty
-                for name, empty in written.accumulators.items()
-                if name not in self._loaded
-            }
-        )
-        self._loaded.update(written.accumulators)
+        replica = self._state.replica
+        new = {n: empty for n, empty in written.accumulators.items() if n not in replica.variables}
+        if written.plan.has_collectives:
+            self._mode.collectives.load()
+        replica.load(written.plan)
+        replica.variables.restore(new)
         return written._replace(plan=written.plan.without_graphs())
 
-    def _start_streams(self, study: Study) -> None:
-        parcels = []
-        for node in study.effects.random_ops:
-            if node.name not in self._streams:
-                self._streams.add(node.name)
-                definition = node.operation.node_def
-                start = rng.initial_state(definition)
-                if not rng.is_seeded(definition):
-                    start[1:] = [self._crew.seed(self._session_name, node.name, i) for i in (1, 2)]
-                if study.survey.own(node.outputs[0]).form != SAME:
-                    start[2] ^= self._crew.rank << 32
-                parcels.append(Parcel(rng.stream_name(node.name), start))
-        self._replica.variables.store(parcels)
+
+def _require_wired_input(planning: Planning, fed: Sequence[str]) -> None:
+    batch, body = planning.reads.cut()
+    calls = [node.name for node in body if node.rule.calls_python and not batch]
+    culprits = [*map(producer_name, sorted(fed)), *calls]
+    if culprits and derivations_in(body):
+        raise Unsplittable(
+            culprits[0],
+            "gets its batches from Python, where they cannot be sharded from outside. Every rank "
+            "would train on the same rows",
+            "Use split mode, the default, which divides the script's own batches. Or shard the "
+            f"data in the script with the adapter API ({docs_page('adapter-api.md')}).",
+        )

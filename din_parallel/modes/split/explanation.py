@@ -3,25 +3,26 @@
 from collections import defaultdict
 from typing import Dict, Iterator, List
 
-from din_parallel.engine.blame import source_line
+from din_parallel.engine.blame import outline, source_line
 from din_parallel.engine.report import most_gain
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Collective, Payload, Plan
 from din_parallel.graph.subgraph import producer_name
-from din_parallel.modes.split.route import Route
+from din_parallel.modes.split.planning import Planning
 
 _RANKS = (2, 4, 8)
 _LEAST_SHARE_TO_LIST = 0.001
 
 
-def describe_step(route: Route, plan: Plan, feeds: Feeds) -> str:
-    return "\n".join(_Description(route, plan, feeds).lines())
+def describe_step(planning: Planning, plan: Plan, feeds: Feeds) -> str:
+    return "\n".join(_Description(planning, plan, feeds).lines())
 
 
 class _Description:
-    def __init__(self, route: Route, plan: Plan, feeds: Feeds) -> None:
-        self._route = route
-        self._graph = route.subgraph.graph
+    def __init__(self, planning: Planning, plan: Plan, feeds: Feeds) -> None:
+        self._stages = planning.stages
+        self._subgraph = planning.body.subgraph
+        self._graph = self._subgraph.graph
         self._plan = plan
         self._feeds = feeds
 
@@ -57,12 +58,10 @@ class _Description:
                 "the script's Python, and every other kind of run",
             ],
         }
-        for title, items in sections.items():
-            yield f"\n{title}:"
-            yield from (f"  {item}" for item in items or ["none"])
+        yield from outline(sections)
 
     def _feed(self, name: str) -> str:
-        dtype = self._route.subgraph.dtype(name).base_dtype.name
+        dtype = self._subgraph.dtype(name).base_dtype.name
         return f"{name} {dtype} {list(self._feeds[name].shape)}"
 
     def _collective(self, number: int, collective: Collective) -> Iterator[str]:
@@ -85,7 +84,7 @@ class _Description:
             yield f"     {place}  {size(payloads)}: {op}{more}"
 
     def _on_rank_0(self) -> Iterator[str]:
-        stages = self._route.stages
+        stages = self._stages
         for name, reason in sorted(stages.reasons.items()) if stages else ():
             when = "after" if stages and stages.after and name in stages.after.nodes else "before"
             yield f"{self._op(name)} {reason}; it runs {when} the split part  {self._place(name)}"

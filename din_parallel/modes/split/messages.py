@@ -1,10 +1,10 @@
 """What rank 0 tells the workers, and what they answer."""
 
-from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional, Tuple
+from typing import TYPE_CHECKING, Any, Dict, NamedTuple, Optional, Tuple
 
 if TYPE_CHECKING:
-    from din_parallel.engine.variables import Parcel
-    from din_parallel.graph.plan import Plan, Share
+    from din_parallel.engine.sync import Request
+    from din_parallel.graph.plan import Plan
 
 
 class LoadPlan(NamedTuple):
@@ -14,23 +14,17 @@ class LoadPlan(NamedTuple):
     op_libraries: Tuple[str, ...] = ()
 
 
-class StoreVariables(NamedTuple):
+class SyncVariables(NamedTuple):
     session: int
-    parcels: List["Parcel"]
-
-
-class Checksum(NamedTuple):
-    session: int
-    variables: List[str]
+    request: "Request"
 
 
 class RunStep(NamedTuple):
     session: int
     plan: str
-    share: "Share"
+    # The worker's own, by the plan's placeholders.
     feeds: Dict[str, Any]
     trial: bool
-    local_rng: bool = False
 
 
 class CloseSession(NamedTuple):
@@ -45,7 +39,7 @@ class ForbidTf32(NamedTuple):
     pass
 
 
-class Rest(NamedTuple):
+class Pause(NamedTuple):
     """Stop Horovod until a step needs it again."""
 
 
@@ -53,15 +47,7 @@ class Exit(NamedTuple):
     pass
 
 
-class Failure(NamedTuple):
-    """An exception, in a form that can travel."""
-
-    rank: int
-    # TensorFlow's status code, or None for any other exception.
-    code: Optional[int]
-    message: str
-
-
 class Reply(NamedTuple):
     value: Any = None
-    failure: Optional[Failure] = None
+    # The traceback, if the worker's own code has raised.
+    exception: Optional[str] = None

@@ -1,118 +1,203 @@
-"""Runs one plan on all the ranks, from the team's thread."""
+"""Takes a split step: finds its plan, tries that if it is new, and runs it on all ranks."""
 
-import re
+import copy
 import time
-from typing import Any, List, Optional, Sequence, Set
+from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
-import numpy as np
 import tensorflow.compat.v1 as tf
 
-from din_parallel.compat import seam
-from din_parallel.engine.report import Report
+from din_parallel.engine.executor import SessionState, as_obstacle
+from din_parallel.engine.report import most_gain
+from din_parallel.engine.route import Route
+from din_parallel.engine.step_test import StepTest
+from din_parallel.engine.sync import VariableSync
+from din_parallel.engine.verification import FAILURES_IN_A_ROW, Finding, Verification
 from din_parallel.errors import ToolkitError
 from din_parallel.graph.batch import Feeds
-from din_parallel.graph.plan import Plan, Share, deal
+from din_parallel.graph.plan import Plan
 from din_parallel.graph.planner import POOR_SHARE
-from din_parallel.modes.split.balance import Balance
-from din_parallel.modes.split.messages import Failure, LoadPlan, RunStep
-from din_parallel.modes.split.replica import SplitReplica
-from din_parallel.modes.split.team import Team
-from din_parallel.runtime.collectives import RELEASED
+from din_parallel.graph.subgraph import Unsplittable
+from din_parallel.modes.split.dispatch import Dispatcher, Result
+from din_parallel.modes.split.mode import SplitMode
+from din_parallel.modes.split.planning import Planning
+from din_parallel.modes.split.trial import Trial, first_line
+
+
+class Attempt(NamedTuple):
+    # None if this run must execute on rank 0. Without an obstacle, the next may yet be split.
+    values: Optional[List[Any]] = None
+    # How the script's own graph has failed on these feeds, so that no plan could be judged.
+    reference_error: Optional[str] = None
 
 
 class Stepper:
+    """There is one for a session."""
+
     def __init__(
-        self,
-        session: int,
-        team: Team,
-        replica: SplitReplica,
-        report: Report,
-        balance: Optional[Balance] = None,
+        self, mode: SplitMode, state: SessionState, dispatcher: Dispatcher, sync: VariableSync
     ) -> None:
-        self._balance = balance or Balance(team.size)
-        # The plans whose first step, in which TensorFlow optimises them, is over.
-        self._warm: Set[str] = set()
-        # What each rank took of the latest step.
-        self.rows_dealt: List[int] = []
-        self._session = session
-        self._team = team
-        self._replica = replica
-        self._report = report
+        self._mode = mode
+        self._report = mode.report
+        self._state = state
+        self._dispatcher = dispatcher
+        self._sync = sync
+        self._tests: Dict[str, Tuple[Trial, StepTest]] = {}
+        self._most_rows = 2
 
-    def load(self, plan: Plan, config: bytes) -> List[Failure]:
-        """Give every rank the plan. Returns the failures of the workers that cannot take it."""
-        self._team.collectives.load()
-        self._team.tell(LoadPlan(self._session, config, plan, tuple(seam.op_libraries)))
+    def step(self, planning: Planning, feeds: Feeds, options: Any, metadata: Any) -> Attempt:
+        coordinator = self._mode.coordinator
+        assert coordinator
+        with self._mode.undisturbed():
+            return coordinator.call(lambda: self._step(planning, feeds, options, metadata))
+
+    def _step(self, planning: Planning, feeds: Feeds, options: Any, metadata: Any) -> Attempt:
+        body = planning.body
+        plan = planning.plan_for(feeds) or self._plan(planning, feeds)
+        if not plan or not plan.batch.rows(feeds):
+            return Attempt()
+        self._sync.synchronize(self._sync.pending(body.reads))
+        if planning.notice_resizing(self._sync.shapes):
+            return self._step(planning, feeds, options, metadata)
+        if self._mode.verification and body.trains:
+            return self._verify(self._mode.verification, body, plan, feeds, options, metadata)
+        if plan.name in planning.on_trial:
+            with self._report.timing("planning"):
+                failed = self._try(planning, plan, feeds)
+            if failed:
+                return failed
+        result = self._run(body, plan, feeds, options, metadata, local_rng=True)
+        if result.error:
+            raise result.error
+        return Attempt(result.values)
+
+    def _run(
+        self, body: Route, plan: Plan, feeds: Feeds, options: Any, metadata: Any, local_rng: bool
+    ) -> Result:
+        # A trial may have undone some writes.
+        self._sync.synchronize(self._sync.pending(body.reads))
+        result = None
         try:
-            self._replica.load(plan)
+            result = self._dispatcher.run(plan, feeds, False, options, metadata, local_rng)
         finally:
-            replies = self._team.replies()
-        return [reply.failure for reply in replies if reply.failure]
+            if result is None or result.error:
+                # As on one device, a failed step is not atomic. Ranks may have got unequally far.
+                self._sync.written(body.writes)
+        if not result.error:
+            if body.writes:
+                self._sync.after_step(time.monotonic)
+            self._count(body, plan, list(result.rows_by_rank))
+        return result
 
-    def run(
+    def _count(self, body: Route, plan: Plan, rows_by_rank: List[int]) -> None:
+        self._report.count_split(body.trains, rows_by_rank)
+        if not body.trains:
+            return
+        rows, ranks = sum(rows_by_rank), len(rows_by_rank)
+        work = plan.work.for_rows(rows)
+        self._report.count_operations(work.divided * (rows > 1), work.total)
+        if work.share < POOR_SHARE and rows >= self._most_rows:
+            self._mode.notices.warn_once(
+                f"only about {work.share:.0%} of a training step's arithmetic can be divided, so "
+                f"{ranks} ranks gain at most {most_gain(work.share, ranks):.2f}x. The result is "
+                "still exact. `din-parallel explain` shows why.",
+                topic="little gain",
+            )
+        # A short last batch says little about the run.
+        self._most_rows = max(rows, self._most_rows)
+
+    def _plan(self, planning: Planning, feeds: Feeds) -> Optional[Plan]:
+        with self._report.timing("planning"):
+            plan = planning.make_plan(feeds)
+            if plan is None:
+                return None
+            try:
+                failure = self._dispatcher.load(plan)
+                planning.obstacle = failure and _unloadable(planning.body, *failure)
+            except ToolkitError:
+                raise
+            except Exception as error:
+                planning.obstacle = as_obstacle(error, planning.body)
+        if planning.obstacle:
+            return None
+        planning.plans.append(plan.without_graphs())
+        planning.on_trial[plan.name] = 0
+        return planning.plans[-1]
+
+    def _trial(self, body: Route, plan: Plan) -> Trial:
+        return Trial(plan, body, self._state.replica, self._dispatcher, self._sync)
+
+    def _try(self, planning: Planning, plan: Plan, feeds: Feeds) -> Optional[Attempt]:
+        """Return None if the plan has passed."""
+        trial = self._trial(planning.body, plan)
+        result = trial.run_briefly(feeds)
+        if result.reference_error:
+            return Attempt(reference_error=result.reference_error)
+        objection = trial.objection(result)
+        if objection is None:
+            # A batch that only rank 0 had a row of has tested little.
+            if (plan.batch.rows(feeds) or 0) > 1:
+                del planning.on_trial[plan.name]
+            return None
+        planning.on_trial[plan.name] += 1
+        if planning.on_trial[plan.name] >= FAILURES_IN_A_ROW:
+            planning.obstacle = objection
+        return Attempt()
+
+    def _verify(
         self,
+        verification: Verification,
+        body: Route,
         plan: Plan,
         feeds: Feeds,
-        trial: bool = False,
-        options: Any = None,
-        metadata: Any = None,
-        local_rng: bool = False,
-    ) -> List[Any]:
-        """The fetches as one process would have them, or the error that it would raise."""
-        started = time.monotonic()
-        # A trial needs several rows on every rank.
-        weights = None if trial else self._balance.weights
-        shares = deal(plan.batch.rows(feeds) or 0, self._team.size, weights)
-        steps = [
-            RunStep(self._session, plan.name, share, plan.feeds_for(share, feeds), trial, local_rng)
-            for share in shares
-        ]
-        self._team.tell_each(steps[1:])
-        dealt = time.monotonic()
-        try:
-            own = self._replica.run(steps[0], options, metadata)
-        finally:
-            computed = time.monotonic()
-            replies = self._team.replies()
-        replies.insert(0, own)
-        failures = [reply.failure for reply in replies if reply.failure]
-        if failures:
-            self._team.rest()
-            raise _as_on_one_device(failures, shares, plan)
-        results = [reply.value for reply, share in zip(replies, shares) if share.active]
-        values = [
-            parts[0] if fetch.axis is None else np.concatenate(parts, fetch.axis)
-            for fetch, parts in zip(
-                (plan.trial if trial else plan.step).fetches,
-                zip(*(result.values for result in results)),
+        options: Any,
+        metadata: Any,
+    ) -> Attempt:
+        """Take the step twice from the same variables and random streams: unsplit, then split."""
+        if plan.name not in self._tests:
+            sums = [p.tensor for collective in plan.collectives for p in collective.payloads]
+            test = StepTest(body, sums, verification.rtol)
+            self._tests[plan.name] = self._trial(body, plan), test
+        trial, test = self._tests[plan.name]
+        variables, fetches = self._state.replica.variables, body.subgraph.fetches
+        with self._report.timing("verifying"):
+            tried = trial.run(feeds, verification.rtol)
+            if tried.reference_error:
+                return Attempt(reference_error=tried.reference_error)
+            before = variables.snapshot(body.writes)
+            try:
+                expected = copy.deepcopy(self._state.run_stage(body, feeds, prints=False))
+                after = variables.snapshot(body.writes)
+            except tf.errors.OpError as error:
+                return Attempt(reference_error=first_line(error))
+            finally:
+                variables.restore(before)
+        result = Result([], tried.plan_error)
+        if not result.error:
+            result = self._run(body, plan, feeds, options, metadata, local_rng=False)
+        if result.error:
+            verification.fail(f"a step fails only when split ({first_line(result.error)})")
+            return Attempt()
+        with self._report.timing("verifying"):
+            findings = [
+                Finding("gradient", probe.variable, difference)
+                if probe.variable
+                else Finding("exchanged", probe.originals[-1], difference)
+                for probe, difference in zip(plan.probes, tried.differences)
+                if probe.variable or probe.originals[-1] not in fetches
+            ]
+            findings += test.fetches(
+                dict(zip(fetches, expected)), dict(zip(fetches, result.values))
             )
-        ]
-        if not trial:
-            waited = own.value.seconds_in_collectives
-            self._report.add_seconds("compute", computed - dealt - waited)
-            self._report.add_seconds("collectives", waited)
-            self._report.add_seconds("dealing", dealt - started + time.monotonic() - computed)
-            self._learn(plan, shares, [reply.value.seconds_computing for reply in replies])
-        return values
-
-    def _learn(self, plan: Plan, shares: Sequence[Share], seconds: Sequence[float]) -> None:
-        self.rows_dealt = [share.rows * share.active for share in shares]
-        # Where little is divided, a rank's time says little about its rows.
-        if plan.name in self._warm and plan.work.for_rows(shares[0].total).share >= POOR_SHARE:
-            self._balance.note(self.rows_dealt, seconds)
-        self._warm.add(plan.name)
+            findings += test.variables(before, after, variables.snapshot(body.writes))
+        verification.record(findings, sum(result.rows_by_rank) > 1 and plan.divided_share > 0)
+        return Attempt(result.values)
 
 
-def _as_on_one_device(
-    failures: Sequence[Failure], shares: Sequence[Share], plan: Plan
-) -> Exception:
-    cause = min(failures, key=lambda failure: RELEASED in failure.message)
-    if cause.code is None:
-        return ToolkitError(f"rank {cause.rank} failed: {cause.message}")
-    # With the op's own name in the message, TensorFlow adds the line that made it.
-    message = re.sub(rf"\b{plan.name}/", "", cause.message)
-    if cause.rank:
-        start = shares[cause.rank].start
-        message += f"\n\t (on rank {cause.rank}, whose row 0 is row {start} of the batch)"
-    error: Exception = tf.errors.exception_type_from_error_code(cause.code)(None, None, message)
-    return error
+def _unloadable(route: Route, rank: int, message: str) -> Unsplittable:
+    last_line = message.strip().splitlines()[-1]
+    named = [node.name for node in route.subgraph if f"'{node.op}'" in message]
+    return Unsplittable(
+        named[0] if named else route.effects.main_op,
+        f"cannot be loaded on rank {rank} ({last_line})",
+        "Put the op's library at the same path on every host.",
+    )

@@ -3,100 +3,106 @@
 import contextlib
 import copy
 import itertools
-from typing import Any, Iterator, List, Optional, Sequence
+from typing import Any, Iterator, List, NamedTuple, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
+from din_parallel.engine.comparison import TOLERANCE, Difference, differences, worst_of
 from din_parallel.engine.replica import Replica
+from din_parallel.engine.route import Route
+from din_parallel.engine.subgraph_runner import SubgraphRunner
+from din_parallel.engine.sync import VariableSync
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Plan
 from din_parallel.graph.subgraph import Unsplittable, producer_name
-from din_parallel.modes.split.comparison import TOLERANCE, Difference, differences, worst_of
-from din_parallel.modes.split.mirror import Mirror
-from din_parallel.modes.split.route import Route
-from din_parallel.modes.split.solo import Solo
-from din_parallel.modes.split.step import Stepper
+from din_parallel.modes.split.dispatch import Dispatcher
 
 _ADVICE = (
     "That is a fault of din-parallel unless the op is very sensitive to rounding: please report it."
 )
 
 
-class BadFeeds(Exception):
-    """The script's own graph fails on these feeds, so they say nothing about the plan."""
+class TrialResult(NamedTuple):
+    # One for each probe, unless there is an error.
+    differences: Sequence[Difference] = ()
+    # The script's own graph has failed, so these feeds say nothing about the plan.
+    reference_error: Optional[str] = None
+    plan_error: Optional[tf.errors.OpError] = None
+
+
+def first_line(error: tf.errors.OpError) -> str:
+    return str(error.message.partition("\n")[0]) or type(error).__name__
 
 
 class Trial:
     def __init__(
-        self, plan: Plan, route: Route, replica: Replica, stepper: Stepper, mirror: Mirror
+        self, plan: Plan, route: Route, replica: Replica, dispatcher: Dispatcher, sync: VariableSync
     ) -> None:
         self._plan = plan
-        self._subgraph = route.subgraph
         self._route = route
         self._replica = replica
-        self._stepper = stepper
-        self._mirror = mirror
+        self._dispatcher = dispatcher
+        self._sync = sync
         self._originals = [tensor for probe in plan.probes for tensor in probe.originals]
-        self._reference: Optional[Solo] = None
+        self._reference: Optional[SubgraphRunner] = None
 
-    def objection(self, feeds: Feeds, ranks: int) -> Optional[Unsplittable]:
-        """How the plan goes wrong on these feeds, if it does. Raises `BadFeeds`."""
-        if not self._originals:
-            return None
+    def run_briefly(self, feeds: Feeds) -> TrialResult:
+        """Try the plan on the first few rows, if the graph allows that."""
         batch = self._plan.batch
         # Enough rows for uneven shares with more than one row in each.
-        few = 2 * ranks + 1
+        few = 2 * self._dispatcher.ranks + 1
         # The entries of a sparse matrix are not dealt out, so they could not be cut short.
         can_shorten = batch.baked_rows is None and not any(feeds[n].ndim for n in batch.counts)
         if can_shorten and (batch.rows(feeds) or 0) > few:
-            with contextlib.suppress(BadFeeds):
-                return self._compare(batch.head(feeds, few))
-        return self._compare(feeds)
+            result = self.run(batch.head(feeds, few))
+            if not result.reference_error:
+                return result
+        return self.run(feeds)
 
-    def differences(self, feeds: Feeds, rtol: float = TOLERANCE) -> List[Difference]:
-        """One for each probe. Raises `BadFeeds`, or the error of a plan that fails."""
-        with self._undoing_writes():
-            expected = copy.deepcopy(self._unsplit(feeds))
-        self._mirror.send(self._route.reads)
-        with self._undoing_writes():
-            actual = self._stepper.run(self._plan, feeds, trial=True)
-        return differences(self._by_probe(expected), self._by_probe(actual), rtol)
-
-    def _compare(self, feeds: Feeds) -> Optional[Unsplittable]:
+    def run(self, feeds: Feeds, rtol: float = TOLERANCE) -> TrialResult:
+        if not self._originals:
+            return TrialResult()
         try:
-            mismatch = worst_of(self.differences(feeds))
+            if self._reference is None:
+                part = self._route.subgraph.part(self._originals)
+                self._reference = SubgraphRunner(part, self._replica)
+            with self._undoing_writes():
+                expected = copy.deepcopy(self._reference.run(feeds, prints=False))
         except tf.errors.OpError as error:
-            problem = f"fails only when the batch is split ({error.message.splitlines()[0]})"
-            return Unsplittable(self._failed_op(error.message), problem, _ADVICE)
+            return TrialResult(reference_error=first_line(error))
+        self._sync.synchronize(self._sync.pending(self._route.reads))
+        with self._undoing_writes():
+            actual = self._dispatcher.run(self._plan, feeds, trial=True)
+        if actual.error:
+            return TrialResult(plan_error=actual.error)
+        return TrialResult(
+            differences(self._by_probe(expected), self._by_probe(actual.values), rtol)
+        )
+
+    def objection(self, result: TrialResult) -> Optional[Unsplittable]:
+        """Return how the plan has gone wrong, if it has."""
+        if result.plan_error:
+            message = result.plan_error.message
+            named = (name for name in self._route.subgraph.nodes if f"node {name}}}" in message)
+            problem = f"fails only when the batch is split ({first_line(result.plan_error)})"
+            return Unsplittable(next(named, producer_name(self._originals[0])), problem, _ADVICE)
+        mismatch = worst_of(result.differences)
         if mismatch is None:
             return None
         tensor = self._plan.probes[mismatch.position].originals[-1]
         problem = f"gives another result when split (relative difference {mismatch.relative:.2g})"
         return Unsplittable(producer_name(tensor), problem, _ADVICE)
 
-    def _unsplit(self, feeds: Feeds) -> List[Any]:
-        if self._reference is None:
-            self._reference = Solo(self._subgraph.part(self._originals), self._replica)
-        try:
-            return self._reference.run(feeds, prints=False)
-        except tf.errors.OpError as error:
-            raise BadFeeds(error.message.splitlines()[0]) from None
-
     @contextlib.contextmanager
     def _undoing_writes(self) -> Iterator[None]:
         """A gradient may wait for updates, such as those of moving averages."""
-        names = self._plan.trial_writes
-        values = copy.deepcopy(self._replica.variables.read(names))
+        values = self._replica.variables.snapshot(self._plan.trial_writes)
         try:
             yield
         finally:
             self._replica.variables.restore(values)
-            self._mirror.written(self._route.storages[name] for name in names)
+            self._sync.written(self._plan.trial_writes)
 
     def _by_probe(self, values: Sequence[Any]) -> List[List[Any]]:
         rest = iter(values)
         return [list(itertools.islice(rest, len(probe.originals))) for probe in self._plan.probes]
-
-    def _failed_op(self, message: str) -> str:
-        named = (name for name in self._subgraph.nodes if f"node {name}}}" in message)
-        return next(named, producer_name(self._originals[0]))

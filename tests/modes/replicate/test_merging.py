@@ -9,7 +9,7 @@ import pytest
 from conformance import SCRIPTS, assert_same, case_names
 from replicas import run_replicas
 
-from din_parallel.modes.replicate.pace import Pace
+from din_parallel.modes.replicate.balance import BatchBalance
 
 ROWS, EVERY = 48, 3
 X = np.linspace(-1, 1, ROWS)
@@ -258,7 +258,7 @@ def test_last_checkpoint_is_merged_also_after_sigterm(tmp_path, ending):
     [([1, 1.3], [1, 1]), ([1, 2], [2, 1]), ([3, 1, 1.4], [1, 3, 2]), ([1, 100], [8, 1])],
 )
 def test_pace_settles_on_whole_batches_and_follows_a_change(seconds, batches):
-    pace, random = Pace(len(seconds)), np.random.RandomState(0)
+    pace, random = BatchBalance(len(seconds)), np.random.RandomState(0)
 
     changes = sum(pace.note(seconds * random.uniform(0.9, 1.1, len(seconds))) for _ in range(300))
     assert (pace.batches, changes) == (batches, max(batches) > 1)

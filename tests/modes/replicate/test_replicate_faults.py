@@ -20,9 +20,9 @@ PRELUDE = """
 import gc, json, os, sys, time
 import numpy as np
 import tensorflow as tf
-from din_parallel.modes.replicate.lifetime import current
+from din_parallel.modes.replicate.mode import ReplicateMode
 
-RANK = current[0].rank
+RANK = ReplicateMode.current.world.rank
 
 def tell(value):
     with open(f"{RANK}.json", "w") as file:

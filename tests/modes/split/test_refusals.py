@@ -48,7 +48,7 @@ def test_refusal_names_the_op_the_line_and_the_way_forward(tmp_path):
 
 
 def test_a_plan_that_computes_something_else_never_trains(tmp_path):
-    sabotage = "import din_parallel.graph.exchange as e; e._PLAIN_SUM['postscale_factor'] = 1.01"
+    sabotage = "import din_parallel.graph.exchange as e; e.PLAIN_SUM['postscale_factor'] = 1.01"
     broken = launching.write(tmp_path / "broken.py", REGRESSION.format(sabotage))
     sound = launching.write(tmp_path / "sound.py", REGRESSION.format(""))
 

@@ -1,0 +1,116 @@
+"""What a mode adds to a session: the decision of where each run executes."""
+
+import contextlib
+import threading
+import traceback
+from typing import Any, Callable, Collection, ContextManager, Dict, Iterator, List, Mapping
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from din_parallel.compat.seam import Run
+from din_parallel.engine.replica import Replica
+from din_parallel.engine.report import Report
+from din_parallel.engine.route import Route
+from din_parallel.engine.streams import RandomStreams
+from din_parallel.engine.subgraph_runner import SubgraphRunner
+from din_parallel.engine.sync import VariableSync
+from din_parallel.engine.variables import as_array
+from din_parallel.errors import OUR_FAULT
+from din_parallel.graph.subgraph import Unsplittable
+
+
+class SessionState:
+    """Holds the parts of one session that its stand-in and its executor share."""
+
+    def __init__(
+        self,
+        graph: tf.Graph,
+        replica: Replica,
+        session: Callable[[], Any],
+        config: bytes,
+        is_remote: bool,
+    ) -> None:
+        # The script's graph, a weak reference to its session, and the configuration that it gave.
+        self.graph, self.session, self.config = graph, session, config
+        self.is_remote = is_remote
+        self.replica = replica
+        self.streams = RandomStreams(replica)
+        # Held while ops that the script's own may depend on are added to the private graph.
+        self.growing = threading.Lock()
+        self._runners: Dict[Route, SubgraphRunner] = {}
+
+    def start_streams(self, route: Route) -> None:
+        with self.growing:
+            self.streams.declare(route.random_ops)
+            self.streams.start()
+
+    def run_stage(
+        self, stage: Route, known: Mapping[str, Any], options: Any = None, prints: bool = True
+    ) -> List[Any]:
+        """Run a part of the script's graph on this rank. Its feeds are among `known`."""
+        if stage not in self._runners:
+            self._runners[stage] = SubgraphRunner(stage.subgraph, self.replica)
+        feeds = {name: as_array(known[name]) for name in stage.subgraph.feeds}
+        return self._runners[stage].run(feeds, prints, options)
+
+
+class Executor:
+    """Runs everything on this rank, as the script wrote it. Each mode has a subclass."""
+
+    def __init__(self, state: SessionState, sync: VariableSync, report: Report) -> None:
+        self.state = state
+        self.sync = sync
+        self._report = report
+
+    def run(self, route: Route, run: Run) -> List[Any]:
+        return self.run_locally(route, run)
+
+    def run_locally(self, route: Route, run: Run, anew: Collection[str] = ()) -> List[Any]:
+        """Make a run that no other rank has a part in. It gives `anew` a fresh start."""
+        is_lean = route.effects.is_portable
+        with self.locally(route, "single", anew):
+            values = run.unsplit(run.options or (self.state.replica.lean_pool if is_lean else None))
+        self._report.count_single(route.trains, _likely_rows(run.feeds) if route.trains else 0)
+        return values
+
+    @contextlib.contextmanager
+    def locally(self, route: Route, activity: str, anew: Collection[str] = ()) -> Iterator[None]:
+        """Time a local run, and note what it writes."""
+        self.sync.distrust(route.effects.captured)
+        self.sync.written(route.writes, anew)
+        try:
+            with self._report.timing(activity):
+                yield
+        finally:
+            # A step in another thread may have synchronised them in the meantime.
+            self.sync.written(route.writes, anew)
+
+    def prepare_graph(self, graph_def: tf.GraphDef) -> None:
+        """Edit a copy of the script's graph, before its new ops enter the private one."""
+
+    def before_partial_run(self, route: Route) -> None:
+        """Get ready for one stage of a `partial_run`, or refuse it."""
+
+    def accessing(self, variables: Collection[str]) -> ContextManager[Any]:
+        """Return a context in which this rank's variables are the job's."""
+        return contextlib.nullcontext()
+
+    def close(self) -> None:
+        """Let go of the session, which is about to be closed."""
+
+
+def as_obstacle(error: Exception, route: Route) -> Unsplittable:
+    """Return the obstacle that the exception being handled amounts to.
+
+    The script must not take a fault of the toolkit for an error of its own, and carry on.
+    """
+    if isinstance(error, Unsplittable):
+        return error.with_traceback(None)
+    problem = f"could not be planned for:\n{traceback.format_exc().rstrip()}"
+    return Unsplittable(route.effects.main_op, problem, OUR_FAULT)
+
+
+def _likely_rows(feeds: Dict[str, Any]) -> int:
+    lengths = [len(value) for value in feeds.values() if np.ndim(value)]
+    return max(lengths, key=lambda length: (lengths.count(length), length), default=0)

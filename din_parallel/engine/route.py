@@ -1,0 +1,21 @@
+"""What is known about the runs that have the same fetches, targets and names of feeds."""
+
+from din_parallel.graph import rng
+from din_parallel.graph.effects import Effects
+from din_parallel.graph.subgraph import Subgraph
+
+
+class Route:
+    """Describes a kind of run, or one stage of it. Variables go by the names of their nodes."""
+
+    def __init__(self, subgraph: Subgraph) -> None:
+        self.subgraph = subgraph
+        self.effects = effects = Effects(subgraph)
+        self.trains = effects.trains
+        self.random_ops = [node.operation.node_def for node in effects.random_ops]
+        # A random op reads and writes the variable that holds its place in its stream.
+        self.streams = {rng.stream_name(node.name) for node in self.random_ops}
+        self.reads = effects.reads | self.streams
+        self.writes = effects.writes | self.streams
+        # TensorFlow will reject such a run, and says why better than a refusal could.
+        self.lacks_a_feed = any(node.op == "Placeholder" for node in subgraph)

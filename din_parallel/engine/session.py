@@ -1,0 +1,94 @@
+"""Stands behind each of the script's sessions, in both modes."""
+
+import weakref
+from typing import Any, Callable, ContextManager, Dict, List, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.compat.private_graph import PoolChoice, PrivateGraph
+from din_parallel.compat.seam import Run, StandIn
+from din_parallel.engine.executor import Executor, SessionState
+from din_parallel.engine.replica import Replica
+from din_parallel.engine.route import Route
+from din_parallel.graph.subgraph import Subgraph
+from din_parallel.runtime.tuning import Tuning
+
+
+class Session(StandIn):
+    """Keeps a private copy of the script's graph, and hands each run to the mode's executor.
+
+    Without `copies`, the session runs the script's own graph, which then can take no plan.
+    """
+
+    def __init__(
+        self,
+        target: Any,
+        graph: tf.Graph,
+        config: tf.ConfigProto,
+        tuning: Tuning,
+        make_executor: Callable[[SessionState], Executor],
+        copies: bool,
+    ) -> None:
+        self._graph = graph
+        self._is_remote = bool(target)
+        self._wished_config = config.SerializeToString()
+        self._tuning = tuning
+        self._make_executor = make_executor
+        self._copies = copies
+        self._private = PrivateGraph()
+        self._copied_version = 0
+        self._routes: Dict[Any, Route] = {}
+        self.private_graph = self._private.graph if copies else graph
+        self.config, lean_pool = tuning.session_settings(config)
+        self._pool = PoolChoice(None if self._is_remote else lean_pool)
+
+    def opening(self) -> ContextManager[None]:
+        # TensorFlow starts its thread pools with the first session.
+        return self._tuning.pinned()
+
+    def opened(self, session: Any) -> None:
+        # A session that the script drops must be freed at once, here and on the workers.
+        self._replica = Replica(self._private, weakref.proxy(session), self._pool)
+        self._state = SessionState(
+            self._graph, self._replica, weakref.ref(session), self._wished_config, self._is_remote
+        )
+        self.executor = self._make_executor(self._state)
+
+    def catch_up(self) -> None:
+        if self._copies and self._copied_version != self._graph.version:
+            with self._state.growing:
+                version = self._graph.version
+                graph_def = self._graph.as_graph_def()
+                self.executor.prepare_graph(graph_def)
+                self._private.add(graph_def)
+                self._state.streams.start()
+                self._copied_version = version
+
+    def run(self, run: Run) -> List[Any]:
+        key = run.key
+        if key not in self._routes:
+            subgraph = Subgraph(
+                self._graph, run.fetches, run.targets, run.feeds, connections=dict(run.connections)
+            )
+            self._routes.setdefault(key, Route(subgraph))
+        return self.executor.run(self._routes[key], run)
+
+    def run_partially(self, fetches: Sequence[str], as_written: Callable[[], Any]) -> Any:
+        route = Route(Subgraph(self._graph, fetches, [], []))
+        self.executor.before_partial_run(route)
+        return self.executor.run_locally(route, Run((), (), {}, lambda _: as_written()))
+
+    def read_variables(self, names: Sequence[str]) -> Dict[str, Any]:
+        self.catch_up()
+        with self.executor.accessing(names):
+            return self._replica.variables.read(self._replica.reach(self._graph, names))
+
+    def write_variables(self, values: Dict[str, Any]) -> None:
+        self.catch_up()
+        self._replica.reach(self._graph, list(values))
+        with self.executor.accessing(values):
+            self._replica.variables.restore(values)
+            self.executor.sync.written(values, anew=values)
+
+    def close(self) -> None:
+        self.executor.close()

@@ -1,0 +1,78 @@
+"""One rank's part of a step. Rank 0, the workers and the replicas all compute here."""
+
+import re
+import time
+from typing import Any, Callable, List, Mapping, NamedTuple, Optional, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.engine.replica import Replica
+from din_parallel.engine.report import Report
+from din_parallel.graph.plan import Plan, Program
+from din_parallel.graph.subgraph import producer_name
+from din_parallel.runtime.collectives import RELEASED, Collectives
+
+
+class Failure(NamedTuple):
+    """A TensorFlow error, in a form that can travel between ranks."""
+
+    code: int
+    message: str
+
+
+class Outcome(NamedTuple):
+    # One for each fetch, unless the step has failed.
+    values: List[Any]
+    failure: Optional[Failure] = None
+    seconds_computing: float = 0.0
+    seconds_in_collectives: float = 0.0
+
+    def add_times_to(self, report: Report) -> None:
+        report.add_seconds("compute", self.seconds_computing)
+        report.add_seconds("collectives", self.seconds_in_collectives)
+
+
+def execute(
+    replica: Replica,
+    collectives: Collectives,
+    plan: Plan,
+    program: Program,
+    feeds: Mapping[str, Any],
+    options: Any = None,
+    metadata: Any = None,
+    only_rows: bool = False,
+) -> Outcome:
+    """Run a program of a loaded plan. With `only_rows`, a fetch that has no rows gives None."""
+    if plan.has_collectives:
+        collectives.start()
+    wanted = {f.tensor for f in program.fetches if f.axis is not None or not only_rows}
+    # A fetch may be an update, which every rank must make.
+    others = {producer_name(f.tensor) for f in program.fetches if f.tensor not in wanted}
+    targets = [*program.targets, *sorted(others.difference(map(producer_name, feeds)))]
+    fetches = [*wanted, *filter(None, [plan.collective_time])]
+    began = time.monotonic()
+    try:
+        found = dict(zip(fetches, replica.fetch(fetches, targets, feeds, options, metadata)))
+    except BaseException as error:
+        # This releases the ranks that wait for this one in a collective.
+        collectives.stop()
+        if not isinstance(error, tf.errors.OpError):
+            raise
+        # With the op's own name in the message, TensorFlow adds the line that made it.
+        message = re.sub(rf"\b{plan.name}/", "", error.message)
+        return Outcome([], Failure(int(error.error_code), message))
+    waited = float(found.get(plan.collective_time or "", 0.0))
+    values = [found.get(fetch.tensor) for fetch in program.fetches]
+    return Outcome(values, None, time.monotonic() - began - waited, waited)
+
+
+def first_error(
+    failures: Sequence[Optional[Failure]], place: Callable[[int], str]
+) -> Optional[tf.errors.OpError]:
+    """Return the error that one device would raise, given each rank's. `place` names a rank."""
+    failed = [(rank, failure) for rank, failure in enumerate(failures) if failure]
+    if not failed:
+        return None
+    rank, cause = min(failed, key=lambda pair: RELEASED in pair[1].message)
+    message = f"{cause.message}\n\t ({place(rank)})" if place(rank) else cause.message
+    return tf.errors.exception_type_from_error_code(cause.code)(None, None, message)

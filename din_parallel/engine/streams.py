@@ -1,0 +1,43 @@
+"""The variables in which a session's random ops keep their place."""
+
+from typing import Callable, List, Optional, Sequence, Set
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from din_parallel.engine.replica import Replica
+from din_parallel.engine.variables import Chunk
+from din_parallel.graph import rng
+
+InitialState = Callable[[tf.NodeDef], np.ndarray]
+
+
+class RandomStreams:
+    """Declares and initialises them. A worker gets rank 0's as it gets any variable."""
+
+    def __init__(self, replica: Replica) -> None:
+        self.initial_state: InitialState = rng.initial_state
+        self._replica = replica
+        self._declared: Set[str] = set()
+        self._unstarted: List[Chunk] = []
+
+    def redirect_seeded(self, graph_def: tf.GraphDef) -> None:
+        """Have the script's own ops advance the same streams as their copies in plans."""
+        seeded = [n for n in graph_def.node if rng.has_stream(n) and rng.is_seeded(n)]
+        self.declare(seeded)
+        graph_def.node.extend([added for node in seeded for added in rng.redirect(node)])
+
+    def declare(self, nodes: Sequence[tf.NodeDef], state: Optional[InitialState] = None) -> None:
+        state = state or self.initial_state
+        new = [node for node in nodes if node.name not in self._declared]
+        if new:
+            variables = tf.GraphDef(node=map(rng.stream_variable, new))
+            variables.versions.producer = tf.GRAPH_DEF_VERSION
+            self._replica.add_variables(variables, f"din_parallel_streams_{len(self._declared)}")
+            self._declared.update(node.name for node in new)
+            self._unstarted += [Chunk(rng.stream_name(node.name), state(node)) for node in new]
+
+    def start(self) -> None:
+        """Call it once their ops are in the graph, since the first run settles their devices."""
+        self._replica.variables.store(self._unstarted)
+        self._unstarted = []

@@ -1,0 +1,39 @@
+"""Runs part of a step on one rank alone, and nothing beyond that part."""
+
+import itertools
+from typing import Any, List, Mapping, Optional
+
+from din_parallel.engine.replica import Replica
+from din_parallel.graph import ops, rng
+from din_parallel.graph.plan import Plan, deal
+from din_parallel.graph.planner import make_whole_plan
+from din_parallel.graph.subgraph import Subgraph
+
+_numbers = itertools.count()
+
+
+class SubgraphRunner:
+    """Uses the script's own ops where it can, and else a copy of them.
+
+    A copy can keep from printing, draws what a plan draws, and has the subgraph's control edges
+    rather than the script's.
+    """
+
+    def __init__(self, subgraph: Subgraph, replica: Replica) -> None:
+        self._subgraph = subgraph
+        self._replica = replica
+        self._copy: Optional[Plan] = None
+        shows = any(node.op in ops.PRINTING or node.op in rng.STATEFUL for node in subgraph)
+        if shows or not subgraph.is_as_written:
+            plan = make_whole_plan(f"din_parallel_whole_{next(_numbers)}", subgraph)
+            replica.load(plan)
+            self._copy = plan.without_graphs()
+
+    def run(self, feeds: Mapping[str, Any], prints: bool, options: Any = None) -> List[Any]:
+        fetches, targets = self._subgraph.fetches, self._subgraph.targets
+        if self._copy:
+            (share,) = deal(1, 1)
+            feeds = {**self._copy.feeds_for(share, feeds), **self._copy.describe(share, prints)}
+            fetches = [fetch.tensor for fetch in self._copy.step.fetches]
+            targets = self._copy.step.targets
+        return self._replica.fetch(fetches, targets, feeds, options)

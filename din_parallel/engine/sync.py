@@ -1,0 +1,234 @@
+"""Keeps the ranks' variables equal to rank 0's, which are the truth."""
+
+import functools
+from typing import (
+    Any,
+    Callable,
+    Collection,
+    Dict,
+    Iterable,
+    Iterator,
+    List,
+    Mapping,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Set,
+    Tuple,
+)
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from din_parallel.engine.replica import Replica
+from din_parallel.engine.report import Report
+from din_parallel.engine.variables import CHUNK_BYTES, Chunk, Variables, as_array, chunks_of
+from din_parallel.errors import ToolkitError
+from din_parallel.graph.effects import storage
+
+TOPIC = "a comparison of variables"
+# The run test's tolerance, against the variable's largest element.
+_ABSOLUTE, _RELATIVE = 1e-5, 1e-4
+_FIRST_AUDIT_AFTER_STEPS = 10
+_LEAST_SECONDS_BETWEEN_AUDITS = 10.0
+_MOST_OF_THE_TIME_IN_AUDITS = 0.005
+
+
+class Request(NamedTuple):
+    """Names the variables to make equal."""
+
+    # Those that have been equal before, so that a difference is drift, and the others.
+    known: Sequence[str] = ()
+    fresh: Sequence[str] = ()
+    # Whether to compare checksums, and send only what differs.
+    compares: bool = True
+
+
+class Peers(NamedTuple):
+    """Gives a rank's collectives over MPI."""
+
+    rank: int
+    allgather: Callable[[Any], List[Any]]
+    broadcast: Callable[[Any], Any]
+    # Has ranks that do not run the script call `reconcile` too. None if every rank runs it.
+    call_workers: Optional[Callable[[Request], None]] = None
+
+
+class Drift(NamedTuple):
+    """Describes a difference from rank 0's value that is more than rounding."""
+
+    rank: int
+    variable: str
+    gap: float
+
+
+class VariableSync:
+    """Tracks which variables of a session may differ between the ranks.
+
+    Any thread may report writes. `synchronize` and the audits are collective.
+    """
+
+    def __init__(self, graph: tf.Graph, replica: Replica, peers: Peers, report: Report) -> None:
+        self._graph = graph
+        self._replica = replica
+        self._peers = peers
+        self._report = report
+        self._storage = functools.lru_cache(maxsize=None)(functools.partial(_storage, graph))
+        # The storages that have been equal since their last fresh start, with a node for each.
+        self._known: Dict[str, str] = {}
+        self._written: Set[str] = set()
+        self._untrackable: Set[str] = set()
+        # Variables that are meant to differ.
+        self.exempt: Set[str] = set()
+        # The shapes that variables had when they were last sent.
+        self.shapes: Dict[str, Tuple[int, ...]] = {}
+        self._steps = 0
+        self._next_audit = 0.0
+
+    def written(self, names: Iterable[str], anew: Collection[str] = ()) -> None:
+        """Note a write outside a step. A worker has had no part in it, so to that all are anew."""
+        for name in names:
+            self._written.add(self._storage(name))
+            if name in anew or self._peers.call_workers:
+                self._known.pop(self._storage(name), None)
+
+    def distrust(self, names: Iterable[str]) -> None:
+        """Note variables that may change at any time, so that a worker needs them for each step."""
+        if self._peers.call_workers:
+            self._untrackable.update(map(self._storage, names))
+
+    def trust(self, names: Iterable[str]) -> None:
+        """Take these variables for equal."""
+        storages = {self._storage(name): name for name in names}
+        self._known.update(storages)
+        self._written.difference_update(storages)
+
+    def pending(self, needed: Iterable[str]) -> Request:
+        """Return what must be synchronised, as this rank sees it, before a step uses `needed`."""
+        known, fresh = [], []
+        for name in needed:
+            place = self._storage(name)
+            if name in self.exempt:
+                continue
+            if place not in self._known or place in self._untrackable:
+                fresh.append(name)
+            elif place in self._written:
+                known.append(name)
+        # Ranks that each run the script have mostly written the same values.
+        return Request(sorted(known), sorted(fresh), compares=not self._peers.call_workers)
+
+    def synchronize(self, request: Request) -> List[Drift]:
+        names = [*request.known, *request.fresh]
+        if not names:
+            return []
+        # Marked first, so that a write by another thread while they are read is not lost.
+        self.trust(names)
+        try:
+            with self._report.timing("variables"):
+                self._replica.reach(self._graph, names)
+                if self._peers.call_workers:
+                    self._peers.call_workers(request)
+                sent, drift = reconcile(self._replica.variables, self._peers, request)
+        except BaseException:
+            self.written(names, anew=names)
+            raise
+        for name, value in sent.items():
+            self.shapes[name] = value.shape
+            self._report.count_sent(name, value.nbytes, is_repair=name in request.known)
+        return drift
+
+    def audit(self, without: Collection[str] = ()) -> List[Drift]:
+        """Compare all that should be equal. Scatters on a GPU add in no fixed order."""
+        names = set(dict(self._known).values()).difference(self.exempt, without)
+        if not self._peers.call_workers:
+            names.intersection_update(*self._peers.allgather(sorted(names)))
+        return self.synchronize(Request(known=sorted(names)))
+
+    def after_step(self, clock: Callable[[], float], without: Collection[str] = ()) -> List[Drift]:
+        """Audit now and then. All ranks that call this must see the same `clock`."""
+        self._steps += 1
+        began = clock()
+        if self._steps < _FIRST_AUDIT_AFTER_STEPS or began < self._next_audit:
+            return []
+        drift = self.audit(without)
+        pause = (clock() - began) / _MOST_OF_THE_TIME_IN_AUDITS
+        self._next_audit = began + max(pause, _LEAST_SECONDS_BETWEEN_AUDITS)
+        return drift
+
+
+def reconcile(
+    variables: Variables, peers: Peers, request: Request
+) -> Tuple[Dict[str, np.ndarray], List[Drift]]:
+    """Give every rank rank 0's values. Returns those that rank 0 has sent, and any drift."""
+    failures: List[str] = []
+
+    def attempt(action: Callable[..., Any], argument: Any) -> Any:
+        # A rank that left the protocol here would leave the others waiting.
+        try:
+            return action(argument)
+        except Exception as error:
+            failures.append(f"rank {peers.rank} cannot copy variables: {error}")
+            return {}
+
+    names = [name for name in (*request.known, *request.fresh) if name in variables]
+    if request.compares:
+        sums = attempt(variables.checksums, names)
+        first, *others = peers.allgather({name: sums.get(name) for name in names})
+        names = [
+            name
+            for name, checksum in first.items()
+            if any(other.get(name, checksum) != checksum for other in others)
+            # Strings and booleans have no checksum.
+            or (checksum is None and name in request.fresh)
+        ]
+    sent: Dict[str, np.ndarray] = {}
+    drift: List[Drift] = []
+    if peers.rank == 0:
+        sent = {name: as_array(value) for name, value in attempt(variables.read, names).items()}
+        for message in _messages(sent):
+            peers.broadcast(message)
+        peers.broadcast(None)
+    else:
+        suspects = [name for name in names if name in request.known and name in variables]
+        before = {name: np.array(own) for name, own in attempt(variables.read, suspects).items()}
+        for message in iter(lambda: peers.broadcast(None), None):
+            attempt(variables.store, [chunk for chunk in message if chunk.variable in variables])
+        after = attempt(variables.read, list(before))
+        gaps = {name: _excess(before[name], as_array(value)) for name, value in after.items()}
+        drift = [Drift(peers.rank, name, gap) for name, gap in gaps.items() if gap]
+    results = peers.allgather((failures, drift))
+    for their_failures, _ in results:
+        if their_failures:
+            raise ToolkitError(their_failures[0])
+    return sent, [item for _, theirs in results for item in theirs]
+
+
+def _storage(graph: tf.Graph, name: str) -> str:
+    try:
+        return storage(graph.get_operation_by_name(name).node_def)
+    except KeyError:
+        return name  # One of the toolkit's own, or one that only another rank has built.
+
+
+def _messages(values: Mapping[str, np.ndarray]) -> Iterator[List[Chunk]]:
+    message: List[Chunk] = []
+    size = 0
+    for chunk in (chunk for pair in values.items() for chunk in chunks_of(*pair)):
+        if message and size + chunk.value.nbytes > CHUNK_BYTES:
+            yield message
+            message, size = [], 0
+        message.append(chunk)
+        size += chunk.value.nbytes
+    yield message
+
+
+def _excess(own: np.ndarray, first: np.ndarray) -> float:
+    """Return the largest difference if it is more than rounding, and else 0."""
+    if own.shape != first.shape or own.dtype != first.dtype:
+        return float("inf")
+    alike = (own == first) | ((own != own) & (first != first))
+    if alike.all():
+        return 0.0
+    gap = float(np.abs(own[~alike].astype(float) - first[~alike].astype(float)).max())
+    allowed = 0.0 if first.dtype.kind in "iu" else _ABSOLUTE + _RELATIVE * float(abs(first).max())
+    return 0.0 if gap <= allowed else gap

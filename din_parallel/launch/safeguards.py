@@ -1,0 +1,96 @@
+"""A rank's safeguards together: the watchdog, the checkpoints and the failure file."""
+
+import _thread
+import contextlib
+import signal
+import threading
+from typing import Callable, Optional
+
+from din_parallel import processes
+from din_parallel.checkpoints import checkpointer
+from din_parallel.config import Safeguards
+from din_parallel.errors import EXIT_FAILED, ToolkitError, say
+from din_parallel.launch.faults.client import WatchdogClient
+from din_parallel.launch.faults.failure_file import FailureFile
+from din_parallel.launch.joining import abandon_script, exit_with_children
+from din_parallel.modes.mode import Mode
+from din_parallel.runtime.world import World
+
+_LEAVE_SECONDS = 5.0
+
+
+class RankSafeguards:
+    def __init__(
+        self,
+        safeguards: Safeguards,
+        world: World,
+        watchdog: WatchdogClient,
+        failure_file: FailureFile,
+    ) -> None:
+        """Making them is collective."""
+        self._world = world
+        self.failure_file = failure_file
+        self.watchdog = watchdog
+        self._checkpointer: Optional[checkpointer.Checkpointer] = None
+        self._ending = threading.Lock()
+        if world.size > 1 or safeguards.checkpoint_dir:
+            self.watchdog.start(world, safeguards.timeout, failure_file.path)
+
+    def start_checkpoints(self, mode: Mode) -> None:
+        """All ranks that run the script must call it first. Raises `UsageError`."""
+        options = mode.job.safeguards
+        if options.checkpoint_dir:
+            self._checkpointer = checkpointer.install(
+                options.checkpoint_dir,
+                options.checkpoint_every,
+                mode.notices.refuse,
+                mode.checkpoint_sharing,
+            )
+
+    def stop_with(self, finish: Callable[[], object]) -> None:
+        """On SIGTERM, rank 0 saves, lets `finish` end the other ranks, and dies of it."""
+        if self._world.rank == 0:
+            self.watchdog.stop = lambda: self._stop(finish)
+
+    def script_has_ended(self) -> int:
+        """Take the last checkpoint, and return a status for that. Waits for ever during a stop."""
+        self._ending.acquire()
+        return 0 if self._save() else EXIT_FAILED
+
+    def _save(self, halts: bool = False) -> bool:
+        try:
+            if self._checkpointer:
+                self._checkpointer.finish(halts)
+        except ToolkitError as error:
+            say(f"error: {error}")
+            self.failure_file.write(str(error))
+            return False
+        return True
+
+    def _stop(self, finish: Callable[[], object]) -> None:
+        if not self._ending.acquire(blocking=False):
+            return
+        if self.watchdog.has_lost_a_rank:  # The signal is then the launcher's clearing up.
+            exit_with_children(EXIT_FAILED)
+        try:
+            with contextlib.suppress(OSError):
+                say("stopping, as SIGTERM asks.")
+            self._save(halts=True)
+            self.failure_file.write("stopped by SIGTERM.")
+            # The other ranks may be gone already, or busy.
+            finished = threading.Event()
+            _thread.start_new_thread(_attempt, (finish, finished))
+            finished.wait(_LEAVE_SECONDS)
+        finally:
+            self.watchdog.disarm()
+            abandon_script()
+            processes.die_of(signal.SIGTERM)
+
+
+def _attempt(work: Callable[[], object], done: threading.Event) -> None:
+    try:
+        work()
+    except ToolkitError as error:
+        say(f"error: {error}")
+    finally:
+        done.set()

@@ -1,0 +1,94 @@
+"""What the life cycle of a job needs of a mode."""
+
+import threading
+from typing import TYPE_CHECKING, Any, Callable, List, NamedTuple, Optional
+
+from din_parallel.checkpoints.resume import Sharing
+from din_parallel.compat import seam
+from din_parallel.config import Job
+from din_parallel.engine.report import Report
+from din_parallel.engine.verification import Verification
+from din_parallel.errors import EXIT_FAILED, ToolkitError, UsageError, say, show
+from din_parallel.notices import Notices
+from din_parallel.runtime.devices import forbid_tf32
+from din_parallel.runtime.tuning import Tuning
+from din_parallel.runtime.world import World
+
+if TYPE_CHECKING:
+    from din_parallel.engine.executor import Executor, SessionState
+
+
+class Ending(NamedTuple):
+    """Says how the script has ended on one rank."""
+
+    status: int = 0
+    # The traceback or message of a failure, or else the reason of a refusal.
+    failure: Optional[str] = None
+    refusal: Optional[str] = None
+    # Only rank 0 gets the user's Ctrl-C, so it is no fault if that rank then stops alone.
+    was_signalled: bool = False
+
+
+class Mode:
+    """Holds what all of a script's sessions share. There is one on each rank that runs it."""
+
+    # Whether sessions need a private graph.
+    copies_graphs = True
+
+    def __init__(self, job: Job, world: World, tuning: Tuning, report: Report) -> None:
+        self.job, self.world, self.tuning, self.report = job, world, tuning, report
+        self.notices = Notices(shows_warnings=world.rank == 0)
+        self.checkpoint_sharing = Sharing()
+        steps = job.steps_to_verify
+        self.verification = Verification(steps, job.rtol) if steps else None
+        self.explanation: Optional[str] = None
+        # Ends the process, when `verify` or `explain` has its answer.
+        self.stop_script: Callable[[], None] = lambda: None
+        self._stopping = threading.Lock()
+
+    def configure(self) -> None:
+        """Fit the job's options to its ranks. Raises `UsageError`."""
+        if self.verification and self.world.size == 1:
+            raise UsageError("verify compares several ranks with one. Pass -np 2 or more.")
+
+    def first_error(self, own: Optional[ToolkitError]) -> Optional[ToolkitError]:
+        """Return why some rank cannot start the script. All that would run it must call this."""
+        return own
+
+    def install(self) -> None:
+        """Take over sessions as soon as the script imports TensorFlow."""
+        if self.verification:
+            forbid_tf32()
+        seam.on_import("client.session", lambda module: seam.install(module, self._open_session))
+
+    def make_executor(self, state: "SessionState") -> "Executor":
+        raise NotImplementedError
+
+    def close(self, own: Ending) -> Optional[List[Ending]]:
+        """Finish the report, and return how each script has ended.
+
+        None means that the other ranks cannot be waited for, so that the job must be aborted.
+        """
+        raise NotImplementedError
+
+    def after_step(self) -> None:
+        if self.explanation or (self.verification and self.verification.is_over):
+            with self._stopping:
+                self.stop_script()
+
+    def show_verdict(self) -> int:
+        """Print the result of `verify` or `explain`, and return the status that goes with it."""
+        if self.verification:
+            show(self.verification.text(self.world.size, self.report.divided_share))
+            return EXIT_FAILED if self.verification.objection() else 0
+        if self.explanation:
+            show(self.explanation)
+        elif self.job.explains:
+            say("error: the script ended without a training step in a Session of its process.")
+            return EXIT_FAILED
+        return 0
+
+    def _open_session(self, target: Any, graph: Any, config: Any) -> seam.StandIn:
+        from din_parallel.engine.session import Session
+
+        return Session(target, graph, config, self.tuning, self.make_executor, self.copies_graphs)

@@ -1,0 +1,184 @@
+"""Decides which runs of a session the ranks take together."""
+
+import contextlib
+import functools
+from typing import Any, Collection, ContextManager, Dict, Iterator, List, Sequence
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from din_parallel.compat import marks
+from din_parallel.compat.seam import Run
+from din_parallel.config import Options
+from din_parallel.engine import sync
+from din_parallel.engine.blame import explain
+from din_parallel.engine.executor import Executor, SessionState, as_obstacle
+from din_parallel.engine.route import Route
+from din_parallel.engine.variables import as_array
+from din_parallel.errors import ToolkitError
+from din_parallel.graph import rng
+from din_parallel.graph.subgraph import Unsplittable
+from din_parallel.input.iterators import Access, Iterators
+from din_parallel.modes.replicate import one_writer
+from din_parallel.modes.replicate.explanation import describe_step
+from din_parallel.modes.replicate.mode import ReplicateMode
+from din_parallel.modes.replicate.planning import Planner, Planning
+from din_parallel.modes.replicate.step import Stepper
+from din_parallel.runtime.rendezvous import Priority
+
+
+class ReplicateExecutor(Executor):
+    """`name` is the session's, and alike on all ranks."""
+
+    def __init__(self, mode: ReplicateMode, state: SessionState, name: str) -> None:
+        group = self._group = mode.group
+        peers = sync.Peers(
+            group.rank, functools.partial(group.allgather, sync.TOPIC), group.broadcast
+        )
+        variables = sync.VariableSync(state.graph, state.replica, peers, mode.report)
+        super().__init__(state, variables, mode.report)
+        self._mode = mode
+        self._iterators = Iterators(mode.sharding, state.replica, name)
+        self._planner = Planner(mode, state, self._iterators, name)
+        self._stepper = Stepper(mode, state, variables, self._iterators, self._planner)
+        self._plannings: Dict[Route, Planning] = {}
+
+        def initial_state(node: tf.NodeDef) -> np.ndarray:
+            words = rng.initial_state(node)
+            if not rng.is_seeded(node):
+                words[1:] = [group.seed(name, node.name, half) for half in (1, 2)]
+            return words
+
+        state.streams.initial_state = initial_state
+
+    def prepare_graph(self, graph_def: tf.GraphDef) -> None:
+        if not self.state.is_remote:
+            self.state.streams.redirect_seeded(graph_def)
+        self._iterators.prepare_graph(graph_def)
+        if self._group.rank and self._mode.is_automatic:
+            one_writer.divert_summary_ops(graph_def)
+
+    def run(self, route: Route, run: Run) -> List[Any]:
+        if route not in self._plannings:
+            self._plannings.setdefault(route, Planning(route))
+        planning = self._plannings[route]
+        is_alone = self._group.size == 1 and not (planning.trains and self._needs_plans())
+        if route.lacks_a_feed or is_alone:
+            return self._run_as_written(planning, run)
+        if planning.trains:
+            return self._run_together(planning, run)
+        with contextlib.ExitStack() as no_steps:
+            no_steps.enter_context(self.accessing(planning.uses))
+            # It might be waiting for something that only a step brings.
+            if not (planning.saves or route.effects.is_portable):
+                no_steps.close()
+            return self._run_between_steps(planning, run)
+
+    def before_partial_run(self, route: Route) -> None:
+        if self._group.size > 1:
+            self._mode.notices.refuse("partial_run cannot be replicated. Use Session.run.")
+
+    def accessing(self, variables: Collection[str]) -> ContextManager[Any]:
+        merger = self._mode.merger
+        if merger and variables:
+            return merger.merged(self.state.replica, variables)
+        return contextlib.nullcontext()
+
+    def broadcast(self, variables: Sequence[str]) -> None:
+        """Give all ranks rank 0's values."""
+        with self.accessing(variables), self._group.turn():
+            everyones = self._group.allgather("a broadcast of the variables", variables)
+            names = set().union(*everyones) - self.sync.exempt
+            self.sync.synchronize(sync.Request(fresh=sorted(names)))
+
+    def close(self) -> None:
+        self._mode.note_closing(self._stepper)
+        if self._mode.merger:
+            self._mode.merger.closing(self.state.replica)
+
+    def _needs_plans(self) -> bool:
+        """Return whether a rank that is alone cannot simply run its steps as written."""
+        job, updates = self._mode.job, marks.of(self.state.graph).updates
+        has_options = job.options._replace(merge_every=0) != Options()
+        return job.explains or has_options or any(update.options for update in updates)
+
+    def _run_between_steps(self, planning: Planning, run: Run) -> List[Any]:
+        group, reads = self._group, planning.reads
+        # An iterator's position cannot be fetched, so every rank must read that for itself.
+        if planning.restores and not reads.restores_iterator and group.all_at("a restore"):
+            return self._run_as_written(planning, self._with_chiefs_checkpoint(planning, run))
+        access = self._iterators.access(reads, run.feeds) if reads.nodes else Access.LOCAL
+        is_step = planning.fetches_gradients and (reads.nodes or not self._mode.sharding.automatic)
+        # A thread that computes beside the training, as a Supervisor's does for its summaries,
+        # follows a timer of its own. It might wait for a run that the other ranks never make.
+        may_wait = group.in_lockstep or (access is Access.SHARDED and not planning.uses)
+        if may_wait and (is_step or access is not Access.LOCAL):
+            topic = f"a run that reads {'the model and ' * bool(planning.uses)}its training input"
+            with group.turn():
+                if group.all_at(topic, Priority.PREFERRED):
+                    if is_step or access is Access.SHARDED:
+                        return self._run_together(planning, run)
+                    return self._run_on_next_batch(planning, run)
+        return self._run_as_written(planning, run)
+
+    def _run_together(self, planning: Planning, run: Run) -> List[Any]:
+        with self._refusing(planning):
+            if self.state.is_remote:
+                problem = "runs on a TensorFlow server"
+                raise Unsplittable(planning.route.effects.main_op, problem, "Open a local Session.")
+            if self._mode.job.explains:
+                self._mode.explanation = describe_step(
+                    planning, self._planner, self._iterators, run
+                )
+                self._mode.after_step()
+            with self._group.turn(planning.trains):
+                values = self._stepper.step(planning, run)
+        self._mode.after_step()
+        return values
+
+    def _run_on_next_batch(self, planning: Planning, run: Run) -> List[Any]:
+        """A run that does not train takes one batch of the stream, the same on every rank."""
+        with self._refusing(planning):
+            body = planning.body
+            with self._report.timing("input"):
+                known = {**run.feeds, **self._iterators.take_one(planning.reads, run.feeds)}
+        if not body.subgraph.nodes:
+            return [known[tensor][()] for tensor in body.subgraph.fetches]
+        self.state.start_streams(body)
+        stage = functools.partial(self.state.run_stage, body, known)
+        return self.run_locally(body, run._replace(unsplit=stage), planning.starts_anew)
+
+    def _run_as_written(self, planning: Planning, run: Run) -> List[Any]:
+        with self._refusing(planning):
+            self._iterators.before_local_run(planning.reads, run.feeds)
+        values = self.run_locally(planning.route, run, planning.starts_anew)
+        with self._refusing(planning):
+            self._iterators.after_local_run(planning.reads, run.feeds, values)
+        return values
+
+    @contextlib.contextmanager
+    def _refusing(self, planning: Planning) -> Iterator[None]:
+        """Turn an obstacle, or a fault of the toolkit, into a refusal."""
+        try:
+            yield
+        except (tf.errors.OpError, ToolkitError):
+            raise
+        except Exception as error:
+            reason = explain(as_obstacle(error, planning.route), self.state.graph)
+        else:
+            return
+        what = "training step" if planning.trains else "run"
+        self._mode.notices.refuse(f"a {what} cannot be replicated. {reason}")
+
+    def _with_chiefs_checkpoint(self, planning: Planning, run: Run) -> Run:
+        """Return the run, fed what rank 0 reads. The other hosts need not have the files."""
+        replica = self.state.replica
+        nodes = sorted(planning.restores, key=lambda node: node.operation._id)
+        tensors = [tensor for node in nodes for tensor in node.outputs]
+        values = self._group.from_chief(
+            "a restore", lambda: [*map(as_array, replica.evaluate(tensors, [], run.feeds))]
+        )
+        feeds = {**run.feeds, **dict(zip(tensors, values))}
+        return run._replace(
+            unsplit=functools.partial(replica.fetch, run.fetches, run.targets, feeds)
+        )

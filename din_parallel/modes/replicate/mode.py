@@ -1,0 +1,146 @@
+"""Replicate mode on one rank, from before the script's first session until its end."""
+
+import weakref
+from typing import TYPE_CHECKING, Any, Callable, List, Optional, Sequence, TypeVar
+
+from din_parallel import config
+from din_parallel.checkpoints.resume import Sharing
+from din_parallel.compat import marks
+from din_parallel.errors import ToolkitError, UsageError
+from din_parallel.input.sharding import Sharding
+from din_parallel.modes.mode import Ending, Mode
+from din_parallel.modes.replicate import hooks, one_writer, python_rng, standard_input
+from din_parallel.modes.replicate.merger import Merger
+from din_parallel.modes.replicate.report import ReplicaReport
+from din_parallel.runtime.collectives import Collectives
+from din_parallel.runtime.group import START, Group
+from din_parallel.runtime.memory import peak_memory_bytes
+from din_parallel.runtime.tuning import Tuning
+from din_parallel.runtime.world import World
+
+if TYPE_CHECKING:
+    from din_parallel.engine.executor import Executor, SessionState
+    from din_parallel.engine.sync import Drift
+    from din_parallel.modes.replicate.step import Stepper
+
+T = TypeVar("T")
+
+# How long a rank that has failed waits for the others to notice, before it aborts the job.
+_PATIENCE_SECONDS = 10.0
+
+
+class ReplicateMode(Mode):
+    """Making one is collective. With `automatic`, the script need not know of the toolkit."""
+
+    # The one of this process, once it is installed.
+    current: Optional["ReplicateMode"] = None
+    report: ReplicaReport
+
+    def __init__(self, job: config.Job, world: World, tuning: Tuning, automatic: bool) -> None:
+        report = ReplicaReport(world.size)
+        super().__init__(job, world, tuning, report)
+        self.is_automatic = automatic
+        self.group = group = Group(world, self.notices, lambda s: report.add_seconds("dealing", s))
+        self.collectives = Collectives(world.comm, tuning.pinned)
+        self.sharding = Sharding(group, automatic, job.host_sharded)
+        self.checkpoint_sharing = _FromChief(group)
+        self.merger = Merger(group, report) if job.options.merge_every and world.size > 1 else None
+        # For merging: how many batches each rank takes in a step, unless their speeds decide.
+        self.fixed_batches: Optional[List[int]] = None
+        report.input, report.warnings = self.sharding.stats, self.notices.warnings
+        self.steps = self._sessions_since_step = 0
+        # What has trained since the ranks last compared their variables.
+        self._unaudited: Callable[[], Optional[Stepper]] = lambda: None
+        if world.size > 1:
+            python_rng.adopt(group.allgather(START, python_rng.state())[0], group.seed("NumPy"))
+
+    def configure(self) -> None:
+        super().configure()
+        self.fixed_batches = config.batches_of(self.job.shares, self.world.size)
+
+    def first_error(self, own: Optional[ToolkitError]) -> Optional[ToolkitError]:
+        messages = self.group.allgather(START, own and str(own))
+        for rank, message in enumerate(messages):
+            if message:
+                return UsageError(f"{message} (on rank {rank})" if rank else message)
+        return None
+
+    def install(self) -> None:
+        ReplicateMode.current = self
+        marks.install()
+        super().install()
+        if self.world.size > 1:
+            hooks.install(self.group)
+            standard_input.install(self.group)
+            if self.is_automatic:
+                one_writer.install(self)
+
+    def make_executor(self, state: "SessionState") -> "Executor":
+        from din_parallel.modes.replicate.executor import ReplicateExecutor
+
+        # The name is alike on all ranks, even after rank 0 has opened sessions of its own.
+        self._sessions_since_step += not self.group.is_alone
+        return ReplicateExecutor(self, state, f"{self.steps} {self._sessions_since_step}")
+
+    def note_step(self, stepper: "Stepper") -> None:
+        self.steps += 1
+        self._sessions_since_step = 0
+        self._unaudited = weakref.ref(stepper)
+
+    def note_closing(self, stepper: "Stepper") -> None:
+        if self._unaudited() is stepper:
+            self._unaudited = lambda: None
+
+    def on_chief(
+        self, topic: str, action: Callable[[], T], instead: Callable[[], T], saves: bool = False
+    ) -> T:
+        """Have rank 0 call `action`, and give all ranks its result or its exception.
+
+        A rank that comes here without the others calls `instead`, unless it is rank 0.
+        """
+        group = self.group
+        if group.size == 1 or not group.all_at(topic):
+            with group.alone():
+                return action() if group.rank == 0 else instead()
+        with group.turn():
+            stepper = self._unaudited()
+            if saves and all(group.allgather("a save", stepper is not None)) and stepper:
+                self._unaudited = lambda: None
+                stepper.audit()
+            with python_rng.undisturbed():
+                return group.from_chief(topic, action)
+
+    def refuse_drift(self, drifts: Sequence["Drift"]) -> None:
+        for rank, variable, gap in drifts:
+            self.notices.refuse(
+                f"the replicas have drifted apart: on rank {rank}, the variable {variable} "
+                f"differs from rank 0's by up to {gap:.3g}, which is more than rounding.\n"
+                "  Something gives it a value of the rank's own, such as a py_func, a feed or "
+                "an assignment. Split mode has no such limit."
+            )
+
+    def close(self, own: Ending) -> Optional[List[Ending]]:
+        is_urgent = bool(own.status or own.was_signalled)
+        memory = peak_memory_bytes()
+        everyones = self.group.close((own, memory), _PATIENCE_SECONDS, is_urgent)
+        self.report.finish([peak for _, peak in everyones or [(own, memory)]])
+        if everyones is None:
+            return None
+        self.collectives.stop()
+        return [ending for ending, _ in everyones]
+
+
+class _FromChief(Sharing):
+    """Gives every rank the checkpoint that rank 0 resumes from. The others need not have it."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self.is_chief = group.rank == 0
+
+    def result_of(self, action: Callable[[], T]) -> T:
+        return self._group.from_chief(START, action)
+
+    def arrays_of(self, read: Callable[[], List[Any]]) -> List[Any]:
+        if self._group.size > 1 and self._group.all_at("a resume"):
+            return self._group.from_chief("a resume", read)
+        return read() if self.is_chief else []

@@ -1,0 +1,141 @@
+"""Decides which runs of a session are split, and runs their stages."""
+
+import contextlib
+from typing import Any, Collection, Dict, Iterator, List, Optional
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.compat.seam import Run
+from din_parallel.engine.blame import explain
+from din_parallel.engine.executor import Executor, SessionState
+from din_parallel.engine.route import Route
+from din_parallel.engine.sync import Peers, VariableSync
+from din_parallel.engine.variables import as_array
+from din_parallel.errors import OUR_FAULT
+from din_parallel.graph.subgraph import Subgraph, Unsplittable
+from din_parallel.modes.split.dispatch import Dispatcher
+from din_parallel.modes.split.explanation import describe_step
+from din_parallel.modes.split.mode import SplitMode
+from din_parallel.modes.split.planning import Planning, is_worth_splitting
+from din_parallel.modes.split.step import Attempt, Stepper
+
+_NO_WORKERS = Peers(0, lambda value: [value], lambda value: value)
+
+
+class SplitExecutor(Executor):
+    def __init__(self, mode: SplitMode, state: SessionState) -> None:
+        coordinator, report = mode.coordinator, mode.report
+        self._mode = mode
+        self._dispatcher = coordinator and Dispatcher(coordinator, state, report, mode.balance)
+        peers = self._dispatcher.peers if self._dispatcher else _NO_WORKERS
+        super().__init__(state, VariableSync(state.graph, state.replica, peers, report), report)
+        self._stepper = self._dispatcher and Stepper(mode, state, self._dispatcher, self.sync)
+        self._makes_plans = bool(coordinator or mode.job.explains)
+        # None for a route that is not worth splitting.
+        self._plannings: Dict[Route, Optional[Planning]] = {}
+
+    def prepare_graph(self, graph_def: tf.GraphDef) -> None:
+        if self._makes_plans and not self.state.is_remote:
+            self.state.streams.redirect_seeded(graph_def)
+
+    def run(self, route: Route, run: Run) -> List[Any]:
+        if self._mode.in_forked_child:
+            advice = "Train in the script's own process, and start it once for each training."
+            self._cannot_split(route, "runs in a forked child, which has no workers", advice)
+            return self.run_locally(route, run)
+        if route not in self._plannings:
+            self._plannings.setdefault(route, self._start_planning(route))
+        planning = self._plannings[route]
+        if planning and not planning.obstacle:
+            values = self._run_in_stages(route, planning, run)
+            self._mode.after_step()
+            return values
+        self._give_up(route, planning.obstacle if planning else None)
+        return self.run_locally(route, run)
+
+    def before_partial_run(self, route: Route) -> None:
+        if self._makes_plans and not self._mode.in_forked_child:
+            self._cannot_split(route, "is run by partial_run", "Use Session.run.")
+            # A stage also runs whichever of the targets it can, and these are not known here.
+            graph = self.state.graph
+            every_op = [operation.name for operation in graph.get_operations()]
+            self.sync.distrust(Route(Subgraph(graph, [], every_op, [])).writes)
+
+    @contextlib.contextmanager
+    def locally(self, route: Route, activity: str, anew: Collection[str] = ()) -> Iterator[None]:
+        # Only a run that cannot block may keep a step from being verified.
+        interferes = bool(route.writes) and route.effects.is_portable
+        with self._mode.undisturbed(interferes), super().locally(route, activity, anew):
+            yield
+
+    def close(self) -> None:
+        if self._dispatcher and self._mode.coordinator:
+            self._dispatcher.close()
+
+    def _start_planning(self, route: Route) -> Optional[Planning]:
+        if not (self._stepper or (self._makes_plans and route.trains)):
+            return None
+        if not is_worth_splitting(route):
+            return None
+        if self.state.is_remote:
+            self._cannot_split(route, "runs on a TensorFlow server", "Open a local Session.")
+            return None
+        with self._report.timing("planning"):
+            self.state.start_streams(route)
+            with self.state.growing:
+                return Planning(route)
+
+    def _run_in_stages(self, route: Route, planning: Planning, run: Run) -> List[Any]:
+        before, body, after = planning.before, planning.body, planning.after
+        if body is route:
+            return self._run_body(planning, run)
+        state, known = self.state, dict(run.feeds)
+        if before:
+            # Input may take any time to come, so this is not done on the coordinator's thread.
+            part = before.subgraph
+            with self.locally(before, "input"):
+                if part.is_as_written:
+                    values = state.replica.evaluate(part.fetches, part.targets, known, run.options)
+                else:
+                    values = state.run_stage(before, known, run.options)
+            known.update(zip(part.fetches, values))
+        rest = run._replace(
+            feeds={name: known[name] for name in body.subgraph.feeds},
+            unsplit=lambda options: state.run_stage(body, known, options),
+        )
+        known.update(zip(body.subgraph.fetches, self._run_body(planning, rest)))
+        if after:
+            with self.locally(after, "single"):
+                known.update(
+                    zip(after.subgraph.fetches, state.run_stage(after, known, run.options))
+                )
+        return [known[name] for name in route.subgraph.fetches]
+
+    def _run_body(self, planning: Planning, run: Run) -> List[Any]:
+        body = planning.body
+        feeds = {name: as_array(value) for name, value in run.feeds.items()}
+        attempt = Attempt()
+        if self._stepper:
+            attempt = self._stepper.step(planning, feeds, run.options, run.metadata)
+        else:
+            plan = planning.make_plan(feeds)
+            self._mode.explanation = plan and describe_step(planning, plan, feeds)
+            self._mode.after_step()
+        if attempt.values is not None:
+            return attempt.values
+        self._give_up(body, planning.obstacle)
+        values = self.run_locally(body, run)
+        if attempt.reference_error:
+            # The script's graph has not raised after all, so the trial's reference is at fault.
+            why = attempt.reference_error
+            problem = f"is in a step whose plan cannot be tried against its graph ({why})"
+            planning.obstacle = Unsplittable(body.effects.main_op, problem, OUR_FAULT)
+        return values
+
+    def _cannot_split(self, route: Route, problem: str, advice: str) -> None:
+        if route.trains:
+            self._give_up(route, Unsplittable(route.effects.main_op, problem, advice))
+
+    def _give_up(self, route: Route, obstacle: Optional[Unsplittable]) -> None:
+        if obstacle and route.trains:
+            self._mode.cannot_split(explain(obstacle, self.state.graph))

@@ -1,0 +1,83 @@
+"""Split mode on rank 0, from before the script starts until it has ended."""
+
+import contextlib
+import os
+import threading
+from typing import TYPE_CHECKING, Any, ContextManager, List, Optional
+
+from din_parallel import config
+from din_parallel.compat import seam
+from din_parallel.engine.report import Report
+from din_parallel.modes.mode import Ending, Mode
+from din_parallel.modes.split.balance import Balance
+from din_parallel.modes.split.coordinator import Coordinator
+from din_parallel.modes.split.messages import ForbidTf32, WarmUp
+from din_parallel.runtime.memory import peak_memory_bytes
+from din_parallel.runtime.tuning import Tuning
+from din_parallel.runtime.world import World
+
+if TYPE_CHECKING:
+    from din_parallel.engine.executor import Executor, SessionState
+
+
+class SplitMode(Mode):
+    def __init__(self, job: config.Job, world: World, tuning: Tuning) -> None:
+        super().__init__(job, world, tuning, Report(world.size))
+        self.balance = Balance(world.size)
+        self._verifying = threading.Lock()
+        self._process = os.getpid()
+        self._coordinator = Coordinator(world.comm, tuning) if world.size > 1 else None
+        # Checkpoints reach the variables through the private graph.
+        self.copies_graphs = bool(world.size > 1 or job.explains or job.safeguards.checkpoint_dir)
+
+    @property
+    def coordinator(self) -> Optional[Coordinator]:
+        """The line to the workers. A forked child of the script has none."""
+        return self._coordinator if os.getpid() == self._process else None
+
+    @property
+    def in_forked_child(self) -> bool:
+        """Whether there are workers, but not for this process."""
+        return self._coordinator is not None and self.coordinator is None
+
+    def configure(self) -> None:
+        super().configure()
+        # A verdict should not depend on the ranks' speeds.
+        shares = config.EQUAL if self.verification else self.job.shares
+        self.balance = Balance(self.world.size, config.weights_of(shares, self.world.size))
+
+    def install(self) -> None:
+        super().install()
+        coordinator = self._coordinator
+        if coordinator:
+            if self.verification:
+                coordinator.post(ForbidTf32())
+            seam.on_import("client.session", lambda _: coordinator.post(WarmUp()))
+
+    def make_executor(self, state: "SessionState") -> "Executor":
+        from din_parallel.modes.split.executor import SplitExecutor
+
+        return SplitExecutor(self, state)
+
+    def cannot_split(self, reason: str) -> None:
+        """Refuse a training step, or warn that it runs on rank 0 alone."""
+        if self.job.unsplittable == "single":
+            self.notices.warn_once(f"a training step runs on rank 0 alone. {reason}")
+            return
+        way = "give `run` the option" if self.verification or self.job.explains else "pass"
+        self.notices.refuse(
+            f"a training step cannot be split. {reason}\n"
+            f"  Or {way} --unsplittable=single to run such steps on rank 0 alone: the same "
+            "result, with no speed-up."
+        )
+
+    def undisturbed(self, needed: bool = True) -> ContextManager[Any]:
+        """Keep other threads' updates from falling between the two halves of a verified step."""
+        return self._verifying if self.verification and needed else contextlib.nullcontext()
+
+    def close(self, own: Ending) -> Optional[List[Ending]]:
+        coordinator = self._coordinator
+        workers = coordinator.call(coordinator.stop_workers) if coordinator else []
+        self.report.shares, self.report.share_changes = self.balance.weights, self.balance.changes
+        self.report.finish([peak_memory_bytes(), *workers])
+        return [own]

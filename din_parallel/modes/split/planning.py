@@ -1,0 +1,101 @@
+"""The stages and the plans of one route."""
+
+import itertools
+from typing import Dict, List, Mapping, Optional, Tuple
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.engine.executor import as_obstacle
+from din_parallel.engine.route import Route
+from din_parallel.graph.batch import Feeds
+from din_parallel.graph.plan import Plan
+from din_parallel.graph.planner import make_plan
+from din_parallel.graph.races import put_reads_first
+from din_parallel.graph.stages import Stages, find_stages
+from din_parallel.graph.subgraph import Unsplittable
+
+# Horovod matches collectives by name across all sessions.
+_plan_numbers = itertools.count()
+
+
+def is_worth_splitting(route: Route) -> bool:
+    """Preparing input is not: it would be dealt out only to be collected again."""
+    effects = route.effects
+    if effects.is_portable:
+        uses_model = bool(route.subgraph.feeds and (effects.reads or effects.heavy))
+    else:
+        # Whatever fills a queue must never wait for the step that waits for the queue.
+        fills_a_queue = any("Enqueue" in node.op for node in route.subgraph)
+        uses_model = effects.heavy and bool(effects.reads) and not fills_a_queue
+    return (route.trains or uses_model) and not route.lacks_a_feed
+
+
+class Planning:
+    """Cuts a route into the body that is split and what rank 0 runs before and after it."""
+
+    def __init__(self, route: Route) -> None:
+        self.body = route
+        self.before: Optional[Route] = None
+        self.after: Optional[Route] = None
+        self.stages: Optional[Stages] = None
+        # Set once it is clear that these runs cannot be split.
+        self.obstacle: Optional[Unsplittable] = None
+        self.plans: List[Plan] = []
+        # For each plan that has yet to pass its trial: how many it has failed.
+        self.on_trial: Dict[str, int] = {}
+        try:
+            self._find_stages(route)
+        except Exception as error:
+            self.obstacle = as_obstacle(error, route)
+        nodes = self.body.subgraph.nodes
+        shapes = {n: tf.TensorShape(nodes[n].attr("shape")) for n in self.body.effects.writes}
+        self._declared = {n: tuple(s.as_list()) for n, s in shapes.items() if s.is_fully_defined()}
+        self._trusts_shapes = True
+
+    def plan_for(self, feeds: Feeds) -> Optional[Plan]:
+        return next((plan for plan in self.plans if plan.batch.rows(feeds) is not None), None)
+
+    def make_plan(self, feeds: Feeds) -> Optional[Plan]:
+        """Return a plan for feeds like these, unless they are empty or there is an obstacle."""
+        arrays = [value for value in feeds.values() if value.ndim]
+        if arrays and not any(value.size for value in arrays):
+            return None
+        try:
+            return make_plan(
+                f"din_parallel_{next(_plan_numbers)}",
+                self.body.subgraph,
+                self.body.effects,
+                feeds,
+                bool(self.plans),
+                self._trusts_shapes,
+                [stage.subgraph for stage in (self.before, self.after) if stage],
+            )
+        except Exception as error:
+            self.obstacle = as_obstacle(error, self.body)
+            return None
+
+    def notice_resizing(self, shapes: Mapping[str, Tuple[int, ...]]) -> bool:
+        """Drop the plans, and say so, when a variable first leaves its declared shape."""
+        declared = self._declared.items()
+        if not self._trusts_shapes or all(shapes.get(n, shape) == shape for n, shape in declared):
+            return False
+        self._trusts_shapes = False
+        self.plans.clear()
+        return True
+
+    def _find_stages(self, route: Route) -> None:
+        stages = self.stages = find_stages(route.subgraph, route.effects)
+        if stages and not stages.body.nodes:
+            name = min(stages.reasons)
+            problem = f"{stages.reasons[name]}, and that leaves no arithmetic to divide"
+            self.obstacle = Unsplittable(name, problem, "Build that part from ordinary ops.")
+            return
+        if stages:
+            self.before = Route(stages.before) if stages.before else None
+            self.after = Route(stages.after) if stages.after else None
+            self.body = Route(stages.body)
+            self.body.trains = route.trains
+            if not route.trains and self.before and self.before.effects.heavy:
+                problem = "needs the model's results on rank 0, so splitting would gain nothing"
+                self.obstacle = Unsplittable(min(stages.reasons), problem, "")
+        put_reads_first(self.body.subgraph, self.body.effects)
