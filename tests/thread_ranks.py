@@ -184,3 +184,7 @@ def rows(batches):
 def _plain(values):
     values = [value if isinstance(value, bytes) else np.asarray(value).tolist() for value in values]
     return values[0] if len(values) == 1 else values
+
+
+def assert_refused(results, reason):
+    assert all(isinstance(result, Refused) and reason in result for result in results), results

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from typing import Sequence
 
@@ -262,7 +263,8 @@ class Pass:
         copy = Copy(self.pipeline, "catching up")
         read = producer_name(copy.next_of(copy.spare_iterator("spare"))[0])
         for _ in range(batches):
-            self._run(copy, read)
+            with contextlib.suppress(tf.errors.OpError):
+                self._run(copy, read)
 
     def _begins_alike(self, peers: Sequence[int]) -> bool:
         """Python may give each rank data of its own, and only a look at a batch can tell."""

@@ -15,6 +15,7 @@ from din_parallel.input.traits import Trait, kind_of, traits_of
 
 T = TypeVar("T", bound=Hashable)
 
+AUTOTUNE = -1
 # The name scopes of the shards that `din_parallel.shard` makes.
 SHARD_SCOPE = "din_parallel_shard"
 EVALUATION_SHARD_SCOPE = "din_parallel_evaluation_shard"

@@ -14,7 +14,7 @@ from din_parallel.graph.subgraph import producer_name
 from din_parallel.input import taps
 from din_parallel.input.cut import Cut, is_parallel
 from din_parallel.input.nodes import NUMBERS, Function, Nodes, Stream, describe
-from din_parallel.input.pipeline import Dataset, Pipeline, Structure, is_sampler
+from din_parallel.input.pipeline import AUTOTUNE, Dataset, Pipeline, Structure, is_sampler
 from din_parallel.input.traits import Trait, traits_of
 
 # The attributes that can let an op give elements as they get ready, with the values that do not.
@@ -195,13 +195,16 @@ class Copy:
     ) -> tuple[tf.NodeDef, Any]:
         remaining, tensors = iter(sources), {source.tensor for source in dataset.inputs}
         inputs = []
-        for _, tensor, dtype in dataset.arguments:
+        for name, tensor, dtype in dataset.arguments:
             if tensor in tensors:
                 inputs.append(next(remaining).tensor)
+            elif not isinstance(nodes, Function):
+                inputs.append(tensor)
+            elif name == "num_parallel_calls":
+                # TensorFlow 1.15 aborts if it fuses a map whose parallelism is not a constant.
+                inputs.append(nodes.constant(self._pipeline.constant(tensor) or AUTOTUNE, dtype))
             else:
-                inputs.append(
-                    nodes.capture(tensor, dtype) if isinstance(nodes, Function) else tensor
-                )
+                inputs.append(nodes.capture(tensor, dtype))
         if not isinstance(nodes, Function):
             inputs += dataset.node.input[len(inputs) :]
         node = nodes.node(dataset.node.op, inputs)

@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 from din_parallel.graph import functions
 from din_parallel.graph.builder import set_attr
 from din_parallel.input.host_parts import fingerprint
-from din_parallel.input.pipeline import Dataset, Pipeline, is_unseeded_sampler
+from din_parallel.input.pipeline import AUTOTUNE, Dataset, Pipeline, is_unseeded_sampler
 from din_parallel.input.traits import Trait, traits_of
 from din_parallel.runtime.group import Group
 
@@ -22,7 +22,6 @@ else:
     Protocol = object  # Python 3.7 has none.
 
 TOPIC = "the start of a pass over the input"
-_AUTOTUNE = -1
 _FILES_TO_COMPARE = 20
 # Each rank would choose these for itself. The first rank's choice holds.
 _CHOSEN = ("seed", "seed2", "cycle_length")
@@ -103,7 +102,7 @@ class Settings:
                 if name == "seed2" and not any(self.number(dataset, s) for s in ("seed", "seed2")):
                     place = self._pipeline.datasets.index(dataset)
                     self.feeds[tensor] = np.array(self._seed(place), np.int64)
-                elif name == "cycle_length" and self.number(dataset, name) == _AUTOTUNE:
+                elif name == "cycle_length" and self.number(dataset, name) == AUTOTUNE:
                     self.feeds[tensor] = np.array(len(os.sched_getaffinity(os.getpid())), np.int64)
         for tensor in filter(
             None, (d.tensor_for("optimizations") for d in self._pipeline.datasets)

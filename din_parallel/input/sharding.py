@@ -43,7 +43,7 @@ class InputStats:
             sentences.append(f"The input was dealt by batch{within}.")
         passes = self.passes
         if passes:
-            count = f"{passes:.2f}".rstrip("0").rstrip(".") if passes >= 0.01 else "under 0.01"
+            count = f"{round(passes, 1):.10g}" if passes >= 1 else f"{passes:.2g}"
             sentences.append(f"Training made {count} pass{'es' * (count != '1')} over the data.")
         uncounted = max(
             (sum(t.batches for t in ts if not t.per_pass) for ts in self.tallies.values()),

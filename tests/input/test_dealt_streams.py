@@ -248,7 +248,8 @@ def test_unseeded_chance_gives_one_stream_and_a_new_order_in_each_pass():
 
     first, second = (rows(in_turn(steps)) for steps in zip(*on_ranks(script)))
 
-    assert all(20 < len(set(seen)) == len(seen) < 48 for seen in (first, second))
+    for seen in (first, second):
+        assert 20 < len(set(seen)) == len(seen) < 48
     assert set(first) != set(second)
 
 
