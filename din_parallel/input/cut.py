@@ -34,49 +34,48 @@ class Cut(NamedTuple):
         """Return the skeleton's maps, leaving out those that only prepare the names of files."""
         readers = [d for d in self.skeleton if d.inputs and d.contains(Trait.READS_RECORDS)]
         naming = {earlier for reader in readers for earlier in reader.inputs[0].upstream()}
-        return [d for d in self.skeleton if d.contains(Trait.MAPS) and d not in naming]
+        mapping = [d for d in self.skeleton if d.contains(Trait.MAPS) and d not in naming]
+        return [d for d in mapping if not (d.last_maps and d.last_maps[0] in self.work)]
 
 
 def find_cut(pipeline: Pipeline) -> Cut:
     """Return the cut that has as much work as can be moved without changing the stream."""
     chain: list[Dataset] = []
     dataset = pipeline.last
-    while True:
-        problem = _obstacle(pipeline, dataset, any(d.has(Trait.BATCHES) for d in chain))
-        if problem:
-            break
+    while not _obstacle(dataset, chain):
         chain.insert(0, dataset)
         dataset = dataset.inputs[0]
+    reason = f"{dataset} {_obstacle(dataset, chain)}"
+    for inner in reversed(dataset.last_maps):
+        if _obstacle(inner, chain):
+            break
+        chain.insert(0, inner)
     first_map = next((i for i, d in enumerate(chain) if d.has(Trait.MAPS)), len(chain))
-    moved = {*(d for d in chain[first_map:] if d.has(_WORK)), *_ending(pipeline)}
-    return _cut(pipeline, moved, f"{dataset} {problem}")
+    ending = _ending(pipeline)
+    work = [d for d in chain[first_map:] if d.has(_WORK) and d not in ending]
+    return _cut(pipeline, work + ending, reason)
 
 
 def cut_at_end(pipeline: Pipeline, reason: str) -> Cut:
     """Return the cut whose skeleton computes the batches."""
-    return _cut(pipeline, set(_ending(pipeline)), reason)
+    return _cut(pipeline, _ending(pipeline), reason)
 
 
-def is_parallel(pipeline: Pipeline, dataset: Dataset) -> bool:
-    calls = dataset.tensor_for("num_parallel_calls")
-    return calls is not None and pipeline.constant(calls) != 1
-
-
-def _cut(pipeline: Pipeline, moved: set[Dataset], reason: str) -> Cut:
-    skeleton = [dataset for dataset in pipeline.datasets if dataset not in moved]
-    work = [dataset for dataset in pipeline.datasets if dataset in moved]
+def _cut(pipeline: Pipeline, work: list[Dataset], reason: str) -> Cut:
+    skeleton = [dataset for dataset in pipeline.datasets if dataset not in work]
     return Cut(skeleton, work, next((d for d in work if d.has(Trait.BATCHES)), None), reason)
 
 
 def _ending(pipeline: Pipeline) -> list[Dataset]:
-    found, dataset = [], pipeline.last
+    found: list[Dataset] = []
+    dataset = pipeline.last
     while dataset.has(_AT_THE_END) and dataset.inputs[0].structure:
-        found.append(dataset)
+        found.insert(0, dataset)
         dataset = dataset.inputs[0]
     return found
 
 
-def _obstacle(pipeline: Pipeline, dataset: Dataset, has_batched: bool) -> str | None:
+def _obstacle(dataset: Dataset, later: list[Dataset]) -> str | None:
     """Return why no work from before this op, or of its own, can move behind the skeleton."""
     if not dataset.has(Trait.KNOWN):
         return "is not known to the toolkit"
@@ -86,12 +85,12 @@ def _obstacle(pipeline: Pipeline, dataset: Dataset, has_batched: bool) -> str | 
         return "decides which elements there are"
     if dataset.inputs[0].structure is None:
         return "reads a dataset that is not known to the toolkit"
-    if dataset.has(Trait.BATCHES) and has_batched:
+    if dataset.has(Trait.BATCHES) and any(d.has(Trait.BATCHES) for d in later):
         return "makes the rows that are batched again"
     if dataset.keeps_state:
         return "keeps state from one element to the next"
     # The threads of a parallel map race for the numbers, so there the script has no fixed draws.
-    if any(map(rng.is_seeded, dataset.samplers)) and not is_parallel(pipeline, dataset):
+    if any(map(rng.is_seeded, dataset.samplers)) and not dataset.is_parallel:
         return "draws seeded random numbers in turn"
     if dataset.calls_python and _gets_data_from_python(dataset):
         return "gets its data from Python"

@@ -337,4 +337,6 @@ class Iterators:
         pipeline = history.pipeline
         seed = functools.partial(self._group.seed, self._name, pipeline.name, history.passes)
         settings = Settings(pipeline, self._session, feeds, seed, history.constants)
+        if self._group.size > 1:
+            settings.learn_draws()
         return Pass(self._sharding, self._session, pipeline, settings)

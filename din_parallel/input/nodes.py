@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph.builder import Builder, set_attr
-from din_parallel.input.pipeline import Structure
+from din_parallel.input.pipeline import Structure, constant_in
 
 NUMBERS = Structure([tf.int64.as_datatype_enum], [tf.TensorShape([])])
 
@@ -51,20 +51,42 @@ class Nodes:
 
     def function(self, structure: Structure) -> Function:
         """Start a function of the elements of a dataset."""
-        return Function(self, re.sub(r"\W", "_", self._build.fresh_name("function")), structure)
+        function = self._new_function(None)
+        function.element = [function.add_argument(dtype) for dtype in structure.types]
+        return function
+
+    def copy_functions(self, node: tf.NodeDef, definitions: Mapping[str, Any]) -> list[Function]:
+        """Have a node call copies of all its functions, which may then be edited."""
+        copies = {name: self._new_function(original) for name, original in definitions.items()}
+        names = {name: copy.definition.signature.name for name, copy in copies.items()}
+        for caller in (node, *(n for copy in copies.values() for n in copy.definition.node_def)):
+            caller.op = names.get(caller.op, caller.op)
+            for attr in caller.attr.values():
+                for called in (attr.func, *attr.list.func):
+                    if called.name in names:
+                        called.name = names[called.name]
+        return list(copies.values())
+
+    def _new_function(self, original: Any) -> Function:
+        definition = self.graph_def.library.function.add()
+        if original:
+            definition.CopyFrom(original)
+        definition.signature.name = re.sub(r"\W", "_", self._build.fresh_name("function"))
+        return Function(self, definition)
 
 
 class Function(Nodes):
-    def __init__(self, outer: Nodes, name: str, structure: Structure) -> None:
+    """The nodes of a function."""
+
+    def __init__(self, outer: Nodes, definition: Any) -> None:
         self._outer = outer
-        self._definition = outer.graph_def.library.function.add()
-        self._definition.signature.name = name
+        self.definition = definition
         self._captured: list[tuple[str, tf.DType]] = []
-        self.element = [self._argument(dtype) for dtype in structure.types]
+        self.element: list[str] = []
 
     def node(self, op: str, inputs: Sequence[str] = (), **attrs: Any) -> tf.NodeDef:
-        nodes = self._definition.node_def
-        node = nodes.add(name=f"node_{len(nodes)}", op=op, input=inputs)
+        nodes = self.definition.node_def
+        node = nodes.add(name=f"added_{len(nodes)}", op=op, input=inputs)
         for key, value in attrs.items():
             set_attr(node, key, value)
         return node
@@ -72,11 +94,14 @@ class Function(Nodes):
     def output(self, node: tf.NodeDef, argument: str = "output", index: int = 0) -> str:
         return f"{node.name}:{argument}:{index}"
 
+    def value_of(self, tensor: str) -> Any:
+        return constant_in(self.definition, tensor)
+
     def capture(self, tensor: str, dtype: tf.DType) -> str:
         """Return the name in here of a tensor of the graph."""
         self._captured.append((tensor, dtype))
-        self._definition.signature.is_stateful |= dtype == tf.resource
-        return self._argument(dtype.as_datatype_enum)
+        self.definition.signature.is_stateful |= dtype == tf.resource
+        return self.add_argument(dtype.as_datatype_enum)
 
     def map(self, stream: Stream, results: Sequence[str], like: Structure, **attrs: Any) -> Stream:
         """End the function, and add a dataset of its results."""
@@ -86,17 +111,17 @@ class Function(Nodes):
         results = [(result.tensor, tf.variant.as_datatype_enum)]
         return self._call("FlatMapDataset", stream, results, result.structure)
 
-    def _argument(self, dtype: int) -> str:
-        arguments = self._definition.signature.input_arg
+    def add_argument(self, dtype: int) -> str:
+        arguments = self.definition.signature.input_arg
         return str(arguments.add(name=f"argument_{len(arguments)}", type=dtype).name)
 
     def _call(
         self, op: str, stream: Stream, results: list[tuple[str, int]], like: Structure, **attrs: Any
     ) -> Stream:
-        signature = self._definition.signature
+        signature = self.definition.signature
         for number, (tensor, dtype) in enumerate(results):
             name = signature.output_arg.add(name=f"result_{number}", type=dtype).name
-            self._definition.ret[name] = tensor
+            self.definition.ret[name] = tensor
         inputs = [stream.tensor, *(tensor for tensor, _ in self._captured)]
         types = [dtype for _, dtype in self._captured]
         node = describe(self._outer.node(op, inputs, Targuments=types, **attrs), like)

@@ -14,22 +14,22 @@ from din_parallel.graph.effects import is_data
 from din_parallel.graph.subgraph import Unsplittable, producer_name
 from din_parallel.input import hosts
 from din_parallel.input.cut import Cut, cut_at_end, find_cut
+from din_parallel.input.determinism import Seeding, are_certain, are_repeatable, may_vary
 from din_parallel.input.host_parts import GIVE_ALL_DATA
 from din_parallel.input.nodes import Stream
 from din_parallel.input.pipeline import EVALUATION_SHARD_SCOPE, SHARD_SCOPE, Dataset, Pipeline
 from din_parallel.input.progress import Progress
 from din_parallel.input.reads import USE_SPLIT_MODE
-from din_parallel.input.rewrite import ORDER_ATTRS, Copy, Deal, Seeding
+from din_parallel.input.rewrite import Copy, Deal
 from din_parallel.input.settings import (
     TOPIC,
     Session,
     Settings,
     as_array,
     digest,
-    has_random_functions,
 )
 from din_parallel.input.sharding import Sharding, Tally
-from din_parallel.input.traits import Trait, kind_of, traits_of
+from din_parallel.input.traits import Trait, kind_of
 
 _SEED_IT = "Give every host the same files, and seed whatever shuffles or splits the data."
 
@@ -55,7 +55,7 @@ class Pass:
         self._session, self._settings = session, settings
         self.pipeline = pipeline
         self.cut = find_cut(pipeline)
-        self._can_restart = _are_repeatable(self.cut.skeleton)
+        self._can_restart = are_repeatable(self.cut.skeleton)
         is_sharded = self._group.size > 1 and pipeline.has_scope(SHARD_SCOPE)
         self.access = Access.SHARDED if is_sharded else Access.LOCAL
         self.is_by_host = False
@@ -96,7 +96,7 @@ class Pass:
             self._start_spare()
             copy = Copy(self.pipeline, "passing on")
             self._start(copy, copy.rest_of(copy.spare_iterator("spare")))
-        elif any(map(_may_vary, self.cut.skeleton)):
+        elif any(map(may_vary, self.cut.skeleton)):
             seeding = self._seeding(self.cut.skeleton)
             copy = Copy(self.pipeline, seeding)
             self._start(copy, copy.skeleton(seeding))
@@ -166,8 +166,8 @@ class Pass:
     def is_checked(self) -> bool:
         """Whether the ranks compare their streams as they go, since no seed can vouch for them."""
         if self._shards:
-            return not _are_certain(self._before_shards())
-        return self.access is Access.DEALT and not _are_certain(self.cut.skeleton)
+            return not are_certain(self._before_shards())
+        return self.access is Access.DEALT and not are_certain(self.cut.skeleton)
 
     @property
     def deals_python(self) -> bool:
@@ -187,7 +187,7 @@ class Pass:
         ]
         if cut.repeated_work():
             lines.append(f"Every rank repeats {_kinds(cut.repeated_work())}, since {cut.reason}.")
-        if not _are_certain(cut.skeleton):
+        if not are_certain(cut.skeleton):
             lines.append("The ranks compare the skeleton's elements as they train.")
         return lines
 
@@ -200,7 +200,7 @@ class Pass:
         )
         if self.access is not Access.DEALT or self.is_by_host or is_random or self._spare:
             return None
-        if not _are_repeatable(pipeline.datasets):
+        if not are_repeatable(pipeline.datasets):
             return None
         if self._reference is None:
             seeding = self._seeding(pipeline.datasets)
@@ -249,7 +249,7 @@ class Pass:
             self._catch_up(max(counts) - self.own_count)
         if (
             not automatic
-            and not _are_repeatable(pipeline.datasets)
+            and not are_repeatable(pipeline.datasets)
             and not self._begins_alike(peers)
         ):
             return [group.rank]
@@ -407,7 +407,7 @@ class Pass:
     def _seeding(self, datasets: list[Dataset]) -> Seeding:
         self._settings.choose(datasets)
         # A new seed makes a new copy in the graph, so it is left out where nothing needs it.
-        seed = self._settings.seed if any(map(has_random_functions, datasets)) else 0
+        seed = self._settings.seed if any(d.has_random_functions for d in datasets) else 0
         return Seeding(datasets, seed, self._settings.overrules)
 
     def _start(self, copy: Copy, stream: Stream) -> None:
@@ -432,24 +432,6 @@ class Pass:
 def _kinds(datasets: Sequence[Dataset]) -> str:
     shown = (d for d in datasets if not d.has(Trait.CONFIGURES))
     return ", ".join(kind_of(dataset.node.op).replace("Dataset", "") for dataset in shown)
-
-
-def _are_repeatable(datasets: Sequence[Dataset]) -> bool:
-    return all(dataset.is_repeatable for dataset in datasets)
-
-
-def _are_certain(datasets: Sequence[Dataset]) -> bool:
-    """Threads within a function's own datasets may race for a random op's numbers."""
-    return _are_repeatable(datasets) and not any(
-        d.samplers and any(traits_of(inner.op) & Trait.KNOWN for inner in d.inner) for d in datasets
-    )
-
-
-def _may_vary(dataset: Dataset) -> bool:
-    """Return whether a copy with this rank's settings could give other elements than it does."""
-    is_racy = any(attr in n.attr for n in (dataset.node, *dataset.inner) for attr in ORDER_ATTRS)
-    is_random = dataset.has(Trait.RANDOM) or has_random_functions(dataset) or dataset.draws
-    return bool(is_racy or is_random or dataset.tensor_for("cycle_length"))
 
 
 def _read_too_early(reader: str) -> Unsplittable:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Callable, Hashable, Iterable, NamedTuple, Sequence, TypeVar
+from typing import Any, Callable, Hashable, Iterable, NamedTuple, Sequence, TypeVar
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph import functions, rng
+from din_parallel.graph.builder import set_attr
 from din_parallel.graph.effects import is_data
 from din_parallel.graph.ops import rule_of
 from din_parallel.graph.subgraph import producer_name
@@ -40,10 +41,10 @@ class Dataset:
     """One op of a pipeline. It may also be a branch or a call that returns a dataset."""
 
     def __init__(self, tensor: str, node: tf.NodeDef, graph: tf.Graph) -> None:
-        self.tensor, self.node, self.name = tensor, node, node.name
+        self.tensor, self.node, self.name, self.graph = tensor, node, node.name, graph
         self.is_op = rule_of(node.op).dataset
         self.traits = traits_of(node.op)
-        self.arguments = _arguments(node, graph) if self.is_op else []
+        self.arguments = arguments_of(node, graph) if self.is_op else []
         self.functions = functions.called_by(node, graph)
         self.inner = [inner for f in self.functions.values() for inner in f.node_def]
         self.samplers = [inner for inner in self.inner if is_sampler(inner)]
@@ -52,6 +53,9 @@ class Dataset:
         # `Pipeline` fills these in. The draws are the random ops that its arguments come from.
         self.inputs: list[Dataset] = []
         self.draws: list[str] = []
+        self.is_parallel = False
+        # The maps that the function of an `interleave` ends with, as if they followed it instead.
+        self.last_maps: list[Dataset] = []
         self.structure = structure_of(node) if self.is_op else None
 
     def __repr__(self) -> str:
@@ -67,12 +71,19 @@ class Dataset:
         """Whether the same seeds are sure to give the same elements again."""
         return self.has(Trait.KNOWN) and not (self.calls_python or self.keeps_state)
 
+    @property
+    def has_random_functions(self) -> bool:
+        return bool(self.samplers) or self.has_inner(Trait.RANDOM)
+
     def has(self, traits: Trait) -> bool:
         return bool(self.traits & traits)
 
+    def has_inner(self, traits: Trait) -> bool:
+        """Return whether an op in its functions has one of these traits."""
+        return any(traits_of(inner.op) & traits for inner in self.inner)
+
     def contains(self, traits: Trait) -> bool:
-        """Return whether it, or an op in its functions, has one of these traits."""
-        return self.has(traits) or any(traits_of(inner.op) & traits for inner in self.inner)
+        return self.has(traits) or self.has_inner(traits)
 
     def tensor_for(self, argument: str) -> str | None:
         return next((a.tensor for a in self.arguments if a.name == argument), None)
@@ -94,7 +105,7 @@ class Pipeline:
         self.graph = graph = initialiser.graph
         self.name: str = initialiser.name
         self.scope = f"din_parallel_input/{self.name}"
-        # A one-shot iterator makes its datasets in a function. A graph needs these nodes instead.
+        # What a graph needs from functions, such as the one that a one-shot iterator calls.
         self.inlined = tf.GraphDef(versions=graph.graph_def_versions)
         if traits_of(initialiser.type) & Trait.ONE_SHOT:
             factory = initialiser.node_def.attr["dataset_factory"].func.name
@@ -155,7 +166,55 @@ class Pipeline:
                 others.append(producer_name(argument.tensor))
         ancestors = inputs_first(others, self._producers)
         dataset.draws = [name for name in ancestors if self._is_draw(name)]
+        calls = dataset.tensor_for("num_parallel_calls")
+        dataset.is_parallel = bool(dataset.tensor_for("buffer_output_elements")) or (
+            calls is not None and self.constant(calls) != 1
+        )
+        if dataset.has(Trait.FLATTENS):
+            self._lift_last_maps(dataset)
         return dataset.inputs
+
+    def _lift_last_maps(self, outer: Dataset) -> None:
+        function = outer.functions[outer.node.attr["f"].func.name]
+        nodes = {node.name: node for node in function.node_def}
+        captured = [a.tensor for a in outer.arguments if a.name == "other_arguments"]
+        outside = dict(zip([a.name for a in function.signature.input_arg][::-1], captured[::-1]))
+
+        def maker(tensor: str) -> Dataset:
+            node = nodes.get(tensor.partition(":")[0], tf.NodeDef())
+            is_passed_on = rule_of(node.op).identity
+            return maker(node.input[0]) if is_passed_on else Dataset(tensor, node, self.graph)
+
+        def lifted(tensor: str) -> str | None:
+            value = constant_in(function, tensor)
+            return outside.get(tensor) if value is None else self._add_constant(value)
+
+        (inner,) = map(maker, function.ret.values())
+        while inner.has(Trait.MAPS):
+            given = [a for a in inner.arguments if a.name == "other_arguments"]
+            tensors = [lifted(source) for source in inner.node.input[1 : 1 + len(given)]]
+            is_plain = inner.functions and inner.has(Trait.KEEPS_COUNT)
+            if not is_plain or None in tensors or any(map(rng.is_seeded, inner.samplers)):
+                return
+            is_parallel = outer.is_parallel or bool(inner.tensor_for("num_parallel_calls"))
+            tensors += [self._add_constant(np.int32(AUTOTUNE))] * is_parallel
+            op = "ParallelMapDataset" if is_parallel else "MapDataset"
+            source = maker(inner.node.input[0])
+            node = tf.NodeDef(name=inner.name, op=op, input=[source.tensor, *tensors])
+            for attr in ("f", "Targuments", "output_types", "output_shapes"):
+                node.attr[attr].CopyFrom(inner.node.attr[attr])
+            dataset = Dataset(inner.tensor, node, self.graph)
+            dataset.inputs, dataset.is_parallel = [source], is_parallel
+            outer.last_maps.insert(0, dataset)
+            inner = source
+
+    def _add_constant(self, value: Any) -> str:
+        proto = tf.make_tensor_proto(value)
+        node = self.inlined.node.add(name=f"{self.scope}/constant_{len(self._inlined)}", op="Const")
+        set_attr(node, "value", proto)
+        set_attr(node, "dtype", tf.as_dtype(proto.dtype))
+        self._inlined[node.name] = node
+        return f"{node.name}:0"
 
     def _producers(self, name: str) -> list[str]:
         if rule_of(self._op(name)).constant:
@@ -179,6 +238,14 @@ def inputs_first(roots: Iterable[T], inputs_of: Callable[[T], Sequence[T]]) -> l
             seen.add(item)
             pending += [(item, True), *((source, False) for source in inputs_of(item)[::-1])]
     return ordered
+
+
+def constant_in(function: Any, tensor: str) -> np.ndarray | None:
+    """Return the value of a tensor in a function, if it is a constant."""
+    for node in function.node_def:
+        if rule_of(node.op).constant and node.name == tensor.partition(":")[0]:
+            return np.asarray(tf.make_ndarray(node.attr["value"].tensor))
+    return None
 
 
 def is_sampler(node: tf.NodeDef) -> bool:
@@ -211,7 +278,7 @@ def _keeps_state(op: str, graph: tf.Graph) -> bool:
     return rule.dataset or (definition.is_stateful and not has_seed)
 
 
-def _arguments(node: tf.NodeDef, graph: tf.Graph) -> list[Argument]:
+def arguments_of(node: tf.NodeDef, graph: tf.Graph) -> list[Argument]:
     found, sources = [], iter(node.input)
     for argument in functions.signature(node.op, graph).input_arg:
         if argument.type_list_attr:

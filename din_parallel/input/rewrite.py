@@ -3,33 +3,20 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any, Callable, Collection, NamedTuple, Sequence
+from typing import Any, Collection, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import functions, rng
-from din_parallel.graph.builder import set_attr
-from din_parallel.graph.ops import rule_of
 from din_parallel.graph.subgraph import producer_name
-from din_parallel.input import taps
-from din_parallel.input.cut import Cut, is_parallel
+from din_parallel.input import determinism, taps
+from din_parallel.input.cut import Cut
+from din_parallel.input.determinism import Seeding
 from din_parallel.input.nodes import NUMBERS, Function, Nodes, Stream, describe
-from din_parallel.input.pipeline import AUTOTUNE, Dataset, Pipeline, Structure, is_sampler
-from din_parallel.input.traits import Trait, traits_of
+from din_parallel.input.pipeline import AUTOTUNE, Dataset, Pipeline, Structure
+from din_parallel.input.traits import Trait
 
-# The attributes that can let an op give elements as they get ready, with the values that do not.
-ORDER_ATTRS = {"sloppy": False, "deterministic": "true"}
 # `tf.data.Options` with autotuning off, serialised. Autotuning would add a prefetch.
 _NO_AUTOTUNING = b"\x3a\x02\x08\x00"
-
-
-class Seeding(NamedTuple):
-    """What makes some datasets give every rank the same elements."""
-
-    datasets: Sequence[Dataset]
-    # For the random ops in their functions that have no seed, or with `overrules` for all.
-    seed: int
-    overrules: bool = False
 
 
 class Deal(NamedTuple):
@@ -75,7 +62,12 @@ class Copy:
             else:
                 node, streams[dataset.tensor] = self._clone(self.nodes, dataset, sources)
                 if dataset in seeded:
-                    self._seed(node, dataset, seeding._replace(seed=seeding.seed + number))
+                    own = seeding._replace(seed=seeding.seed + number)
+                    functions = determinism.settle(self.nodes, node, dataset, own)
+                    if work.intersection(dataset.last_maps):
+                        streams[dataset.tensor] = self._without_maps(
+                            node, functions[0], dataset, work
+                        )
         return streams[self._pipeline.last.tensor]
 
     def check(self, stream: Stream) -> Stream:
@@ -152,6 +144,16 @@ class Copy:
             return self.nodes.after(source, "TakeDataset", self.nodes.constant(taps.ENDLESS))
         return source
 
+    def _without_maps(
+        self, node: tf.NodeDef, function: Function, dataset: Dataset, work: Collection[Dataset]
+    ) -> Stream:
+        """Have the function of an `interleave` end before those of its maps that are work."""
+        raw = next(d for d in dataset.last_maps if d in work).inputs[0]
+        assert raw.structure
+        (result,) = function.definition.ret
+        function.definition.ret[result] = raw.tensor
+        return Stream(self.nodes.output(describe(node, raw.structure)), raw.structure)
+
     def _window(self, stream: Stream, size: str, drops: str | None) -> Stream:
         """Unlike a batch, a window copies nothing, and its elements may differ in shape."""
         nodes, columns = self.nodes, len(stream.structure.types)
@@ -173,21 +175,14 @@ class Copy:
         for dataset in work:
             rows = self._work(function, dataset, rows, deal)
         stream = function.flat_map(stream, rows)
-        if any(d.has(Trait.PREFETCHES) or is_parallel(self._pipeline, d) for d in work):
+        if any(d.has(Trait.PREFETCHES) or d.is_parallel for d in work):
             # Those ops can now read ahead only as far as the end of a window.
             stream = self.nodes.after(stream, "PrefetchDataset", self.nodes.constant(2))
         return stream
 
     def _work(self, nodes: Nodes, dataset: Dataset, source: Stream, deal: Deal) -> Stream:
         node, stream = self._clone(nodes, dataset, [source])
-
-        def vary(_: int, function: Any) -> None:
-            """Or all ranks would draw the same numbers for their different records."""
-            for inner in function.node_def:
-                if is_sampler(inner) and rng.is_seeded(inner):
-                    set_attr(inner, "seed2", inner.attr["seed2"].i ^ (deal.rank << 32))
-
-        self._edit_functions(node, dataset, vary)
+        determinism.vary_by_rank(self.nodes, node, dataset, deal.rank)
         return stream
 
     def _clone(
@@ -217,71 +212,3 @@ class Copy:
             structure = sources[0].structure
             describe(node, structure)
         return node, Stream(nodes.output(node, "handle"), structure)  # type: ignore[arg-type]
-
-    def _seed(self, node: tf.NodeDef, dataset: Dataset, seeding: Seeding) -> None:
-        _keep_order(node)
-        for position, argument in enumerate(dataset.arguments):
-            if argument.name == "num_parallel_calls" and dataset.samplers:
-                node.input[position] = self.nodes.constant(1, argument.dtype)
-
-        def edit(number: int, function: Any) -> None:
-            for position, inner in enumerate(list(function.node_def)):
-                _keep_order(inner)
-                seeds = seeding.seed, (number + 1 << 32) + position
-                if is_sampler(inner) and (seeding.overrules or not rng.is_seeded(inner)):
-                    set_attr(inner, "seed", seeds[0])
-                    set_attr(inner, "seed2", seeds[1])
-                elif traits_of(inner.op) & Trait.KNOWN:
-                    self._seed_inner_dataset(function, inner, seeds, seeding.overrules)
-
-        self._edit_functions(node, dataset, edit)
-
-    def _seed_inner_dataset(
-        self, function: Any, node: tf.NodeDef, seeds: tuple[int, int], overrules: bool
-    ) -> None:
-        names = [a.name for a in functions.signature(node.op, self._pipeline.graph).input_arg]
-        places = [names.index(name) for name in ("seed", "seed2") if name in names]
-        zeros = {
-            f"{other.name}:output:0"
-            for other in function.node_def
-            if places
-            and rule_of(other.op).constant
-            and list(other.attr["value"].tensor.int64_val) == [0]
-        }
-        if overrules or all(node.input[place] in zeros for place in places):
-            for place, seed in zip(places, seeds):
-                constant = function.node_def.add(name=f"{node.name}_seed_{place}", op="Const")
-                set_attr(constant, "dtype", tf.int64)
-                set_attr(constant, "value", tf.make_tensor_proto(seed, tf.int64))
-                node.input[place] = f"{constant.name}:output:0"
-
-    def _edit_functions(
-        self, node: tf.NodeDef, dataset: Dataset, edit: Callable[[int, Any], None]
-    ) -> None:
-        """Have a node call edited copies of its functions, if they hold random ops or datasets."""
-        if not dataset.samplers and not any(traits_of(n.op) & Trait.KNOWN for n in dataset.inner):
-            return
-        library = self.nodes.graph_def.library.function
-        names = {
-            old: f"input_{self._id}_{len(library) + n}" for n, old in enumerate(dataset.functions)
-        }
-        callers = [node]
-        for number, (name, original) in enumerate(dataset.functions.items()):
-            function = library.add()
-            function.CopyFrom(original)
-            function.signature.name = names[name]
-            edit(number, function)
-            callers += function.node_def
-        for caller in callers:
-            caller.op = names.get(caller.op, caller.op)
-            for called in (
-                f for attr in caller.attr.values() for f in (attr.func, *attr.list.func)
-            ):
-                if called.name in names:
-                    called.name = names[called.name]
-
-
-def _keep_order(node: tf.NodeDef) -> None:
-    for attr, value in ORDER_ATTRS.items():
-        if attr in node.attr:
-            set_attr(node, attr, value)

@@ -13,7 +13,7 @@ from din_parallel.graph import functions
 from din_parallel.graph.builder import set_attr
 from din_parallel.input.host_parts import fingerprint
 from din_parallel.input.pipeline import AUTOTUNE, Dataset, Pipeline, is_unseeded_sampler
-from din_parallel.input.traits import Trait, traits_of
+from din_parallel.input.traits import Trait
 from din_parallel.runtime.group import Group
 
 if TYPE_CHECKING:
@@ -68,7 +68,10 @@ class Settings:
         # The seed for the random ops in functions, and whether it replaces their own too.
         self.seed, self.overrules = seed("functions"), False
         self._drawn: dict[str, list[str]] = {}
-        for name in (name for dataset in pipeline.datasets for name in dataset.draws):
+
+    def learn_draws(self) -> None:
+        """Find out what random ops have just given the script's initialiser."""
+        for name in (name for dataset in self._pipeline.datasets for name in dataset.draws):
             if name not in self._drawn:
                 self._draw(name)
 
@@ -126,7 +129,7 @@ class Settings:
         offer = (own, self.seed) if group.rank == peers[0] else None
         first, self.seed = group.allgather(TOPIC, offer)[peers[0]]
         has_changed = list(map(digest, own)) != list(map(digest, first))
-        has_changed |= self.seed != before[1] and any(map(has_random_functions, datasets))
+        has_changed |= self.seed != before[1] and any(d.has_random_functions for d in datasets)
         if [value.dtype for value in own] == [value.dtype for value in first]:
             self.feeds.update(zip(chosen, first))
 
@@ -162,7 +165,7 @@ class Settings:
         return all(are_alike), any(have_changed) or self.overrules
 
     def _draw(self, name: str) -> None:
-        """Learn what a random op gave the script's initialiser, from a twin with the same seeds."""
+        """A twin with the same seeds, run as often, gives the same numbers."""
         pipeline = self._pipeline
         twin = tf.GraphDef(node=[pipeline.node(name)])
         node = twin.node[0]
@@ -194,12 +197,6 @@ class Settings:
                     others.append((digest(value), _is_path(value)))
             self._cache[dataset] = seeds, [[d for d, is_path in others if not is_path], others]
         return self._cache[dataset]
-
-
-def has_random_functions(dataset: Dataset) -> bool:
-    return bool(dataset.samplers) or any(
-        traits_of(inner.op) & Trait.RANDOM for inner in dataset.inner
-    )
 
 
 def as_array(value: Any) -> np.ndarray:

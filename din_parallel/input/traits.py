@@ -29,6 +29,7 @@ class Trait(enum.Flag):
     SKIPS = enum.auto()
     TAKES = enum.auto()
     CACHES = enum.auto()
+    FLATTENS = enum.auto()  # It passes on the elements of the datasets that its function makes.
     ZIPS = enum.auto()
     CONCATENATES = enum.auto()
     READS_RECORDS = enum.auto()
@@ -73,9 +74,10 @@ _DATASETS = {
     "Random": Trait.COUNTS | Trait.RANDOM,
     "Range": Trait.COUNTS,
     "Tensor": Trait.SINGLE,
-    "DirectedInterleave Filter FilterByLastComponent FlatMap GroupByReducer GroupByWindow "
-    "IgnoreErrors Interleave LegacyParallelInterleave List ParallelFilter ParallelInterleave "
-    "Reduce SlidingWindow SparseTensorSlice TensorSlice Unbatch Unique Window": Trait.NONE,
+    "FlatMap Interleave LegacyParallelInterleave ParallelInterleave": Trait.FLATTENS,
+    "DirectedInterleave Filter FilterByLastComponent GroupByReducer GroupByWindow IgnoreErrors "
+    "List ParallelFilter Reduce SlidingWindow SparseTensorSlice TensorSlice Unbatch Unique "
+    "Window": Trait.NONE,
 }
 _OTHERS = {
     "ReadFile MatchingFiles": Trait.OPENS_FILES | Trait.HARMLESS,

@@ -44,6 +44,21 @@ def numbers():
     return Dataset.range(23)
 
 
+def sliced(values):
+    return Dataset.from_tensor_slices(values)
+
+
+def mapped_in_an_interleave():
+    outside = tf.constant(7, tf.int64) * 2
+
+    def read(n):
+        inside = tf.constant([1, 2], tf.int64)
+        own = Dataset.range(n + 3).map(lambda x: x + 100 * n)
+        return own.map(lambda x: x * inside).map(lambda x: tf.strings.as_string(x + outside))
+
+    return Dataset.range(5).interleave(read, 2).shuffle(4, seed=1).repeat(2).batch(4)
+
+
 def looked_up(run):
     pairs = tf.lookup.KeyValueTensorInitializer(np.arange(23), np.arange(23) + 50)
     table = tf.lookup.StaticHashTable(pairs, -1)
@@ -101,6 +116,7 @@ PIPELINES = {
         .interleave(lambda n: Dataset.range(n * 10, n * 11 + 5).shuffle(4, seed=1).map(double), 2)
         .batch(4)
     ),
+    "maps in an interleave": mapped_in_an_interleave,
     "unknown op": lambda: numbers().map(double).apply(_sleep).batch(4),
     "no batch": lambda: numbers().map(vector),
 }
@@ -210,6 +226,7 @@ def test_any_pipeline_gives_its_own_stream(length, before, size, drops, after, r
     [
         lambda d, parse: d.map(parse).shuffle(9).repeat(2).skip(3).batch(4).prefetch(1),
         lambda d, parse: d.map(parse, 2).batch(4).shuffle(3).repeat(2).take(9),
+        lambda d, parse: d.batch(9).interleave(lambda b: sliced(b).map(parse), 2, 1, 2).batch(4),
         lambda d, parse: d.filter(lambda x: x > 2).batch(4).map(parse),
         lambda d, parse: d.apply(experimental.map_and_batch(parse, 4)),
         lambda d, parse: Dataset.from_generator(lambda: range(23), tf.int64).map(parse).batch(4),
@@ -251,6 +268,17 @@ def test_unseeded_chance_gives_one_stream_and_a_new_order_in_each_pass():
     for seen in (first, second):
         assert 20 < len(set(seen)) == len(seen) < 48
     assert set(first) != set(second)
+
+
+def test_an_unseeded_shuffle_in_a_flat_map_gives_a_new_order_in_each_call():
+    def script(rank):
+        epochs = Dataset.range(2).flat_map(lambda _: numbers().shuffle(23))
+        return rank.steps(initialised(epochs.batch(4), rank.run))
+
+    first, second = np.reshape(rows(in_turn(on_ranks(script))), [2, 23]).tolist()
+
+    assert sorted(first) == sorted(second) == list(range(23))
+    assert first != second
 
 
 def test_ranks_draw_different_numbers_in_a_seeded_parallel_map():

@@ -5,7 +5,16 @@ import itertools
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-from thread_ranks import assert_refused, in_turn, initialised, on_ranks, one_shot, plain_stream, rows, until_the_end
+from thread_ranks import (
+    assert_refused,
+    in_turn,
+    initialised,
+    on_ranks,
+    one_shot,
+    plain_stream,
+    rows,
+    until_the_end,
+)
 
 pytestmark = pytest.mark.every_stack
 
@@ -99,7 +108,9 @@ def test_iterators_that_share_a_structure_or_a_handle_are_followed():
         other = tf.data.make_one_shot_iterator(counted(8))
         handle = tf.placeholder(tf.string, [])
         batch = tf.data.Iterator.from_string_handle(handle, tf.int64, [None]).get_next()
-        training, held_out = ({handle: np.array(rank.run(i.string_handle()), object)} for i in (shared, other))
+        training, held_out = (
+            {handle: np.array(rank.run(i.string_handle()), object)} for i in (shared, other)
+        )
         rank.run(shared.make_initializer(counted(4)))
         steps = [rank.train(batch, training)]
         evaluated = until_the_end(lambda: rank.run(batch, held_out))
@@ -170,7 +181,11 @@ def from_a_queue(rank):
 def restored(rank):
     iterator = tf.data.make_one_shot_iterator(Dataset.range(9))
     state = tf.raw_ops.SerializeIterator(resource_handle=iterator._iterator_resource)
-    rank.run(tf.raw_ops.DeserializeIterator(resource_handle=iterator._iterator_resource, serialized=state))
+    rank.run(
+        tf.raw_ops.DeserializeIterator(
+            resource_handle=iterator._iterator_resource, serialized=state
+        )
+    )
     return iterator.get_next()
 
 
@@ -184,7 +199,10 @@ def counter():
     [
         (lambda rank: one_shot(Dataset.from_tensor_slices([1, rank.rank])), "different data"),
         (lambda rank: one_shot(counted().filter(lambda b: b[0] > rank.rank)), "different data"),
-        (lambda rank: one_shot(generated(ALL[:: 1 - 2 * rank.rank]).batch(2)), "different elements"),
+        (
+            lambda rank: one_shot(generated(ALL[:: 1 - 2 * rank.rank]).batch(2)),
+            "different elements",
+        ),
         (
             lambda rank: one_shot(
                 Dataset.range(200)
