@@ -1,6 +1,11 @@
 import compileall
 import os
+import shlex
 import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +18,8 @@ import launching  # noqa: E402
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # A shell starts background jobs with Ctrl-C ignored, and every launch would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# As `run -np` has it: no probing of fabrics, and no grace period after a failure.
+_QUICK_MPI = shlex.split("-mca pml ob1 -mca btl ^openib,ofi,uct -mca odls_base_sigkill_timeout 0")
 
 
 def pytest_sessionstart(session):
@@ -28,3 +35,21 @@ def three_gpus(tmp_path):
     fake = launching.write_program(tmp_path / "driver/nvidia-smi", listing)
     path = os.pathsep.join([str(fake.parent), str(launching.BIN), os.environ["PATH"]])
     return {"PATH": path, "CUDA_VISIBLE_DEVICES": None}
+
+
+@pytest.fixture(scope="session")
+def forked():
+    """Runs `din-parallel WORDS` quickly, alone or on `ranks` ranks. See fork_server.py."""
+    program = Path(__file__).with_name("fork_server.py")
+    with tempfile.TemporaryDirectory() as directory:
+        address = Path(directory, "socket")
+
+        def run(*words, ranks=None, **how):
+            launcher = [*launching.mpirun(ranks), *_QUICK_MPI] if ranks else []
+            client = [sys.executable, "-S", program, "ask", address]
+            return launching.execute([*launcher, *client, *words], **how)
+
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, program, "serve", address], **pipes) as server:
+            assert server.stdout.readline() == "ready\n"
+            yield run

@@ -151,6 +151,11 @@ def run(script, *arguments, ranks=2, options=(), **how):
     return _reporting([*DIN_PARALLEL, "run", *count, *options], [script, *arguments], how)
 
 
+def run_forked(forked, script, *arguments, ranks=2, options=()):
+    """As `run`, on ranks of the fixture `forked`."""
+    return _reporting(["run", *options], [script, *arguments], {"ranks": ranks}, forked)
+
+
 def horovodrun(script, *arguments, ranks=2, options=(), **how):
     """`horovodrun -np RANKS din-parallel run ...`, with its line prefixes removed."""
     launcher = [*HOROVODRUN, "-np", ranks, *DIN_PARALLEL, "run", *options]
@@ -178,10 +183,11 @@ def write_program(path, shell_source):
     return path
 
 
-def _reporting(launcher, script_command, how):
+def _reporting(launcher, script_command, how, forked=None):
     with tempfile.TemporaryDirectory() as directory:
         report = Path(directory, "report.json")
-        outcome = execute([*launcher, "--report", report, *script_command], **how)
+        command = [*launcher, "--report", report, *script_command]
+        outcome = forked(*command, **how) if forked else execute(command, **how)
         text = report.read_text() if report.exists() else ""
     return outcome._replace(report=json.loads(text) if text else None)
 

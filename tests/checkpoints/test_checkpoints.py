@@ -1,43 +1,29 @@
 """What `--checkpoint-dir` saves and gives back, whichever way a script sets up its variables."""
 
-import importlib.util
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import launching
 import numpy as np
 import pytest
-from launching import DIN_PARALLEL, Launch, Outcome, write
+from launching import DIN_PARALLEL, Launch, write
 
 from din_parallel.checkpoints.manifest import Manifest
 from din_parallel.checkpoints.store import Store
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 RESUMABLE = SCRIPTS / "resumable.py"
-
-
-@pytest.fixture(scope="module")
-def command():
-    """Runs `din-parallel WORDS` in a fork of a process that has TensorFlow loaded."""
-    server = ["timeout", "900", sys.executable, SCRIPTS / "forking.py"]
-    with subprocess.Popen(server, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as it:
-
-        def run(*words):
-            print(json.dumps([str(word) for word in words]), file=it.stdin, flush=True)
-            return Outcome(*json.loads(it.stdout.readline()))
-
-        yield run
+# What release 0.1.0 wrote for `run -np 2 --checkpoint-every 0 stored_formats.py 4`.
+RELEASED = Path(__file__).parents[1] / "fixtures/v1/checkpoints"
 
 
 @pytest.fixture
-def train(command, tmp_path):
+def train(forked, tmp_path):
     def run(case, steps, *options, saving=True, own="own"):
         (tmp_path / own).mkdir(exist_ok=True)
         how = ["--checkpoint-dir", tmp_path / "saved", *options] if saving else ["--plain"]
-        return command("run", *how, RESUMABLE, case, steps, tmp_path / own)
+        return forked("run", *how, RESUMABLE, case, steps, tmp_path / own)
 
     return run
 
@@ -49,6 +35,7 @@ def assert_same(outcome, expected):
         np.testing.assert_allclose(values[name], expected[name], 1e-5, 1e-6, err_msg=name)
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize(
     "case",
     [
@@ -66,7 +53,7 @@ def assert_same(outcome, expected):
     ],
 )
 def test_resumed_run_ends_as_an_unbroken_one(train, case):
-    if case == "estimator" and not importlib.util.find_spec("tensorflow_estimator"):
+    if case == "estimator" and not launching.HAS_ESTIMATOR:
         pytest.skip("stack: this TensorFlow has no Estimator")
     train(case, 4).succeeded()
 
@@ -76,6 +63,22 @@ def test_resumed_run_ends_as_an_unbroken_one(train, case):
     assert_same(resumed, train(case, 8, saving=False, own="plain"))
     assert resumed.stderr.count("Python counters") == 1
     assert "warning:" not in resumed.stderr
+
+
+@pytest.mark.every_stack
+def test_directory_of_version_1_resumes_whole(forked, tmp_path):
+    directory, script = shutil.copytree(RELEASED, tmp_path / "saved"), SCRIPTS / "stored_formats.py"
+    released = json.loads((directory / "resume-000004.ckpt-4.json").read_text())
+    unbroken = forked("run", "--plain", script, 6)
+
+    resumed = forked("run", "--checkpoint-dir", directory, script, 6)
+
+    assert resumed.json()["first"] == 4 and "warning:" not in resumed.stderr
+    assert resumed.json()["values"].keys() == released["variables"].keys()
+    assert_same(resumed, unbroken)
+    # What the manifest knew of the first run is handed on.
+    latest = json.loads((directory / "resume-000005.ckpt-6.json").read_text())
+    assert {**released, "step": 6, "files": latest["files"]} == latest
 
 
 @pytest.mark.parametrize("case", ["own_saver", "own_saver_uncounted", "own_arrays"])
@@ -110,6 +113,7 @@ def test_spare_checkpoints_make_room_on_a_full_disk(tmp_path):
     assert store.find_latest().manifest.step == 4
 
 
+@pytest.mark.every_stack
 def test_checkpoint_is_an_ordinary_one_and_three_are_kept(train, tmp_path):
     saved = train("dropped_session", 7, "--checkpoint-every=0")
 
@@ -177,6 +181,7 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone(train, tmp_path):
         assert "model number 2" in refusal(case, 2)
 
 
+@pytest.mark.every_stack
 def test_half_applied_step_is_not_saved(train):
     failed = train("failing_step", 3, "--checkpoint-every=0")
 

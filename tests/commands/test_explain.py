@@ -32,9 +32,10 @@ def script(tmp_path):
     return write(tmp_path / "train.py", SCRIPT)
 
 
-def test_says_what_is_sharded_exchanged_and_kept(script):
+@pytest.mark.every_stack
+def test_says_what_is_sharded_exchanged_and_kept(forked, script):
     # With no mpirun to be found.
-    outcome = execute([*DIN_PARALLEL, "explain", script], env={"PATH": ""}).succeeded()
+    outcome = forked("explain", script, env={"PATH": ""}).succeeded()
     heading, *parts = outcome.stdout.replace(str(script), "train.py").split("\n\n")
     sections = dict(part.split(":\n", 1) for part in parts)
 
@@ -62,8 +63,8 @@ def test_says_what_is_sharded_exchanged_and_kept(script):
     assert "the script went on" not in outcome.stdout
 
 
-def test_a_script_that_never_trains(script):
-    outcome = execute([*DIN_PARALLEL, "explain", script, "--dry"])
+def test_a_script_that_never_trains(forked, script):
+    outcome = forked("explain", script, "--dry")
 
     assert outcome.status == 1
     assert "ended without a training step" in outcome.stderr

@@ -14,10 +14,14 @@ SLIGHTLY_WRONG_SUM = (
 )
 WRONG_SIZES = "import din_parallel.graph.local as l; l.Local.whole_sizes = lambda _, x, *a, **k: x"
 # Every gradient is right, but the table moves the wrong way.
-WRONG_UPDATE = (
-    "import din_parallel.graph.rewrite as r; r._Rewriter._adapt_attrs = "
-    "lambda _, node, copy: setattr(copy, 'op', copy.op.replace('ScatterSub', 'ScatterAdd'))"
-)
+WRONG_UPDATE = """
+import din_parallel.graph.rewrite as r
+def adapted(self, node, right=r._Rewriter._adapted):
+    copy = right(self, node)
+    copy.op = copy.op.replace("ScatterSub", "ScatterAdd")
+    return copy
+r._Rewriter._adapted = adapted
+"""
 NO_TF32 = "import os; assert os.environ['NVIDIA_TF32_OVERRIDE'] == '0'"
 
 
@@ -25,6 +29,12 @@ def verify(*options, first=""):
     return execute([*DIN_PARALLEL, "verify", *options, SCRIPT, first])
 
 
+@pytest.fixture
+def quickly_verify(forked):
+    return lambda *options, first: forked("verify", *options, SCRIPT, first, ranks=2)
+
+
+@pytest.mark.every_stack
 def test_an_unseeded_script_passes_and_is_stopped():
     # A launch fails its test if a process outlives it, and a pool replaces those that die.
     pool = "import multiprocessing; pool = multiprocessing.Pool(2)"
@@ -38,9 +48,9 @@ def test_an_unseeded_script_passes_and_is_stopped():
     assert "DIFFERS" not in outcome.stdout
 
 
-def test_a_broken_collective_fails_unless_the_tolerance_allows_it():
-    strict = verify("-np", 2, first=SLIGHTLY_WRONG_SUM)
-    lax = verify("-np", 2, "--steps", 3, "--rtol", 0.2, first=SLIGHTLY_WRONG_SUM)
+def test_a_broken_collective_fails_unless_the_tolerance_allows_it(quickly_verify):
+    strict = quickly_verify(first=SLIGHTLY_WRONG_SUM)
+    lax = quickly_verify("--steps", 3, "--rtol", 0.2, first=SLIGHTLY_WRONG_SUM)
 
     assert strict.status == 1
     assert "FAILED: 3 steps in a row differ." in strict.stdout
@@ -51,9 +61,10 @@ def test_a_broken_collective_fails_unless_the_tolerance_allows_it():
 @pytest.mark.parametrize(
     "fault, finding",
     [(WRONG_SIZES, "FAILED: a step fails only when split"), (WRONG_UPDATE, "^table .* DIFFERS")],
+    ids=["sizes", "update"],
 )
-def test_a_fault_outside_the_collectives_fails(fault, finding):
-    outcome = verify("-np", 2, "--steps", 1, first=fault)
+def test_a_fault_outside_the_collectives_fails(quickly_verify, fault, finding):
+    outcome = quickly_verify("--steps", 1, first=fault)
 
     assert outcome.status == 1
     assert re.search(finding, outcome.stdout, re.M)
@@ -67,8 +78,8 @@ def test_a_fault_outside_the_collectives_fails(fault, finding):
         ("tf.matmul = lambda a, b: np.nan * (a @ b)", r"\S+ becomes NaN"),
     ],
 )
-def test_does_not_pass_when_nothing_was_proved(first, reason):
-    outcome = verify("-np", 2, first=first)
+def test_does_not_pass_when_nothing_was_proved(quickly_verify, first, reason):
+    outcome = quickly_verify(first=first)
 
     assert outcome.status == 1
     assert re.search(f"FAILED: {reason}", outcome.stdout)
@@ -76,7 +87,7 @@ def test_does_not_pass_when_nothing_was_proved(first, reason):
 
 def test_under_horovodrun_a_short_script_passes_with_the_steps_that_it_has():
     command = [*DIN_PARALLEL, "verify", SCRIPT, "steps = 2"]
-    outcome = execute([launching.BIN / "horovodrun", "-np", 2, *command]).succeeded()
+    outcome = execute([*launching.HOROVODRUN, "-np", 2, *command]).succeeded()
 
     assert "PASSED: 2 of 2" in outcome.stdout
     assert "The script ended before step 20." in outcome.stdout
@@ -121,12 +132,13 @@ def test_only_what_rounding_can_do_is_forgiven(relatives, passes):
     assert (verification.objection() is None) == passes
 
 
-def test_unseeded_ranks_draw_rows_of_their_own_and_agree_on_the_rest():
-    outcome = launching.run(SCRIPT, "steps = 12", ranks=3)
+def test_unseeded_ranks_draw_rows_of_their_own_and_agree_on_the_rest(forked):
+    outcome = launching.run_forked(forked, SCRIPT, "steps = 12", ranks=3)
+    report = outcome.report
 
     assert outcome.json() == 12 * 9
-    assert outcome.report["train_steps"] == {"split": 12, "single": 0}
-    assert outcome.report["drift_repairs"] == 0
-    assert 0.5 < outcome.report["divided_share"] < 1
-    share = f"About {outcome.report['divided_share']:.0%} of the training's arithmetic was divided"
+    assert report["train_steps"] == {"split": 12, "single": 0}
+    assert report["drift_repairs"] == 0
+    assert 0.5 < report["divided_share"] < 1
+    share = f"About {report['divided_share']:.0%} of the training's arithmetic was divided"
     assert share in outcome.stderr

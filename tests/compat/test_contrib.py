@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from launching import HAS_ESTIMATOR
 
+pytestmark = pytest.mark.every_stack
+
 SURVEY = Path(__file__).parents[1] / "scripts/contrib_survey.py"
 TF1 = Path(__file__).parents[2] / ".venv/tf1.15"
 CAN_COMPARE = not launching.ON_TF1 and (TF1 / ".ready").exists()
@@ -174,8 +176,8 @@ def test_parameters_begin_as_on_tf1(original, here):
     assert different == []
 
 
-def test_contrib_layers_train_on_two_ranks(tmp_path):
-    outcome = launching.run(launching.write(tmp_path / "train.py", SPLIT))
+def test_contrib_layers_train_on_two_ranks(forked, tmp_path):
+    outcome = launching.run_forked(forked, launching.write(tmp_path / "train.py", SPLIT))
     losses = outcome.json()
     assert losses[-1] < losses[0]
     assert outcome.report["train_steps"] == {"split": 5, "single": 0}

@@ -6,6 +6,8 @@ import launching
 import pytest
 from launching import DIN_PARALLEL, write
 
+pytestmark = pytest.mark.every_stack
+
 # Each runs in a module of its own, beside the script, and must leave `ok` true.
 CASES = {
     "plain": "import tensorflow as tf; ok = tf.placeholder(tf.int32).graph",

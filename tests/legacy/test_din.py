@@ -1,5 +1,6 @@
 """The main job: legacy/din/train.py, unmodified, on real ranks against one process."""
 
+import functools
 import re
 
 import launching
@@ -11,11 +12,6 @@ from din_data import TRAIN, Trained, write_synthetic
 # Each epoch is 24 batches of 11 rows and one of a single row, and so is not even for any ranks.
 TRAIN_ROWS, TEST_ROWS, EPOCHS = 265, 46, 2
 FLAGS = ["--batch_size=11", "--eval_batch_size=22", f"--epochs={EPOCHS}", "--log_every=1"]
-LAUNCHES = {
-    "horovodrun -np 2": (launching.horovodrun, 2),
-    "run -np 3": (launching.run, 3),
-    "run -np 4": (launching.run, 4),
-}
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +31,10 @@ def plain(train):
     return train(launching.plain)
 
 
-@pytest.fixture(scope="module", params=LAUNCHES)
-def split(request, train):
-    launch, ranks = LAUNCHES[request.param]
+@pytest.fixture(scope="module", params=[pytest.param(2, marks=pytest.mark.every_stack), 3, 4])
+def split(request, train, forked):
+    ranks = request.param
+    launch = launching.horovodrun if ranks == 2 else functools.partial(launching.run_forked, forked)
     trained = train(launch, ranks=ranks)
     assert trained.outcome.report["world_size"] == ranks
     return trained
@@ -85,10 +82,13 @@ def test_outputs_hold_nothing_of_the_toolkit(split, plain):
         assert not re.search(rb"Horovod|din_parallel_\d", path.read_bytes()), path
 
 
-def test_saved_model_predicts_without_horovod_and_training_resumes(train, plain, tmp_path):
+@pytest.mark.every_stack
+def test_saved_model_predicts_without_horovod_and_training_resumes(train, plain, forked, tmp_path):
+    on_two_ranks = functools.partial(launching.run_forked, forked)
+    alone = functools.partial(forked, "run", "--plain")
     resumed = [
         train(launch, f"--restore={plain.model_dir}/final", "--max_steps=3", *more)
-        for launch, more in [(launching.run, ["--eval_every=2"]), (launching.plain, [])]
+        for launch, more in [(on_two_ranks, ["--eval_every=2"]), (alone, [])]
     ]
     script = launching.write(
         tmp_path / "serve.py",

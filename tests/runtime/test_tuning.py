@@ -11,7 +11,9 @@ from din_parallel.runtime.tuning import share_of_cores
 SCRIPT = Path(__file__).parents[1] / "scripts" / "thread_pools.py"
 
 
-@pytest.mark.parametrize("launch", [launching.run, launching.horovodrun])
+@pytest.mark.parametrize(
+    "launch", [pytest.param(launching.run, marks=pytest.mark.every_stack), launching.horovodrun]
+)
 def test_sessions_are_pinned_and_sized_and_the_script_is_not(launch):
     cores = sorted(os.sched_getaffinity(0))
     share = max(1, len(cores) // 2)
