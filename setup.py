@@ -5,8 +5,8 @@ from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (ROOT / "din_parallel/__init__.py").read_text())
-# boto3 submits a job. The rest is for AWS's runner: see requirements/sagemaker.txt.
-SAGEMAKER = ["boto3>=1.28.57", "inotify_simple==1.2.1", "paramiko>=2.4.2", "retrying>=1.3.3", "six"]
+# The first two submit a job. The rest is for AWS's runner: see requirements/sagemaker.txt.
+SAGEMAKER = ["boto3>=1.28.57", "botocore", "inotify_simple==1.2.1", "paramiko>=2.4.2", "retrying>=1.3.3", "six"]
 # Optional, since pip would upgrade NumPy for the newest release, past what TensorFlow can use.
 CHARTS = ["matplotlib>=3.5"]
 
@@ -27,6 +27,8 @@ setup(
     install_requires=[
         "jinja2>=3.1",
         "jsonschema>=4.17",
+        # As low as TensorFlow 1.15 allows, so that pip keeps the NumPy that TensorFlow has chosen.
+        "numpy>=1.16",
         "psutil>=5.6",
         "pyyaml>=5.1",
         "rich>=13.8",

@@ -14,6 +14,13 @@ from din_parallel.errors import docs_page
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = sorted((ROOT / "din_parallel").rglob("*.py"))
+# What pip cannot be left to install, and why.
+UNDECLARED = {
+    "tensorflow": "its version and build are the user's choice",
+    "horovod": "`din-parallel setup` compiles it",
+    "mpi4py": "`din-parallel setup` compiles it",
+    "sagemaker_training": "it must be installed without its dependencies",
+}
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +49,37 @@ def test_wheel_has_every_file_of_the_package_and_the_docs(installed):
     pages = {f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md")}
 
     assert files_under(installed / "din_parallel") == package | pages
+
+
+@pytest.mark.skipif(sys.version_info < (3, 10), reason="stack: no list of the standard library")
+def test_what_is_imported_is_declared_and_what_is_required_is_imported(installed):
+    (metadata,) = installed.glob("*.dist-info/METADATA")
+    declared = {}
+    for name, rest in re.findall(r"^Requires-Dist: ([\w-]+)(.*)", metadata.read_text(), re.M):
+        if not re.search("extra == .test.", rest):
+            declared[name.replace("-", "_").replace("pyyaml", "yaml")] = "extra" not in rest
+    imported = set()
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.partition(".")[0])
+
+    assert imported - {"din_parallel", *sys.stdlib_module_names, *declared} == set(UNDECLARED)
+    assert {name for name, is_required in declared.items() if is_required} <= imported
+
+
+def test_commands_and_ranks_start_without_the_heavy_and_the_optional_packages(installed):
+    code = (
+        "import json, sys, din_parallel.commands.main, din_parallel.launch.launcher;"
+        "print(json.dumps([*sys.modules]))"
+    )
+    heavy = "boto3 horovod jinja2 jsonschema matplotlib mpi4py numpy rich tensorflow tf_slim"
+
+    loaded = launching.python("-Bc", code, cwd=installed).json()
+
+    assert set(loaded) & set(heavy.split()) == set()
 
 
 def test_each_page_that_a_message_names_exists_in_the_wheel_and_in_the_checkout(installed):
