@@ -6,7 +6,14 @@ from setuptools import find_packages, setup
 ROOT = Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (ROOT / "din_parallel/__init__.py").read_text())
 # The first two submit a job. The rest is for AWS's runner: see requirements/sagemaker.txt.
-SAGEMAKER = ["boto3>=1.28.57", "botocore", "inotify_simple==1.2.1", "paramiko>=2.4.2", "retrying>=1.3.3", "six"]
+SAGEMAKER = [
+    "boto3>=1.28.57",
+    "botocore",
+    "inotify_simple==1.2.1",
+    "paramiko>=2.4.2",
+    "retrying>=1.3.3",
+    "six",
+]
 # Optional, since pip would upgrade NumPy for the newest release, past what TensorFlow can use.
 CHARTS = ["matplotlib>=3.5"]
 

@@ -3,6 +3,7 @@
 The fixtures are what release 0.1.0 wrote for `run -np 2 stored_formats.py 4` in each mode.
 """
 
+import functools
 import json
 from pathlib import Path
 
@@ -27,10 +28,11 @@ def assert_has_all_of(old, new, where):
 
 
 @pytest.mark.parametrize("mode", ["split", "replicate"])
-def test_report_has_every_key_of_version_1_with_its_type(mode):
+def test_report_has_every_key_of_version_1_with_its_type(forked, mode):
     released = json.loads((TESTS / f"fixtures/v1/reports/{mode}.json").read_text())
+    run = functools.partial(launching.run_forked, forked) if mode == "split" else launching.run
 
-    outcome = launching.run(TESTS / "scripts/stored_formats.py", 4, options=["--mode", mode])
+    outcome = run(TESTS / "scripts/stored_formats.py", 4, options=["--mode", mode])
 
     assert_has_all_of(released, outcome.succeeded().report, "the report")
     for key in ("version", "mode", "world_size", "train_steps", "rows_per_rank"):

@@ -10,7 +10,6 @@ def script(tmp_path):
     return write(tmp_path / "a.py", "print('started')")
 
 
-@pytest.mark.every_stack
 def test_ranks_know_their_place_and_horovod_starts_without_mpi_variables(tmp_path):
     program = write(
         tmp_path / "join.py",
