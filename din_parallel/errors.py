@@ -10,6 +10,8 @@ EXIT_USAGE = 2
 EXIT_REFUSED = 3
 
 OUR_FAULT = "That is a fault of din-parallel: please report it."
+# Marks a refusal that may only be the consequence of what another rank has done.
+DIVERGED = "the ranks have gone different ways"
 
 # Each is given the cause before `exit_with` shows it.
 before_exit: List[Callable[[str], Any]] = []

@@ -8,14 +8,13 @@ import faulthandler
 import os
 from typing import Callable, List, NoReturn, Optional
 
-from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, ToolkitError, say
+from din_parallel.errors import DIVERGED, EXIT_FAILED, EXIT_REFUSED, ToolkitError, before_exit, say
 from din_parallel.launch.joining import exit_at_once, exit_with_children
 from din_parallel.launch.report_file import ReportFile, tell_queue
 from din_parallel.launch.safeguards import RankSafeguards
 from din_parallel.launch.script import Script, on_exec
 from din_parallel.modes.mode import Ending, Mode
 from din_parallel.profiler.step_profiler import StepProfiler
-from din_parallel.runtime.rendezvous import DIVERGED
 
 
 class JobEnd:
@@ -36,8 +35,9 @@ class JobEnd:
 
     def silence(self) -> None:
         """Discard this rank's output. Only a crash, or a failure that rank 0 cannot tell, shows."""
-        self._errors = os.dup(2)
+        errors = self._errors = os.dup(2)
         faulthandler.enable(self._errors)
+        before_exit.append(lambda _: os.dup2(errors, 2))
         with open(os.devnull, "w") as nowhere:
             for descriptor in (1, 2):
                 os.dup2(nowhere.fileno(), descriptor)

@@ -23,8 +23,6 @@ from din_parallel.launch.joining import exit_with_children, join_world
 from din_parallel.launch.safeguards import RankSafeguards
 from din_parallel.launch.script import Script
 from din_parallel.modes.mode import Mode
-from din_parallel.modes.replicate.mode import ReplicateMode
-from din_parallel.modes.split.mode import SplitMode
 from din_parallel.profiler.step_profiler import StepProfiler
 from din_parallel.runtime import devices
 from din_parallel.runtime.tuning import Tuning
@@ -81,10 +79,15 @@ def _take_part(
     tf1_names.install()
     wrapt.register_post_import_hook(tuning.prepare_tensorflow, "tensorflow")
     _hide_refusals_in_threads()
+    # The modes import NumPy, whose threads must not start before the allocator is tuned.
     mode: Mode
     if job.mode == "replicate":
+        from din_parallel.modes.replicate.mode import ReplicateMode
+
         mode = ReplicateMode(job, world, tuning, automatic=True)
     elif world.rank == 0:
+        from din_parallel.modes.split.mode import SplitMode
+
         mode = SplitMode(job, world, tuning)
     else:
         _serve(world, tuning)

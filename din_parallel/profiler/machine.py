@@ -12,7 +12,7 @@ from typing import Dict
 import psutil
 
 from din_parallel import __version__
-from din_parallel.runtime import gpus
+from din_parallel.runtime import gpus, world
 
 
 def hardware(devices: int) -> Dict[str, str]:
@@ -37,9 +37,7 @@ def versions() -> Dict[str, str]:
     if "tensorflow" in sys.modules:
         found["TensorFlow"] = sys.modules["tensorflow"].__version__
     with contextlib.suppress(ImportError):
-        import horovod
-
-        found["Horovod"] = horovod.__version__
+        found["Horovod"] = world.horovod_version()
     with contextlib.suppress(OSError):
         answer = subprocess.run(["mpirun", "--version"], capture_output=True, text=True)
         found["MPI"] = (answer.stdout or answer.stderr).strip().partition("\n")[0]

@@ -48,9 +48,7 @@ def _horovod() -> str:
             f"Horovod and mpi4py load different MPI libraries ({', '.join(sorted(libraries))}). "
             "Put one MPI on PATH and LD_LIBRARY_PATH, then run `din-parallel setup --rebuild`."
         )
-    import horovod
-
-    return f"{horovod.__version__}, with MPI{' and NCCL' if hvd.nccl_built() else ''}"
+    return f"{world.horovod_version()}, with MPI{' and NCCL' if hvd.nccl_built() else ''}"
 
 
 def _loaded_mpi_libraries() -> Set[str]:

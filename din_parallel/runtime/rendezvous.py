@@ -13,10 +13,9 @@ from typing import Any, Callable, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 
-from din_parallel.errors import Refusal
+from din_parallel.errors import DIVERGED, Refusal
 from din_parallel.runtime.channel import Channel, poll
 
-DIVERGED = "the ranks have gone different ways"
 # Most messages fit, and then one collective is enough.
 _ENVELOPE_BYTES = 1024
 _LENGTH = struct.Struct("q")

@@ -134,3 +134,10 @@ def _gather_text(comm: Any, text: str) -> List[str]:
 
 def library_name(mpi: Any) -> str:
     return " ".join(mpi.Get_library_version().strip("\0").splitlines()[0].split(",")[0].split())
+
+
+def horovod_version() -> str:
+    """Return Horovod's version without loading TensorFlow. Raises `ImportError`."""
+    import horovod
+
+    return str(horovod.__version__)
