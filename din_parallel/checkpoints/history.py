@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Dict, Iterable, List, Optional, Set
 from din_parallel.checkpoints.manifest import Manifest
 
 if TYPE_CHECKING:
-    from din_parallel.checkpoints.inventory import Purpose
     from din_parallel.checkpoints.session import Model
+    from din_parallel.checkpoints.variables import Access
 
 # A WGAN clips after each step of its critic, and its generator's comes in between.
-_HABITUAL_STEPS = 2
+_RECURRING_STEPS = 2
 # Some scripts make a new op for each assignment.
 _MOST_LOOP_RUNS = 1000
 
@@ -31,34 +31,34 @@ class History:
         self._first_step = 0
         self._may_be_reset = False
 
-    def note_load(self, model: "Model", purpose: "Purpose") -> None:
-        self._loaded.update(checksums(model, purpose.loads))
+    def note_load(self, model: "Model", access: "Access") -> None:
+        self._loaded.update(checksums(model, access.loads))
 
-    def note_first_step(self, model: "Model", purpose: "Purpose", is_resumed: bool) -> None:
+    def note_first_step(self, model: "Model", access: "Access", is_resumed: bool) -> None:
         if model.own_step is not None and not is_resumed:
             self._started_from.append(model.own_step)
             self._steps = model.own_step
-        self._first_weights, self._first_step = checksums(model, purpose.weights), self._steps
+        self._first_weights, self._first_step = checksums(model, access.weights), self._steps
 
-    def note_step(self, purpose: "Purpose") -> None:
+    def note_step(self, access: "Access") -> None:
         self._steps += 1
-        self._trained |= purpose.writes
+        self._trained |= access.writes
 
-    def note_between_steps(self, purpose: "Purpose") -> bool:
+    def note_between_steps(self, access: "Access") -> bool:
         """Returns whether the run sets trained weights aside, rather than being part of a step."""
-        last = self._loop_runs.get(purpose.name)
-        if purpose.name in self._loop_runs or len(self._loop_runs) < _MOST_LOOP_RUNS:
-            self._loop_runs[purpose.name] = self._steps
-        is_habit = last is not None and self._steps - last <= _HABITUAL_STEPS
-        replaces = bool(purpose.weights & self._trained)
-        is_clipping = is_habit and purpose.reads_variables and not purpose.starts
+        last = self._loop_runs.get(access.name)
+        if access.name in self._loop_runs or len(self._loop_runs) < _MOST_LOOP_RUNS:
+            self._loop_runs[access.name] = self._steps
+        is_recurring = last is not None and self._steps - last <= _RECURRING_STEPS
+        replaces = bool(access.weights & self._trained)
+        is_clipping = is_recurring and access.reads_variables and not access.starts
         self._may_be_reset |= replaces and not is_clipping
         return replaces and not is_clipping
 
-    def begins_again(self, model: "Model", purpose: "Purpose", is_same_session: bool) -> bool:
+    def begins_again(self, model: "Model", access: "Access", is_same_session: bool) -> bool:
         """Whether this step trains weights that were initialised, or put back to their start."""
-        fresh = model.fresh & purpose.weights
-        is_new = bool(fresh & model.trained if is_same_session else fresh)
+        initialised = model.initialised & access.weights
+        is_new = bool(initialised & model.trained if is_same_session else initialised)
         # A warm-up's first step may change nothing.
         if self._may_be_reset and self._first_weights and self._steps > self._first_step + 1:
             is_new |= checksums(model, self._first_weights) == self._first_weights
@@ -70,10 +70,10 @@ class History:
         return is_new
 
     def manifest(self, model: "Model", values: Dict[str, Any]) -> Manifest:
-        from din_parallel.checkpoints import inventory
+        from din_parallel.checkpoints import variables
 
         entries = {n: entry for n, entry in model.entries.items() if n in values}
-        counter = inventory.counter(model.graph, entries, self._trained)
+        counter = variables.counter(model.graph, entries, self._trained)
         return Manifest(
             entries,
             sorted(self._trained),

@@ -5,29 +5,21 @@ of the earlier run too: initial values, pretrained ones, or an older checkpoint 
 such write is followed by the checkpoint's values, and the script reads the right global step.
 """
 
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Callable,
-    Iterable,
-    List,
-    NoReturn,
-    Optional,
-    Set,
-    TypeVar,
-)
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Callable, Iterable, NoReturn, TypeVar
 
 from din_parallel.checkpoints.history import checksums
 from din_parallel.checkpoints.store import Saved
 from din_parallel.errors import say
 
 if TYPE_CHECKING:
-    from din_parallel.checkpoints.inventory import Purpose
     from din_parallel.checkpoints.session import Model
+    from din_parallel.checkpoints.variables import Access
 
 T = TypeVar("T")
 
-_START_AFRESH = "Give it another --checkpoint-dir, or empty this one to train from the start."
+START_AFRESH = "Give it another --checkpoint-dir, or empty this one to train from the start."
 
 
 class Sharing:
@@ -38,7 +30,7 @@ class Sharing:
     def result_of(self, action: Callable[[], T]) -> T:
         return action()
 
-    def arrays_of(self, read: Callable[[], List[Any]]) -> List[Any]:
+    def arrays_of(self, read: Callable[[], list[Any]]) -> list[Any]:
         """Empty on a rank that is to get them later, with its next step."""
         return read()
 
@@ -48,71 +40,71 @@ class Resume:
         self._prefix, self.manifest = saved
         self._refuse = refuse
         self._sharing = sharing
-        self._said: Set[str] = set()
+        self._said: set[str] = set()
 
-    def after_setting_up(self, model: "Model", purpose: "Purpose") -> None:
+    def after_setting_up(self, model: Model, access: Access) -> None:
         saved = self.manifest.variables
         # Another graph may be of another network, which has some of the same names.
         weights = {name for name, entry in saved.items() if entry.trainable}
         if not all(saved[name].fits(model.entries.get(name)) for name in weights):
             return
-        if weights <= purpose.initialised:
-            model.keeps_own = False
-        own = self._own_progress(model, purpose)
+        if weights <= access.initialised:
+            model.resumes_itself = False
+        own = self._own_progress(model, access)
         if own:
-            model.keeps_own = True
+            model.resumes_itself = True
             self._say(f"the script has {own}, so it goes on from its own.")
-        if model.keeps_own or self._is_part_of_the_loop(purpose):
+        if model.resumes_itself or self._is_part_of_the_loop(access):
             return
-        self._tell_what_gives_way(model, purpose)
-        overwritten = {n for n in purpose.writes if n in purpose.starts or not self._is_setting(n)}
+        self._tell_what_is_overwritten(model, access)
+        overwritten = {n for n in access.writes if n in access.starts or not self._is_setting(n)}
         model.resumed -= overwritten
         # What is computed from the model, as when averages are swapped in, stands until a step.
-        if purpose.starts or not purpose.reads_variables:
+        if access.starts or not access.reads_variables:
             self._restore(model, overwritten)
 
-    def before_first_step(self, model: "Model", purpose: "Purpose") -> None:
-        if model.keeps_own:
+    def before_first_step(self, model: Model, access: Access) -> None:
+        if model.resumes_itself:
             return
         saved, present = self.manifest.variables, model.entries
         for name, entry in present.items():
-            is_needed = entry.trainable and name in purpose.writes
+            is_needed = entry.trainable and name in access.writes
             if not entry.fits(saved.get(name)) and (name in saved or is_needed):
                 other = saved.get(name)
                 has = f"{other.dtype} {other.shape}" if other else "nothing"
                 self._refuse(
                     f"{self._prefix} is of another model: the script's variable {name} is "
                     f"{entry.dtype} {entry.shape}, and the checkpoint has {has} of that name. "
-                    + _START_AFRESH
+                    + START_AFRESH
                 )
-        absent = sorted(purpose.writes - saved.keys())
+        absent = sorted(access.writes - saved.keys())
         if absent:
             self._say(f"warning: not in the checkpoint, so starting afresh: {', '.join(absent)}.")
         self._restore(model, present.keys() - model.resumed)
 
-    def after_initialising(self, model: "Model", purpose: "Purpose") -> None:
+    def after_initialising(self, model: Model, access: Access) -> None:
         """Keras makes an optimizer's variables at its first step, which may follow another's."""
-        if not model.keeps_own:
-            self._restore(model, purpose.initialised - model.resumed)
+        if not model.resumes_itself:
+            self._restore(model, access.initialised - model.resumed)
 
-    def _own_progress(self, model: "Model", purpose: "Purpose") -> Optional[str]:
+    def _own_progress(self, model: Model, access: Access) -> str | None:
         """What shows that the script resumes by itself, from further on."""
-        manifest, step = self.manifest, model.own_step if purpose.restored else None
+        manifest, step = self.manifest, model.own_step if access.restored else None
         # If an earlier run went on from that step, it is only that of a pretrained model.
         if step is not None and step > manifest.step and step not in manifest.started_from:
             return f"restored its own checkpoint of step {step}, later than {self._prefix}"
-        if purpose.loads.intersection(manifest.trained) - manifest.loaded.keys():
+        if access.loads.intersection(manifest.trained) - manifest.loaded.keys():
             return "loaded weights that its first run did not load"
         return None
 
-    def _is_part_of_the_loop(self, purpose: "Purpose") -> bool:
+    def _is_part_of_the_loop(self, access: Access) -> bool:
         """Such as clearing accumulated gradients, or counting the step to come."""
-        return purpose.name in self.manifest.loop_runs and not (purpose.starts or purpose.loads)
+        return access.name in self.manifest.loop_runs and not (access.starts or access.loads)
 
-    def _tell_what_gives_way(self, model: "Model", purpose: "Purpose") -> None:
-        if purpose.restored:
+    def _tell_what_is_overwritten(self, model: Model, access: Access) -> None:
+        if access.restored:
             self._say(f"what the script has restored itself gives way to {self._prefix}.")
-        elif not checksums(model, purpose.loads).items() <= self.manifest.loaded.items():
+        elif not checksums(model, access.loads).items() <= self.manifest.loaded.items():
             self._say(
                 "warning: the script has loaded other weights than in its first run. They give way "
                 f"to {self._prefix}. If they are its own progress, drop --checkpoint-dir."
@@ -124,7 +116,7 @@ class Resume:
         is_state = name in self.manifest.trained or name == self.manifest.counter
         return entry is not None and entry.shape == [] and not entry.trainable and not is_state
 
-    def _restore(self, model: "Model", names: Iterable[str]) -> None:
+    def _restore(self, model: Model, names: Iterable[str]) -> None:
         from din_parallel.checkpoints import tensors
 
         saved = self.manifest.variables
@@ -152,13 +144,3 @@ class Resume:
         if self._sharing.is_chief and message not in self._said:
             self._said.add(message)
             say(message)
-
-
-def require_one_training(saved: Saved) -> Optional[str]:
-    """Why a run cannot resume from this checkpoint, if it cannot."""
-    if saved.manifest.trainings == 1:
-        return None
-    return (
-        f"{saved.prefix} is of model number {saved.manifest.trainings} that the script trained "
-        f"from scratch, and its first model would get those values. {_START_AFRESH}"
-    )

@@ -18,26 +18,26 @@ class Saver:
         self._store = store
         self._history = history
         self._writer: Optional[Writer] = None
-        self._held: Optional[Dict[str, Any]] = None
+        self._snapshot: Optional[Dict[str, Any]] = None
         self.last: Optional[str] = None
 
-    def hold(self, model: "Model") -> None:
-        """Save the present values, rather than later ones, until `let_go`."""
-        if self._store and self._held is None:
-            self._held = model.read(list(model.entries))
+    def snapshot(self, model: "Model") -> None:
+        """Save the present values, rather than later ones, until `drop_snapshot`."""
+        if self._store and self._snapshot is None:
+            self._snapshot = model.read(list(model.entries))
 
-    def let_go(self) -> None:
-        self._held = None
+    def drop_snapshot(self) -> None:
+        self._snapshot = None
 
     def save(self, model: "Model") -> Optional[str]:
         """Returns why it has failed, if it has."""
-        from din_parallel.checkpoints import inventory, tensors
+        from din_parallel.checkpoints import tensors, variables
 
         if not self._store:
             return None
-        values = self._held or model.read(list(model.entries))
+        values = self._snapshot or model.read(list(model.entries))
         manifest = self._history.manifest(model, values)
-        if not self._writer and inventory.has_other_state(model.graph):
+        if not self._writer and variables.has_other_state(model.graph):
             say("warning: checkpoints hold variables only, not the graph's tables or iterators.")
         if not self._writer or self._writer.entries != manifest.variables:
             self._writer = tensors.Writer(manifest.variables)

@@ -22,7 +22,7 @@ KEPT = 3
 _NAME = re.compile(r"resume-(\d+)\.ckpt--?\d+")
 _SUFFIXES = (".data-00000-of-00001", ".index")
 # What `tf.train.latest_checkpoint` reads.
-_POINTER = "checkpoint"
+_STATE_FILE = "checkpoint"
 
 
 class Saved(NamedTuple):
@@ -59,9 +59,9 @@ class Store:
                 continue
             self._number = names[name]
             with contextlib.suppress(OSError):
-                self._point_to(name)
+                self._write_state_file(name)
             return Saved(prefix, manifest)
-        # A run may have been killed in its first save. Any later one had a complete forerunner.
+        # A run may have been killed in its first save. Any later one had a complete predecessor.
         if max(names.values(), default=0) > 1:
             raise UsageError(
                 f"{self.directory} has checkpoints, but none is complete. Finish copying them, or "
@@ -94,7 +94,7 @@ class Store:
             raise
         self._number += 1
         with contextlib.suppress(OSError):
-            self._point_to(name)
+            self._write_state_file(name)
             self._remove(lambda number: number <= self._number - KEPT)
         return prefix
 
@@ -104,16 +104,17 @@ class Store:
 
     def _remove(self, is_unwanted: Callable[[int], bool]) -> None:
         for name, number in self._names().items():
-            for path in self.directory.glob(f"{name}.*") if is_unwanted(number) else ():
-                with contextlib.suppress(OSError):
-                    path.unlink()
+            if is_unwanted(number):
+                for path in self.directory.glob(f"{name}.*"):
+                    with contextlib.suppress(OSError):
+                        path.unlink()
 
-    def _point_to(self, name: str) -> None:
+    def _write_state_file(self, name: str) -> None:
         """Unless the script keeps its own checkpoints in the same directory."""
-        pointer = self.directory / _POINTER
-        first_line = pointer.read_bytes().partition(b"\n")[0] if pointer.exists() else b""
+        state_file = self.directory / _STATE_FILE
+        first_line = state_file.read_bytes().partition(b"\n")[0] if state_file.exists() else b""
         if not first_line or _NAME.search(os.fsdecode(first_line)):
-            write_atomically(pointer, f'model_checkpoint_path: "{name}"\n')
+            write_atomically(state_file, f'model_checkpoint_path: "{name}"\n')
 
 
 def _read(prefix: str) -> Manifest:

@@ -32,7 +32,7 @@ class Writer:
         try:
             self._session.run(self._save, {self._prefix: prefix, **feeds})
         except tf.errors.OpError as error:
-            raise OSError(_gist(error)) from None
+            raise OSError(_short_message(error)) from None
 
 
 def read(prefix: str, entries: Sequence[Entry]) -> List[Any]:
@@ -47,7 +47,7 @@ def read(prefix: str, entries: Sequence[Entry]) -> List[Any]:
         try:
             return [as_array(value) for value in session.run(tensors)]
         except tf.errors.OpError as error:
-            raise OSError(_gist(error)) from None
+            raise OSError(_short_message(error)) from None
 
 
 def _open_session(graph: tf.Graph) -> tf.Session:
@@ -57,7 +57,7 @@ def _open_session(graph: tf.Graph) -> tf.Session:
     return tf.Session(graph=graph, config=config)
 
 
-def _gist(error: tf.errors.OpError) -> str:
+def _short_message(error: tf.errors.OpError) -> str:
     """TensorFlow 2 puts a traceback of the op first, and both versions name the node last."""
     before_node = error.message.partition("[[")[0]
     return str(before_node.strip().splitlines()[-1].strip())

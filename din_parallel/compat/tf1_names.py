@@ -21,7 +21,7 @@ from types import ModuleType
 from typing import Any, Callable, List, Mapping, Optional, Sequence, Tuple
 
 from din_parallel.compat import old_python, quick_import
-from din_parallel.compat.contrib import absences, keras_cells, private_names
+from din_parallel.compat.contrib import keras_cells, missing, private_names
 from din_parallel.compat.contrib import modules as contrib
 from din_parallel.compat.patching import Target, patch, when_imported
 
@@ -128,16 +128,16 @@ def _find(name: str, fromlist: Sequence[str]) -> ModuleType:
     if parts[:1] == ["contrib"]:
         return contrib.load(name, fromlist)
     for wanted in (name, *(f"{name}.{item}" for item in fromlist)):
-        if _ESTIMATOR.match(wanted) and not absences.has_estimator():
-            raise ModuleNotFoundError(absences.estimator(wanted), name=name)
+        if _ESTIMATOR.match(wanted) and not missing.has_estimator():
+            raise ModuleNotFoundError(missing.estimator(wanted), name=name)
     public: Any = _tensorflow_1
     if not parts or hasattr(sys.modules["tensorflow"].compat.v1, parts[0]):
         for part in parts:
             public = getattr(public, part, None)
         if isinstance(public, ModuleType):
-            missing = [item for item in fromlist if item != "*" and not hasattr(public, item)]
-            if missing:  # They may be submodules that are not imported yet.
-                _real_import(name, fromlist=missing)
+            unloaded = [item for item in fromlist if item != "*" and not hasattr(public, item)]
+            if unloaded:  # They may be submodules that are not imported yet.
+                _real_import(name, fromlist=unloaded)
             return public
     _real_import(name, fromlist=fromlist)
     return sys.modules[name]
@@ -170,7 +170,7 @@ def _make_like_tf1(tensorflow: Any) -> None:
     )
     private_names.restore(tensorflow.compat.v1)
     keras_cells.keep_variable_names()
-    if not absences.has_estimator():
+    if not missing.has_estimator():
         _explain_estimator(tensorflow.compat.v1)
 
 
@@ -179,7 +179,7 @@ def _explain_estimator(v1: Any) -> None:
 
     def explain(name: str) -> Any:
         if name == "estimator":
-            raise AttributeError(absences.estimator("tf.estimator"))
+            raise AttributeError(missing.estimator("tf.estimator"))
         raise AttributeError(f"module 'tensorflow.compat.v1' has no attribute {name!r}")
 
     vars(getattr(v1, "_tfmw_wrapped_module", v1)).setdefault("__getattr__", explain)

@@ -14,7 +14,7 @@ from din_parallel.launch import environment
 from din_parallel.launch.faults import versions
 from din_parallel.runtime import devices
 from din_parallel.runtime.tuning import Tuning, before_mpi
-from din_parallel.runtime.world import World, announced, join
+from din_parallel.runtime.world import World, join, size_variable
 
 _MPI_SETTINGS = {
     "OMPI_MCA_mpi_warn_on_fork": "0",
@@ -38,7 +38,7 @@ def join_world(original_environment: Mapping[str, str]) -> World:
 
 
 def join_from_script() -> Tuple[World, Tuning]:
-    launched = announced(os.environ) is not None
+    launched = size_variable(os.environ) is not None
     world = join_world(environment.without_mpi(os.environ) if launched else dict(os.environ))
     try:
         versions.require_alike(world)

@@ -35,7 +35,7 @@ def run(job: Job, hosts: Optional[Sequence[Host]]) -> int:
 
 def _start(job: Job, hosts: Optional[Sequence[Host]], on_loss: Callable[[], None]) -> int:
     if hosts is None:
-        launched = world.announced(os.environ) is not None
+        launched = world.size_variable(os.environ) is not None
         return rank.run(job, environment.without_mpi(os.environ) if launched else dict(os.environ))
     if not hosts[0].is_this_machine():
         return remote.run(job, hosts, on_loss)
@@ -66,10 +66,10 @@ def run_plain(job: Job) -> int:
 
 
 def require_no_launcher(purpose: str, option: str) -> None:
-    announcement = world.announced(os.environ)
+    launched = world.size_variable(os.environ)
     # A Slurm step of one task is just a shell on a node, but mpirun cannot be nested.
-    if announcement and (announcement.size > 1 or announcement.variable.startswith("OMPI")):
+    if launched and (launched.size > 1 or launched.variable.startswith("OMPI")):
         raise UsageError(
-            f"{purpose}, but this is already a rank of a job ({announcement}). "
+            f"{purpose}, but this is already a rank of a job ({launched}). "
             f"Drop either {option} or the outer launcher."
         )

@@ -51,7 +51,7 @@ def run(
         try:
             versions.require_alike(world)
             require_tensorflow()  # The ranks are alike, so all raise or none does.
-            job = world.exchange(job)[0]
+            job = world.allgather(job)[0]
             assert job is not None
             device = devices.claim(world)
         except ToolkitError:

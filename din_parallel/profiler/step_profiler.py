@@ -35,7 +35,7 @@ class StepProfiler:
         self._devices, self._directory = measure.devices, measure.directory
         self._world = world
         self._machine = machine.hardware(measure.devices)
-        self._oversubscribed = any(world.exchange(not _confine(measure.devices, world)))
+        self._oversubscribed = any(world.allgather(not _confine(measure.devices, world)))
         with contextlib.suppress(OSError):
             os.makedirs(measure.directory, exist_ok=True)  # Another host may not have it.
         # Scripts redirect their output.

@@ -40,7 +40,7 @@ def claim(world: World) -> Device:
             gpu = gpus.choose(granted, world.local_rank, world.local_size, host)
     except ToolkitError as error:
         failure = error
-    claims = world.exchange((failure, host, gpu))
+    claims = world.allgather((failure, host, gpu))
     for failure, _, _ in claims:
         if failure:
             raise failure
@@ -52,9 +52,9 @@ def claim(world: World) -> Device:
         )
     if gpu is not None:
         # A GPU's number means the same on every rank only while they count in one order.
-        _hold({_VISIBLE: gpu, _ORDER: os.environ.get(_ORDER, "FASTEST_FIRST")})
+        _pin_variables({_VISIBLE: gpu, _ORDER: os.environ.get(_ORDER, "FASTEST_FIRST")})
     elif _VISIBLE in os.environ:
-        _hold({_VISIBLE: os.environ[_VISIBLE]})
+        _pin_variables({_VISIBLE: os.environ[_VISIBLE]})
     return Device(gpu, communicates=world.size > 1)
 
 
@@ -96,7 +96,7 @@ def require_nccl() -> None:
         )
 
 
-def _hold(settings: Dict[str, str]) -> None:
+def _pin_variables(settings: Dict[str, str]) -> None:
     """Set variables for good.
 
     CUDA reads them at its first use, which may be a device listing long before any session,
@@ -105,17 +105,17 @@ def _hold(settings: Dict[str, str]) -> None:
     os.environ.update(settings)
     overridden = set()
 
-    class HeldEnvironment(os._Environ):
+    class PinnedEnvironment(os._Environ):
         def __setitem__(self, name: Any, value: Any) -> None:
-            held = settings.get(name, value)
-            if name == _VISIBLE and value != held and value not in overridden:
+            pinned = settings.get(name, value)
+            if name == _VISIBLE and value != pinned and value not in overridden:
                 overridden.add(value)
-                say(f"the script sets {name}={value}; this rank keeps {name}={held}")
-            super().__setitem__(name, held)
+                say(f"the script sets {name}={value}; this rank keeps {name}={pinned}")
+            super().__setitem__(name, pinned)
 
         def __delitem__(self, name: Any) -> None:
             super().__delitem__(name)
             if name in settings:
                 os.putenv(name, settings[name])
 
-    os.environ.__class__ = HeldEnvironment
+    os.environ.__class__ = PinnedEnvironment

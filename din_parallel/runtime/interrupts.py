@@ -9,12 +9,12 @@ Handler = Callable[[int, Any], Any]
 
 # For each signal that has come and waits: the frame that it interrupted.
 _deferred: Dict[int, Any] = {}
-_prompt: List[Handler] = []
+_never_deferred: List[Handler] = []
 
 
-def prompt(handler: Handler) -> Handler:
+def never_deferred(handler: Handler) -> Handler:
     """Mark a handler that raises nothing and runs no session, and so need not be deferred."""
-    _prompt.append(handler)
+    _never_deferred.append(handler)
     return handler
 
 
@@ -24,7 +24,7 @@ def deferred() -> Iterator[None]:
     is_main = threading.current_thread() is threading.main_thread()
     present = [(n, signal.getsignal(n)) for n in (signal.SIGINT, signal.SIGTERM) if is_main]
     handlers = {
-        n: handler for n, handler in present if callable(handler) and handler not in _prompt
+        n: handler for n, handler in present if callable(handler) and handler not in _never_deferred
     }
     for number in handlers:
         signal.signal(number, _defer)
@@ -37,7 +37,7 @@ def deferred() -> Iterator[None]:
             handlers[number](number, frame)
 
 
-@prompt
+@never_deferred
 def _defer(number: int, frame: Any) -> None:
     if number == signal.SIGINT and number in _deferred:
         del _deferred[number]

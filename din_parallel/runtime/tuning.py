@@ -86,11 +86,11 @@ class Tuning:
         granted = os.sched_getaffinity(0)
         # A launcher that bound ranks to different cores has divided them already.
         claim = (os.uname().nodename, granted)
-        claims = world.exchange(claim)
-        rivals = [rank for rank, other in enumerate(claims) if other == claim]
-        position = rivals.index(world.rank)
-        self.cores = share_of_cores(siblings_together(granted), position, len(rivals))
-        self.threads = max(1, len(granted) // len(rivals))
+        claims = world.allgather(claim)
+        sharing = [rank for rank, other in enumerate(claims) if other == claim]
+        position = sharing.index(world.rank)
+        self.cores = share_of_cores(siblings_together(granted), position, len(sharing))
+        self.threads = max(1, len(granted) // len(sharing))
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[None]:

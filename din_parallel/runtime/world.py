@@ -25,12 +25,12 @@ class World(NamedTuple):
     local_size: int = 1
     comm: Any = None
 
-    def exchange(self, value: T) -> List[T]:
+    def allgather(self, value: T) -> List[T]:
         """Every rank's value, in rank order. Collective."""
         return [value] if self.comm is None else self.comm.allgather(value)
 
-    def exchange_text(self, text: str) -> List[str]:
-        """As `exchange`, among ranks that may not read each other's pickles."""
+    def allgather_text(self, text: str) -> List[str]:
+        """As `allgather`, among ranks that may not read each other's pickles."""
         return [text] if self.comm is None else _gather_text(self.comm, text)
 
     def leave(self) -> None:
@@ -41,8 +41,8 @@ class World(NamedTuple):
             MPI.Finalize()
 
 
-class Announcement(NamedTuple):
-    """A launcher's word on how many ranks it started."""
+class SizeVariable(NamedTuple):
+    """The variable in which a launcher says how many ranks it has started."""
 
     variable: str
     size: int
@@ -51,10 +51,10 @@ class Announcement(NamedTuple):
         return f"{self.variable}={self.size}"
 
 
-def announced(environment: Mapping[str, str]) -> Optional[Announcement]:
+def size_variable(environment: Mapping[str, str]) -> Optional[SizeVariable]:
     for variable in _SIZE_VARIABLES:
         if environment.get(variable, "").isdecimal():
-            return Announcement(variable, int(environment[variable]))
+            return SizeVariable(variable, int(environment[variable]))
     return None
 
 
@@ -78,8 +78,8 @@ def require_packages() -> None:
 
 def join() -> World:
     """Join the ranks that a launcher started. A process alone never loads MPI."""
-    announcement = announced(os.environ)
-    if announcement is None or announcement.size <= 1:
+    launched = size_variable(os.environ)
+    if launched is None or launched.size <= 1:
         return World()
     if os.environ.get("HOROVOD_CONTROLLER", "").lower() == "gloo":
         raise UsageError(
@@ -91,7 +91,7 @@ def join() -> World:
     if mpi.COMM_WORLD.size == 1:
         mpi.Finalize()
         raise ToolkitError(
-            f"the launcher started {announcement.size} ranks ({announcement}), but MPI says that "
+            f"the launcher started {launched.size} ranks ({launched}), but MPI says that "
             "this one is alone, so each would train its own copy. The launcher does not belong "
             f"to the MPI that mpi4py loaded ({library_name(mpi)}). Use that MPI's mpirun, "
             "`srun --mpi=pmix`, or `din-parallel run -np N` from a single process."

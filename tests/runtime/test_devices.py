@@ -36,7 +36,7 @@ def test_each_rank_takes_a_granted_gpu_by_local_rank(tmp_path, three_gpus):
 
         ranks = world.join()
         devices.claim(ranks)
-        taken = ranks.exchange(os.environ["CUDA_VISIBLE_DEVICES"])
+        taken = ranks.allgather(os.environ["CUDA_VISIBLE_DEVICES"])
         ranks.leave()
         if ranks.rank == 0:
             print(json.dumps(taken))

@@ -23,7 +23,7 @@ def test_ranks_know_their_place_and_horovod_starts_without_mpi_variables(tmp_pat
         import horovod.tensorflow as hvd
 
         hvd.init(world.comm)
-        places = world.exchange([*world[:4], hvd.rank(), hvd.size()])
+        places = world.allgather([*world[:4], hvd.rank(), hvd.size()])
         hvd.shutdown()
         world.leave()
         if world.rank == 0:

@@ -8,7 +8,7 @@ import numbers
 import re
 from typing import Any, Dict, Mapping, Tuple
 
-from din_parallel.compat.contrib import absences
+from din_parallel.compat.contrib import missing
 
 _ASSIGNMENT = re.compile(r"([A-Za-z][\w.]*)\s*=\s*(\[[^\]]*\]|[^,\[]*)(?:,\s*|$)")
 _TRUTHS = {"true": True, "True": True, "false": False, "False": False}
@@ -19,7 +19,7 @@ class HParams:
 
     def __init__(self, hparam_def: Any = None, model_structure: Any = None, **kwargs: Any) -> None:
         if hparam_def:
-            raise NotImplementedError(absences.contrib("tf.contrib.training.HParams(hparam_def)"))
+            raise NotImplementedError(missing.contrib("tf.contrib.training.HParams(hparam_def)"))
         # For each name, the type of an element and whether the value is a list.
         self._hparam_types: Dict[str, Tuple[type, bool]] = {}
         self._model_structure = model_structure

@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, List, Sequence, Set
 
-from din_parallel.compat.contrib import absences
+from din_parallel.compat.contrib import missing
 from din_parallel.compat.contrib.table import MODULES, PACKAGES, Source
 
 ROOT = "tensorflow.contrib"
@@ -24,7 +24,7 @@ def load(name: str, fromlist: Sequence[str] = ()) -> ModuleType:
     """What `from NAME import FROMLIST` needs, or the `ImportError` that says why not."""
     parts = name.split(".")[2:]
     if parts and parts[0] not in PACKAGES:
-        raise ModuleNotFoundError(absences.older_contrib(f"tf.contrib.{parts[0]}"), name=name)
+        raise ModuleNotFoundError(missing.older_contrib(f"tf.contrib.{parts[0]}"), name=name)
     module = _module(".".join(parts))
     for item in fromlist:
         try:
@@ -71,7 +71,7 @@ def _look_up(path: str, name: str) -> Any:
     for source in sources:
         if not source.names:
             return _take(source, name, wanted)
-    raise AttributeError(absences.contrib(wanted) if path else absences.older_contrib(wanted))
+    raise AttributeError(missing.contrib(wanted) if path else missing.older_contrib(wanted))
 
 
 def _take(source: Source, name: str, wanted: str) -> Any:
@@ -79,21 +79,21 @@ def _take(source: Source, name: str, wanted: str) -> Any:
     try:
         return getattr(library, name)
     except AttributeError:
-        raise AttributeError(absences.contrib(wanted)) from None
+        raise AttributeError(missing.contrib(wanted)) from None
 
 
 def _open(source: Source, wanted: str) -> Any:
     top, *rest = source.module.split(".")
-    if source.left_with_estimator and not absences.has_estimator():
-        raise AttributeError(absences.estimator(wanted))
+    if source.left_with_estimator and not missing.has_estimator():
+        raise AttributeError(missing.estimator(wanted))
     if top == "tf_slim" and not importlib.util.find_spec(top):
-        raise AttributeError(absences.slim(wanted))
+        raise AttributeError(missing.slim(wanted))
     try:
         if top == "tf":
             return functools.reduce(getattr, rest, importlib.import_module("tensorflow.compat.v1"))
         return importlib.import_module(source.module)
     except (ImportError, AttributeError) as error:
-        raise AttributeError(absences.broken(wanted, source.module, error)) from error
+        raise AttributeError(missing.broken(wanted, source.module, error)) from error
 
 
 def _submodules(path: str) -> Set[str]:

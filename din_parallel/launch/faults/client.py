@@ -35,7 +35,9 @@ class WatchdogClient:
         self._was_signalled = False
         self._flushed = threading.Event()
         self._masks = threading.local()
-        self._handler = interrupts.prompt(lambda number, _: self._act_on(number, surely=True))
+        self._handler = interrupts.never_deferred(
+            lambda number, _: self._act_on(number, surely=True)
+        )
 
     def start(self, world: World, timeout: float, failure_file: Optional[str]) -> None:
         """Collective. Call it on the main thread."""
@@ -139,7 +141,7 @@ class WatchdogClient:
 
 
 def _start_watchdog(world: World, timeout: float, failure_file: Optional[str]) -> socket.socket:
-    hosts = world.exchange(socket.gethostname())
+    hosts = world.allgather(socket.gethostname())
     is_one_host = len(set(hosts)) == 1
     ours, theirs = socket.socketpair()
     with theirs, network.listen(is_one_host or world.rank > 0) as listener:
@@ -154,7 +156,7 @@ def _start_watchdog(world: World, timeout: float, failure_file: Optional[str]) -
             hosts,
             timeout,
             failure_file,
-            *world.exchange(endpoint)[0],
+            *world.allgather(endpoint)[0],
             line=theirs.fileno(),
             listener=None if world.rank else listener.fileno(),
         )

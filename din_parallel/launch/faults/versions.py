@@ -24,7 +24,7 @@ def require_alike(world: World) -> None:
     """Collective. Raises `ToolkitError` on every rank."""
     if world.size == 1:
         return
-    texts = world.exchange_text(json.dumps([socket.gethostname(), _own()]))
+    texts = world.allgather_text(json.dumps([socket.gethostname(), _own()]))
     (first_host, first), *others = map(json.loads, texts)
     for rank, (host, versions) in enumerate(others, start=1):
         differences = [

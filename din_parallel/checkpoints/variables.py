@@ -16,8 +16,8 @@ from din_parallel.graph.subgraph import Subgraph
 _COUNTER = re.compile(r"(^|/)global_?step$", re.IGNORECASE)
 
 
-class Purpose:
-    """Of all runs with one key. Variables go by the names of their nodes."""
+class Access:
+    """What the runs with one key read and write. Variables go by the names of their nodes."""
 
     def __init__(self, graph: tf.Graph, run: Run) -> None:
         subgraph = Subgraph(
