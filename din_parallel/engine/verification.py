@@ -138,10 +138,10 @@ class Verification:
                 [
                     name,
                     f"{row.largest:.1e}",
-                    f"{row.relative:.1e}" if row.judged else "by its gradient",
-                    f"DIFFERS in {row.failures} of the steps" if row.failures else "",
+                    (f"{row.relative:.1e}" if row.judged else "by its gradient")
+                    + (f"  DIFFERS in {row.failures} of the steps" if row.failures else ""),
                 ]
                 for name, row in rows.items()
             ]
-            yield terminal.table([title, "largest difference", "relative", ""], lines)
+            yield terminal.table([title, "largest difference", "relative"], lines)
             yield ""
