@@ -50,7 +50,7 @@ def run_logged(
     words: Sequence[str], wait: Callable[["subprocess.Popen[bytes]"], object], **options: Any
 ) -> Tuple[Optional[int], str]:
     """Return a child's status and output. If it outlasts `wait`, it is ended and has no status."""
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
+    with tempfile.TemporaryFile() as log:
         child = start(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **options)
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -64,7 +64,7 @@ def run_logged(
                 end(lambda: members)
                 child.wait()
         log.seek(0)
-        return status, log.read()
+        return status, log.read().decode(errors="replace")
 
 
 def end(
