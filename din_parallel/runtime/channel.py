@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import sys
 import time
 from typing import Any, Callable, List, Optional, Sequence, Tuple
 
@@ -10,6 +11,7 @@ import numpy as np
 
 # Larger arrays travel as buffers, twenty times faster than inside a pickle.
 _INLINE_BYTES = 1 << 15
+_USER_DEFINED = 2
 # MPI counts in 32 bits.
 _PIECE_BYTES = 1 << 30
 # Within a step, answers come in milliseconds, and a sleep would add to each of them.
@@ -62,7 +64,10 @@ class Channel:
 
         class Reader(pickle.Unpickler):
             def persistent_load(self, description: Any) -> np.ndarray:
-                array = np.empty(*description)
+                shape, dtype = description
+                if isinstance(dtype, str):
+                    dtype = sys.modules["tensorflow"].as_dtype(dtype).as_numpy_dtype
+                array = np.empty(shape, dtype)
                 channel._fill(array, rank)
                 return array
 
@@ -83,9 +88,13 @@ class _Writer(pickle.Pickler):
         self.buffers: List[np.ndarray] = []
 
     def persistent_id(self, value: Any) -> Optional[Tuple[Any, ...]]:
-        if type(value) is np.ndarray and value.nbytes > _INLINE_BYTES and value.dtype != object:
+        if type(value) is not np.ndarray:
+            return None
+        # TensorFlow 1.15's bfloat16 cannot be pickled, so its own types go by their names.
+        is_custom = value.dtype.isbuiltin == _USER_DEFINED
+        if is_custom or (value.nbytes > _INLINE_BYTES and value.dtype != object):
             self.buffers += _pieces(np.ascontiguousarray(value))
-            return value.shape, value.dtype
+            return value.shape, value.dtype.name if is_custom else value.dtype
         return None
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Collection, Iterable, Sequence
 
 from din_parallel.compat.marks import Derivation
-from din_parallel.graph.effects import Effects, computes_gradient
+from din_parallel.graph.effects import Effects, computes_gradient, only_makes_a_handle
 from din_parallel.graph.flow import Flow
 from din_parallel.graph.subgraph import Node, Subgraph, producer_name
 
 
 class Dependence:
-    """Follows a rank's own feeds and random numbers through the graph, up to the gradients.
+    """Follows a rank's own feeds, random numbers and state through the graph.
 
     It errs on one side only: a tensor that is said not to differ is equal on all ranks.
     """
@@ -43,9 +43,10 @@ class Dependence:
         # All ranks must take the same branches around their exchanges, so they draw those alike.
         deciding = self._ancestors(predicates, stops={*self._writers, *results})
         self._sources = {
-            name
-            for name in self.per_batch - deciding
-            if subgraph.nodes[name].rule.random or subgraph.nodes[name].rule.calls_python
+            node.name
+            for node in map(subgraph.nodes.__getitem__, self.per_batch - deciding)
+            if node.rule.random
+            or (node.name in effects.obstacles and not only_makes_a_handle(node, subgraph))
         }
         self._differing = set(own_feeds)
         for block in flow.blocks:

@@ -6,15 +6,15 @@ from typing import NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.compat import marks
 from din_parallel.graph import functions
 from din_parallel.graph.effects import Effects
 from din_parallel.graph.flow import Flow
 from din_parallel.graph.ops import rule_of
 from din_parallel.graph.replicated import USE_SPLIT_MODE
 from din_parallel.graph.replicated.aggregation import COMBINED, ROWS, SAME, SUM, Aggregations
+from din_parallel.graph.replicated.counters import Addition, counted_per_batch
 from din_parallel.graph.replicated.dependence import Dependence
-from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, producer_name
+from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable
 
 
 class Operand(NamedTuple):
@@ -72,14 +72,23 @@ class Stores:
         self._dependence = dependence
         self._aggregations = aggregations
         self._rows = rows
-        graph = subgraph.graph
-        self._saved = {v.op.name for v in graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)}
-        self._trainable = {v.op.name for v in graph.get_collection("trainable_variables")}
-        self._in_optimizers = {name for update in marks.of(graph).updates for name in update.made}
+        trainable = subgraph.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
+        self._trainable = {variable.op.name for variable in trainable}
         for node in subgraph:
             self._check(node)
+        variables = {node.name: min(effects.written_by([node])) for node in writers}
+        additions = []
         for node in writers:
-            self._check_writer(node, min(effects.written_by([node])))
+            increment = self._increment(node, variables[node.name])
+            if increment:
+                self.increments[node.name] = increment
+            if increment and not self._flow.frame(node.name):
+                tensor = subgraph.nodes[increment.node].inputs[increment.position]
+                how = self._aggregation(increment)
+                additions.append(Addition(node.name, variables[node.name], tensor, how))
+        self._counters = counted_per_batch(subgraph, additions)
+        for node in writers:
+            self._check_writer(node, variables[node.name])
 
     def _differing(self, node: Node) -> list[int]:
         return [i for i, t in enumerate(node.inputs) if self._dependence.differs(t, node.name)]
@@ -101,10 +110,8 @@ class Stores:
                 self.combined[operand] = self._aggregation(operand), node.inputs[-2]
 
     def _check_writer(self, node: Node, variable: str) -> None:
-        differing, increment = self._differing(node), self._increment(node, variable)
-        if increment:
-            self.increments[node.name] = increment
-        is_metric = increment is not None and self._is_metric(node, variable)
+        differing, increment = self._differing(node), self.increments.get(node.name)
+        is_metric = node.name in self._counters
         if not differing and not is_metric:
             return
         require_lockstep(self._flow, self._dependence, node.name, node.name)
@@ -152,25 +159,6 @@ class Stores:
             return None
         is_read = [self._effects.variable_read_by(t) == variable for t in total.inputs]
         return Operand(total.name, is_read.index(False)) if sum(is_read) == 1 else None
-
-    def _is_metric(self, node: Node, variable: str) -> bool:
-        """Return whether it only keeps a count of the batches, so that each must add to it.
-
-        TensorFlow's and Keras's metrics keep theirs out of the global variables.
-        """
-        if (
-            variable in self._saved
-            or node.name in self._in_optimizers
-            or self._flow.frame(node.name)
-        ):
-            return False
-        readers = self._subgraph.descendants([variable], by_controls=False)
-        others = (self._subgraph.nodes[name] for name in readers)
-        return not any(
-            self._effects.written_by([other]) - {variable}
-            or (other.rule.switches and producer_name(other.inputs[1]) in readers)
-            for other in others
-        )
 
     def _holds_state(self, variable: str) -> bool:
         """Return whether it carries rows from one batch to the next, as a recurrent network's."""
