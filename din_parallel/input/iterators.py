@@ -7,10 +7,9 @@ reads. Any other run is made as written, between `before_local_run` and `after_l
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -76,7 +75,7 @@ class Iterators:
                 current.own_count += 1
                 current.is_in_order = False
             elif current:
-                with self._starting, self._refusing():
+                with self._starting:
                     if current.before_local_read(node.name, not handle.is_conditional, True):
                         agreed.append((current, node.name))
         if reads.nodes:
@@ -98,8 +97,7 @@ class Iterators:
         if reads.nodes:
             for current, reader in self._unchecked.pop(threading.get_ident(), []):
                 if current.is_checked and self._group.all_at("the first batch of a shard"):
-                    with self._refusing():
-                        current.poll(reader)
+                    current.poll(reader)
 
     def access(self, reads: Reads, feeds: Mapping[str, Any]) -> Access:
         found = {current.access for current in self._passes_of(reads, feeds)}
@@ -299,15 +297,6 @@ class Iterators:
                 "reads an iterator whose dataset is not known, as after restoring its position"
             )
         raise Unsplittable(node.name, problem, USE_SPLIT_MODE)
-
-    @contextlib.contextmanager
-    def _refusing(self) -> Iterator[None]:
-        try:
-            yield
-        except Unsplittable as obstacle:
-            self._group.notices.refuse(
-                f"'{obstacle.node}' {obstacle.problem}.\n  {obstacle.advice}"
-            )
 
     def _passes_of(self, reads: Reads, feeds: Mapping[str, Any]) -> list[Pass]:
         passes = dict.fromkeys(self._pass(handle, feeds) for handle in reads.handles)

@@ -1,6 +1,6 @@
 """What all of a process's sessions share about their input. It needs no TensorFlow."""
 
-from typing import Dict, List, Optional, Sequence, Set
+from typing import Dict, Hashable, List, Optional, Sequence, Set
 
 from din_parallel.errors import say
 from din_parallel.input.host_parts import HostParts
@@ -25,6 +25,13 @@ class InputStats:
         self.tallies: Dict[str, List[Tally]] = {}
         # Why every rank has had to compute the others' batches too.
         self.repeated_work: Optional[str] = None
+        self._remainders: Set[Hashable] = set()
+
+    def drop_remainder(self, rows: int, table: Hashable) -> None:
+        """Count the rows that are cut off an array, once for all the columns of a `table`."""
+        if table not in self._remainders:
+            self._remainders.add(table)
+            self.dropped_rows += rows
 
     @property
     def passes(self) -> Optional[float]:

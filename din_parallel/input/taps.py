@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph.effects import is_data
-from din_parallel.input.nodes import NUMBERS, Nodes, Stream, set_shapes
+from din_parallel.input.nodes import NUMBERS, Nodes, Stream, describe, set_shapes
 from din_parallel.input.pipeline import Structure
 
 ENDLESS = 1 << 62
@@ -60,13 +60,15 @@ def positions(nodes: Nodes, stream: Stream) -> Tap:
     limit = function.constant(_UNREAD_LIMIT, tf.int32)
     is_wanted = function.output(function.node("Less", [unread, limit], T=tf.int32), "z")
     stop = function.node("Select", [is_wanted, length, function.constant(ENDLESS)], T=tf.int64)
-    counter = function.flat_map(stretches, function.range(function.output(stop)))
-
-    both = Structure(*([*a, *b] for a, b in zip(NUMBERS, stream.structure)))
-    zipped = nodes.dataset("ZipDataset", [counter.tensor, stream.tensor], both, N=2)
-    # TensorFlow does not call a function that only returns some of its arguments.
-    function = nodes.function(both)
-    return Tap(function.map(zipped, function.element[1:], stream.structure), reports)
+    some = function.node("TensorSliceDataset", [function.constant(np.zeros(1024, np.int64))])
+    zeros = Stream(function.output(describe(some, NUMBERS, "Toutput_types"), "handle"), NUMBERS)
+    zeros = function.after(zeros, "RepeatDataset", function.constant(-1))
+    zeros = function.flat_map(
+        stretches, function.after(zeros, "TakeDataset", function.output(stop))
+    )
+    # Choosing the only input, once for each element, counts them without calling a function.
+    inputs = [zeros.tensor, stream.tensor]
+    return Tap(nodes.dataset("DirectedInterleaveDataset", inputs, stream.structure, N=1), reports)
 
 
 def _queue(nodes: Nodes, dtype: tf.DType, shape: list[int]) -> tuple[str, str]:
