@@ -58,8 +58,8 @@ class InputStats:
         )
         if uncounted:
             sentences.append(
-                f"Training read {uncounted} {'more ' if passes else ''}batch(es) of data whose "
-                "end it did not reach, so that pass was not completed."
+                f"Training read {uncounted} {'more ' if passes else ''}batch(es) without reaching "
+                "the end of the input, so their part of a pass is not known."
             )
         if self.dropped_rows:
             sentences.append(

@@ -1,7 +1,8 @@
-"""Automatic sharding, on two real ranks."""
+"""The dealing of batches, on two real ranks."""
 
 import numpy as np
 import pytest
+from dealt_batches import records_of
 from replicas import run_replicas
 
 ALL = list(range(48))
@@ -30,36 +31,54 @@ def ranks(tmp_path_factory):
 
 
 def passes(ranks, name):
-    return list(zip(*(rank.value(name) for rank in ranks)))
+    """The records that all ranks trained on in each, in the order of steps and ranks."""
+    found = [records_of(steps) for steps in zip(*(rank.value(name) for rank in ranks))]
+    assert found
+    return found
 
 
 @pytest.mark.parametrize(
-    "name, way",
+    "name",
     [
-        ("even_files", "file"),
-        ("shuffled_files", "file"),
-        ("files_in_each_hosts_own_order", "file"),
-        ("one_file", "record"),
-        ("lopsided_files", "record"),
-        ("files_that_only_their_order_balances", "record"),
-        ("shuffled_records", "record"),
-        ("shuffled_inside_a_reader", "record"),
-        ("shuffled_by_numpy_and_by_an_op", "record"),
-        ("one_shot_by_record", "record"),
-        ("generator", "record"),
-        ("zipped", "record"),
-        ("validation_set_cut_off", "record"),
-        ("one_iterator_for_training_and_evaluation", "record"),
-        ("iterators_by_handle", "record"),
-        ("one_shot_by_file", "file"),
+        "even_files",
+        "shuffled_files",
+        "files_in_each_hosts_own_order",
+        "one_file",
+        "lopsided_files",
+        "files_that_only_their_order_balances",
+        "shuffled_records",
+        "shuffled_inside_a_reader",
+        "shuffled_by_numpy_and_by_an_op",
+        "one_shot_by_record",
+        "generator",
+        "zipped",
+        "validation_set_cut_off",
+        "one_iterator_for_training_and_evaluation",
+        "iterators_by_handle",
     ],
 )
-def test_every_record_is_seen_once_in_a_pass(ranks, name, way):
-    assert passes(ranks, name)
-    for first, second in passes(ranks, name):
-        assert len(first) == len(second)
-        assert sorted(first + second) == ALL
-    assert (ranks[0].cases[name]["ways"], ranks[0].cases[name]["dropped"]) == ({way}, 0)
+def test_every_record_is_seen_once_in_a_pass(ranks, name):
+    assert all(sorted(records) == ALL for records in passes(ranks, name))
+    assert (ranks[0].cases[name]["ways"], ranks[0].cases[name]["dropped"]) == ({"batch"}, 0)
+
+
+def test_a_repeated_pass_begins_with_every_record(ranks):
+    (records,) = passes(ranks, "one_shot_by_file")
+
+    assert sorted(records) == ALL
+
+
+def test_each_rank_has_whole_batches_of_the_scripts_stream(ranks):
+    firsts = sorted(rank.value("lopsided_files")[0][0] for rank in ranks)
+
+    assert firsts == [ALL[:4], ALL[4:8]]
+
+
+def test_batches_that_are_drawn_for_validation_are_the_same_and_never_trained_on(ranks):
+    held_out, steps = zip(*(rank.value("batches_drawn_for_validation") for rank in ranks))
+
+    assert held_out[0] == held_out[1]
+    assert sorted([*np.ravel(held_out[0]), *records_of(steps)]) == ALL
 
 
 @pytest.mark.parametrize(
@@ -70,30 +89,30 @@ def test_an_unseeded_shuffle_gives_a_new_order_in_each_pass(ranks, name):
 
 
 def test_windows_are_not_torn_apart(ranks):
-    ((first, second),) = passes(ranks, "windows_of_a_text")
+    (records,) = passes(ranks, "windows_of_a_text")
 
-    assert set(np.diff(np.reshape(first + second, [-1, 2])).flat) == {2}
-
-
-@pytest.mark.parametrize(
-    "name, rows, dropped", [("nearly_even_files", 20, 10), ("odd_row_out", 24, 2)]
-)
-def test_uneven_shards_end_together_and_the_rest_is_counted(ranks, name, rows, dropped):
-    assert {len(shard) for shards in passes(ranks, name) for shard in shards} == {rows}
-    assert ranks[0].cases[name]["dropped"] == dropped
+    assert set(np.diff(np.reshape(records, [-1, 2])).flat) == {2}
 
 
-def test_dropped_rows_are_reported(ranks):
+@pytest.mark.parametrize("name, count", [("nearly_even_files", 50), ("odd_row_out", 49)])
+def test_the_last_step_has_the_batches_that_are_left(ranks, name, count):
+    assert all(sorted(records) == list(range(count)) for records in passes(ranks, name))
+    assert ranks[0].cases[name]["dropped"] == 0
+
+
+def test_the_summary_counts_the_passes_and_no_dropped_row(ranks):
     outcome = ranks[0].outcome
 
-    assert outcome.report["dropped_rows"] == 12
-    assert "12 row(s) were dropped" in outcome.stderr
+    assert outcome.report["dropped_rows"] == 0
+    assert "dropped" not in outcome.stderr
+    assert f"Training made {outcome.report['passes']:.1f}".rstrip("0").rstrip(".") in outcome.stderr
 
 
-def test_only_dropout_differs_between_the_ranks(ranks):
+def test_only_the_draws_of_a_training_step_differ_between_the_ranks(ranks):
     first, second = (rank.value("chance") for rank in ranks)
 
-    for name in ("initial", "in evaluation", "weight noise"):
+    for name in ("initial", "in evaluation"):
         np.testing.assert_equal(first[name], second[name])
+    assert (first["weight noise"] != second["weight noise"]).all()
     assert (first["dropout"] != second["dropout"]).any()
     assert (first["dropout"] != first["next dropout"]).any()

@@ -84,7 +84,7 @@ def main():
     for name in sys.argv[2:] or CASES:
         random.seed(0)
         before = [_tallies(report) for report in reports]
-        dropped = sum(getattr(report, "dropped_rows", 0) for report in reports)
+        dropped = sum(report.input.dropped_rows for report in reports if hasattr(report, "input"))
         with tf.Graph().as_default():
             tf.set_random_seed(1)
             try:
@@ -95,10 +95,10 @@ def main():
             split, single, others, divided, total = _tallies(report) - earlier
             share = divided / (total or 1)
             results[name].update(split=split, single=single, others_split=others, share=share)
-            if hasattr(report, "sharding"):
-                ways = {*report.sharding.values(), *report.sparse_exchange.values()}
-                results[name].update(ways=ways, dropped=report.dropped_rows - dropped)
-                report.sharding.clear()
+            if hasattr(report, "input"):
+                ways = {*report.input.sharding.values(), *report.sparse_exchange.values()}
+                results[name].update(ways=ways, dropped=report.input.dropped_rows - dropped)
+                report.input.sharding.clear()
                 report.sparse_exchange.clear()
     with open(sys.argv[1].replace("PID", str(os.getpid())), "wb") as file:
         pickle.dump(results, file)

@@ -1,6 +1,6 @@
 """Input on hosts that each have their own `part` in the working directory.
 
-A case returns the records that this rank trained on, pass by pass.
+A case returns the batches of this rank's steps, pass by pass.
 """
 
 import glob
@@ -105,8 +105,7 @@ def summed_loss():
     update = sgd(tf.reduce_sum(weight * tf.cast(ids, tf.float32)))
     with start() as session:
         before = session.run(weight)
-        drain(session, [ids, update])
-        return before - session.run(weight)
+        return drain(session, [ids, update]), before - session.run(weight)
 
 
 @case
@@ -261,12 +260,12 @@ def adapter():
 
 @case
 def adapter_files():
-    return [loaded(adapter().shard(own("part/even"))).tolist()]
+    return [[loaded(adapter().shard(own("part/even"))).tolist()]]
 
 
 @case
 def adapter_rows_of_every_host():
-    return [adapter().shard(np.arange(48)).tolist()]
+    return [[adapter().shard(np.arange(48)).tolist()]]
 
 
 @case

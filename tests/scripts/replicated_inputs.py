@@ -1,4 +1,4 @@
-"""Input pipelines. Each case returns the records that this rank trained on, pass by pass."""
+"""Input pipelines. Each case returns the batches of this rank's steps, pass by pass."""
 
 import os
 
@@ -31,13 +31,18 @@ def model(ids):
 
 
 def drain(session, fetches, feeds=None, most=100):
+    """A rank that is idle in the last step is shown rank 0's batch, which it does not train on."""
     seen = []
     try:
         for _ in range(most):
-            seen += session.run(fetches, feeds)[0].tolist()
+            seen.append(session.run(fetches, feeds)[0].tolist())
     except tf.errors.OutOfRangeError:
         pass
     return seen
+
+
+def records(batches):
+    return [record for batch in batches for record in batch]
 
 
 def passes(dataset, count=2, feeds=None):
@@ -67,7 +72,7 @@ def unseeded():
 def even_files():
     parsed.clear()
     seen = passes(tf.data.TextLineDataset(files("even")).map(parse).batch(4), 1)
-    assert parsed == seen[0], "another rank's records were parsed"
+    assert parsed == records(seen[0]), "another rank's records were parsed"
     return seen
 
 
@@ -75,7 +80,7 @@ def even_files():
 def one_file():
     parsed.clear()
     seen = passes(tf.data.TextLineDataset(files("one")).map(parse).batch(4), 1)
-    assert parsed == seen[0], "another rank's records were parsed"
+    assert parsed == records(seen[0]), "another rank's records were parsed"
     return seen
 
 
@@ -187,7 +192,7 @@ def one_iterator_for_training_and_evaluation():
             session.run(starts[0])
             seen.append(drain(session, [ids, update]))
             session.run(starts[1])
-            assert sorted(drain(session, [ids])) == list(range(48))
+            assert sorted(records(drain(session, [ids]))) == list(range(48))
         return seen
 
 
@@ -200,8 +205,20 @@ def iterators_by_handle():
     with start() as session:
         training, held_out = session.run([iterator.string_handle() for iterator in iterators])
         seen = drain(session, [ids, update], {handle: training}, most=3)
-        assert drain(session, [ids], {handle: held_out}) == list(range(48))
+        assert records(drain(session, [ids], {handle: held_out})) == list(range(48))
         return [seen + drain(session, [ids, update], {handle: training})]
+
+
+@case
+def batches_drawn_for_validation():
+    unseeded()
+    ids = tf.data.make_one_shot_iterator(tf.data.Dataset.range(48).shuffle(48).batch(4)).get_next()
+    update = model(ids)
+    with start() as session:
+        held_out = drain(session, [ids], most=3)
+        seen = drain(session, [ids, update], most=2)
+        held_out += drain(session, [ids], most=1)
+        return held_out, seen + drain(session, [ids, update])
 
 
 @case

@@ -5,11 +5,12 @@ A host is a name, from a UTS namespace, and a working directory.
 
 import pickle
 import subprocess
-from itertools import chain
 
 import launching
+import numpy as np
 import pytest
 from conformance import SCRIPTS, Results
+from dealt_batches import records_of, steps_of
 
 ALL = list(range(48))
 NAMESPACE = ["unshare", "--map-root-user", "--uts"]
@@ -62,7 +63,7 @@ def ranks(tmp_path_factory):
 
 def passes(ranks, name):
     """The records of all ranks in each."""
-    found = [sorted(chain(*shards)) for shards in zip(*(rank.value(name) for rank in ranks))]
+    found = [sorted(records_of(shards)) for shards in zip(*(rank.value(name) for rank in ranks))]
     assert found
     return found
 
@@ -90,15 +91,18 @@ def test_every_record_is_used_by_one_rank(ranks, name):
     assert {rank.cases[name]["dropped"] for rank in ranks} == {0}
 
 
-def test_a_hosts_ranks_take_whole_files_if_they_are_even(ranks):
-    shards = sorted(rank.value("even_files")[0] for rank in ranks)
+def test_a_hosts_ranks_take_its_batches_in_turn(ranks):
+    firsts = sorted(rank.value("even_files")[0][:2] for rank in ranks)
 
-    assert shards == [ALL[:16], ALL[16:32], ALL[32:]]
+    assert [[batch[0] for batch in own] for own in firsts] == [[0, 8], [4, 12], [32, 36]]
 
 
-def test_batches_that_are_handed_on_or_cut_count_once_in_the_gradient(ranks):
-    for rank in ranks:
-        assert rank.value("summed_loss") == pytest.approx(0.05 * sum(ALL), rel=1e-5)
+def test_batches_that_are_handed_on_count_once_in_the_gradient(ranks):
+    steps, changes = zip(*(rank.value("summed_loss") for rank in ranks))
+    gradients = [np.average([*map(sum, s)], weights=[*map(len, s)]) for s in steps_of(steps)]
+
+    assert sorted(records_of(steps)) == ALL
+    assert changes == pytest.approx([0.05 * sum(gradients)] * 3, rel=1e-5)
 
 
 def test_keras_trains_on_every_record(ranks):
@@ -106,12 +110,12 @@ def test_keras_trains_on_every_record(ranks):
         assert rank.value("keras_fit") == pytest.approx(sum(ALL) / 12, rel=1e-5)
 
 
-def test_last_batches_of_a_fixed_size_are_dropped_and_counted(ranks):
+def test_no_batch_of_a_fixed_size_is_dropped(ranks):
     (records,) = passes(ranks, "whole_batches_only")
 
-    # The shards have 1, 1 and 5 batches of 6, which make two steps.
-    assert len(set(records)) == len(records) == 36
-    assert ranks[0].cases["whole_batches_only"]["dropped"] == 6
+    # The hosts have 2 and 5 whole batches of 6.
+    assert records == ALL[:12] + ALL[13:43]
+    assert ranks[0].cases["whole_batches_only"]["dropped"] == 0
 
 
 @pytest.mark.parametrize(
