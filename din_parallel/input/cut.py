@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from din_parallel.graph import rng
 from din_parallel.graph.ops import rule_of
 from din_parallel.input.pipeline import Dataset, Pipeline, inputs_first
-from din_parallel.input.traits import Trait
+from din_parallel.input.traits import Trait, kind_of
 
 _AT_THE_END = Trait.PREFETCHES | Trait.CONFIGURES
 _WORK = Trait.MAPS | Trait.BATCHES | Trait.PREFETCHES
@@ -29,6 +29,15 @@ class Cut(NamedTuple):
     batching: Dataset | None
     # Why the cut is no earlier, as a clause.
     reason: str
+
+    def describe(self) -> list[str]:
+        lines = [
+            f"Every rank runs the skeleton: {_kinds(self.skeleton)}.",
+            f"Only a batch's owner does the work: {_kinds(self.work) or 'there is none'}.",
+        ]
+        if self.repeated_work():
+            lines.append(f"Every rank repeats {_kinds(self.repeated_work())}, since {self.reason}.")
+        return lines
 
     def repeated_work(self) -> list[Dataset]:
         """Return the skeleton's maps, leaving out those that only prepare the names of files."""
@@ -64,6 +73,11 @@ def cut_at_end(pipeline: Pipeline, reason: str) -> Cut:
 def _cut(pipeline: Pipeline, work: list[Dataset], reason: str) -> Cut:
     skeleton = [dataset for dataset in pipeline.datasets if dataset not in work]
     return Cut(skeleton, work, next((d for d in work if d.has(Trait.BATCHES)), None), reason)
+
+
+def _kinds(datasets: list[Dataset]) -> str:
+    shown = (dataset for dataset in datasets if not dataset.has(Trait.CONFIGURES))
+    return ", ".join(kind_of(dataset.node.op).replace("Dataset", "") for dataset in shown)
 
 
 def _ending(pipeline: Pipeline) -> list[Dataset]:

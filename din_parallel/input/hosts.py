@@ -39,7 +39,37 @@ class Origin(NamedTuple):
     pairs_files: bool = False
 
 
-def trace(parts: HostParts, pipeline: Pipeline, settings: Settings) -> Origin:
+def is_by_host(sharding: Sharding, reader: str, pipeline: Pipeline, settings: Settings) -> bool:
+    """Return whether the hosts have divided a training input already. Collective."""
+    origin = _trace(sharding.host_parts, pipeline, settings)
+    if sharding.automatic:
+        _require_divisible(sharding, reader, pipeline, origin)
+        _require_alike_functions(sharding, reader, pipeline, settings)
+    return all(sharding.group.allgather(TOPIC, bool(origin.own)))
+
+
+def check_undealt(
+    sharding: Sharding, pipeline: Pipeline, settings: Settings, evaluates: bool
+) -> None:
+    """Warn of, or refuse, a pass that is not dealt and yet reads only this host's part."""
+    parts, notices = sharding.host_parts, sharding.group.notices
+    origin = _trace(parts, pipeline, settings) if parts else None
+    if not origin or not (origin.own or origin.is_hidden):
+        return
+    reads = f"{'reads' if origin.own else 'may read'} {parts}"
+    if pipeline.has_adapter_shard:
+        notices.refuse(
+            f"`din_parallel.shard` was given a dataset that {reads}, which the hosts have "
+            f"divided already.\n  Pass it the list of files instead. {GIVE_ALL_DATA}"
+        )
+    if evaluates:
+        notices.warn_once(
+            f"an evaluation {reads}. Each host then evaluates its own part only, and the figures "
+            "shown are the first host's. Keep evaluation data where every host has all of it."
+        )
+
+
+def _trace(parts: HostParts, pipeline: Pipeline, settings: Settings) -> Origin:
     datasets = pipeline.datasets
     texts = sorted({s.tensor for d in datasets for s in d.settings if s.dtype == tf.string})
     values = dict(zip(texts, map(_strings, settings.values(texts))))
@@ -74,7 +104,7 @@ def trace(parts: HostParts, pipeline: Pipeline, settings: Settings) -> Origin:
     return Origin(own, common, is_hidden=is_hidden)
 
 
-def require_divisible(sharding: Sharding, reader: str, pipeline: Pipeline, origin: Origin) -> None:
+def _require_divisible(sharding: Sharding, reader: str, pipeline: Pipeline, origin: Origin) -> None:
     """Refuse a training input that is neither all the data nor one host's part. Collective."""
     parts, group = sharding.host_parts, sharding.group
     files = origin.own if group.rank == parts.neighbours[0] else set()
@@ -123,7 +153,7 @@ def require_one_way(parts: HostParts, reader: str, are_by_host: Sequence[bool]) 
         )
 
 
-def require_alike_functions(
+def _require_alike_functions(
     sharding: Sharding, reader: str, pipeline: Pipeline, settings: Settings
 ) -> None:
     """Refuse a vocabulary or a mean of one host's part in a pipeline's functions. Collective."""

@@ -30,10 +30,6 @@ __all__ = ["Access", "Iterators", "Read"]
 
 # The status of a read from shards that the ranks have yet to agree on.
 _NOT_SHARED = "not shared"
-# Taps are polled in each of a pass's first steps, and then once in so many.
-_POLL_STEPS = 32
-# Small batches may be equal by chance, but hardly in so many steps.
-_TELLING_STEPS = 4
 
 
 class _History:
@@ -68,18 +64,17 @@ class Iterators:
                 set_attr(node, "seed2", self._group.seed(self._name, node.name))
 
     def before_local_run(self, reads: Reads, feeds: Mapping[str, Any]) -> None:
-        agreed = []
+        """Call this before any run that a rank makes as written."""
+        if not reads.nodes:
+            return
+        unchecked = self._unchecked[threading.get_ident()] = []
         for node, handle in zip(reads.nodes, reads.handles):
             current = self._pass(handle, feeds)
-            if current and current.progress:
-                current.own_count += 1
-                current.is_in_order = False
-            elif current:
+            if current:
                 with self._starting:
-                    if current.before_local_read(node.name, not handle.is_conditional, True):
-                        agreed.append((current, node.name))
-        if reads.nodes:
-            self._unchecked[threading.get_ident()] = agreed
+                    current.is_in_order &= not current.is_shared
+                    if current.before_read(node.name, not handle.is_conditional, may_meet=True):
+                        unchecked.append((current, node.name))
 
     def after_local_run(
         self, reads: Reads, feeds: Mapping[str, Any], values: Sequence[Any]
@@ -96,7 +91,7 @@ class Iterators:
             self._handles[as_array(values[position]).item()] = iterator
         if reads.nodes:
             for current, reader in self._unchecked.pop(threading.get_ident(), []):
-                if current.is_checked and self._group.all_at("the first batch of a shard"):
+                if self._group.all_at("the first batch of a shard"):
                     current.poll(reader)
 
     def access(self, reads: Reads, feeds: Mapping[str, Any]) -> Access:
@@ -105,11 +100,11 @@ class Iterators:
 
     def share(self, reads: Reads, feeds: Mapping[str, Any]) -> None:
         """Get the input of a training step ready. It is collective at the start of a pass."""
-        passes = [self._pass(handle, feeds) for handle in reads.handles]
+        passes = self._each(reads, feeds)
         for node, current in zip(reads.nodes, passes):
             if current is None and self._sharding.automatic and self._group.size > 1:
                 self._refuse_unknown(node, feeds)
-            elif current and not current.progress:
+            elif current and not current.is_shared:
                 self._share(node.name, current, passes.count(current))
         if len(passes) > 1 and self._sharding.host_parts:
             ways = [current.is_by_host for current in self._passes_of(reads, feeds)]
@@ -119,14 +114,11 @@ class Iterators:
         """Return this rank's next batch. It is not collective, and raises no `OpError`."""
         tensors, _ = reads.cut()
         passes = self._passes_of(reads, feeds)
-        if any(p.access is Access.SHARDED and not p.progress for p in passes):
+        if any(p.access is Access.SHARDED and not p.is_shared for p in passes):
             return Read(None, _NOT_SHARED)
         try:
             for current in passes:
-                if current.progress:
-                    current.own_count += 1
-                else:
-                    current.before_local_read(reads.nodes[0].name, True, False)
+                current.before_read(reads.nodes[0].name)
             if passes and passes[0].unread.get(tuple(tensors)):
                 return Read(passes[0].unread[tuple(tensors)].pop(0))
             values = self._session.fetch(tensors, [], feeds) if tensors else []
@@ -151,52 +143,51 @@ class Iterators:
         group, passes = self._group, self._passes_of(reads, feeds)
         counts = counts if counts and reads.nodes else [1] * group.size
         if read.batch is not None and not any(statuses) and max(counts) == 1:
-            self._note_step(reads, passes, group.size, [read.batch])
+            for current in passes:
+                current.note_step(reads.nodes[0].name, group.size, [read.batch])
             return [read.batch]
         if _NOT_SHARED in statuses:
-            for node, handle in zip(reads.nodes, reads.handles):
-                current = self._pass(handle, feeds)
-                if current and current.access is Access.SHARDED and not current.progress:
-                    self._share(node.name, current, 1)
+            for node, shard in zip(reads.nodes, self._each(reads, feeds)):
+                if shard and shard.access is Access.SHARDED and not shard.is_shared:
+                    self._share(node.name, shard, 1)
             read = self.read(reads, feeds)
         gathered = dealing.gather(group, self._source(reads, feeds), read, sum(counts))
-        error, total = gathered.error, sum(gathered.sizes)
+        own, total, error = gathered.own, sum(gathered.sizes), gathered.error
         if error and not dealing.is_end(error):
             # The script may catch the error and go on, and then the good batches are still due.
             for current in passes:
-                current.own_count -= len(gathered.own)
+                current.own_count -= len(own)
                 current.is_in_order = False
             if passes:
-                passes[0].unread.setdefault(tuple(reads.cut()[0]), [])[:0] = gathered.own
+                passes[0].unread.setdefault(tuple(reads.cut()[0]), [])[:0] = own
             raise error
         if error and total < (1 if may_idle else group.size):
             if total:
-                rows = sum(map(reads.count_rows, gathered.own))
-                self._sharding.stats.dropped_rows += sum(
-                    group.allgather("the end of the data", rows)
-                )
-            self._note_end(reads, passes, total)
+                rows = group.allgather("the end of the data", sum(map(reads.count_rows, own)))
+                self._sharding.stats.dropped_rows += sum(rows)
+            for current in passes:
+                current.note_untrained(total)
+            self._note_end(reads, passes)
             raise error
         batches = dealing.hand_over(group, gathered, counts)
-        self._note_step(reads, passes, total, batches)
+        for current in passes:
+            current.note_step(reads.nodes[0].name, total, batches)
         if error:
-            self._note_end(reads, passes, 0)
+            self._note_end(reads, passes)
         return batches
 
     def take_one(self, reads: Reads, feeds: Mapping[str, Any]) -> Feeds:
         """Return the next batch of a dealt stream on every rank. Collective."""
-        passes = self._passes_of(reads, feeds)
-        counts = [current.own_count for current in passes]
+        readers = [(node.name, p) for node, p in zip(reads.nodes, self._each(reads, feeds)) if p]
+        counts = [current.own_count for _, current in readers]
         batch = dealing.broadcast_next(self._group, self._source(reads, feeds))
-        for current in passes:
-            current.position += bool(current.progress)
-        # The run may also read an iterator that every rank has whole, and all must move on in that.
-        behind = [p for p, count in zip(passes, counts) if not p.progress and p.own_count == count]
-        for node, handle in zip(reads.nodes, reads.handles):
-            whole = self._pass(handle, feeds)
-            if whole and whole in behind:
-                whole.before_local_read(node.name, True, False)
-                self._session.fetch([], [node.name], feeds)
+        for (reader, current), count in zip(readers, counts):
+            if current.is_shared:
+                current.note_untrained(1)
+            elif current.own_count == count:
+                # Every rank has all of this iterator, and must keep up with the batch's owner.
+                current.before_read(reader)
+                self._session.fetch([], [reader], feeds)
         return batch
 
     def require_alike_constants(self, body: Subgraph) -> None:
@@ -208,7 +199,7 @@ class Iterators:
         """Return lines that say how a step's input would be dealt, or raise `Unsplittable`."""
         reads.cut()
         lines = []
-        passes = [self._pass(handle, feeds) for handle in reads.handles]
+        passes = self._each(reads, feeds)
         for node, current in zip(reads.nodes, passes):
             if current:
                 lines += current.describe(node.name, passes.count(current))
@@ -227,7 +218,7 @@ class Iterators:
         """
         topic = "a comparison with the script's input"
         verdicts: list[bool | None] = []
-        passes = [self._pass(handle, feeds) for handle in reads.handles]
+        passes = self._each(reads, feeds)
         for node, current in zip(reads.nodes, passes):
             if current is None or passes.count(current) > 1:
                 return None
@@ -246,47 +237,23 @@ class Iterators:
 
     def _share(self, reader: str, current: Pass, run: int) -> None:
         history = self._histories[current.pipeline.name]
-        history.tally = Tally(None if current.is_fed else history.tally.per_pass)
+        history.tally = Tally(None if current.settings.is_fed else history.tally.per_pass)
         with self._starting:
             current.share(reader, run, history.tally)
         self._sharding.stats.tallies.setdefault(reader, []).append(history.tally)
 
     def _source(self, reads: Reads, feeds: Mapping[str, Any]) -> dealing.Source:
-        shared = [current for current in self._passes_of(reads, feeds) if current.progress]
+        shared = [current for current in self._passes_of(reads, feeds) if current.is_shared]
         return dealing.Source(
             lambda: self.read(reads, feeds), lambda: shared[0].own_count if shared else 0
         )
 
-    def _note_step(
-        self, reads: Reads, passes: Sequence[Pass], total: int, batches: Sequence[Feeds]
-    ) -> None:
+    def _note_end(self, reads: Reads, passes: Sequence[Pass]) -> None:
         for current in passes:
-            if current.progress:
-                current.position += total * current.run
-                current.progress.tally.batches += total * current.run
-                current.steps += 1
-                if current.steps <= _POLL_STEPS or not current.steps % _POLL_STEPS:
-                    current.poll(reads.nodes[0].name)
-                if current.steps <= _TELLING_STEPS and current.deals_python:
-                    self._refuse_twins(reads.nodes[0].name, current, batches)
-
-    def _note_end(self, reads: Reads, passes: Sequence[Pass], dropped: int) -> None:
-        for current in passes:
-            if current.progress:
-                current.poll(reads.nodes[0].name)
-                current.position += dropped
-                # Of several iterators, any may be the one that has ended.
-                if len(passes) == 1:
-                    current.progress.end(current.position)
-
-    def _refuse_twins(self, reader: str, current: Pass, batches: Sequence[Feeds]) -> None:
-        """A `py_func` that ignores its element may give each rank the same next batch."""
-        own = tuple(digest(value) for batch in batches[:1] for value in batch.values())
-        current.first_steps.append(frozenset(self._group.allgather("a comparison of batches", own)))
-        steps = current.first_steps
-        if len(set(steps)) == _TELLING_STEPS and all(len(step) == 1 for step in steps):
-            problem = "gets the same batch on all ranks, from a `py_func` that ignores its element"
-            raise Unsplittable(reader, problem, f"Use `Dataset.from_generator`. {USE_SPLIT_MODE}")
+            current.poll(reads.nodes[0].name)
+        # Of several iterators, any may be the one that has ended.
+        if len(passes) == 1:
+            passes[0].note_end()
 
     def _refuse_unknown(self, node: Node, feeds: Mapping[str, Any]) -> None:
         problem = "reads input that is not from a plain tf.data iterator, and cannot be sharded"
@@ -299,8 +266,11 @@ class Iterators:
         raise Unsplittable(node.name, problem, USE_SPLIT_MODE)
 
     def _passes_of(self, reads: Reads, feeds: Mapping[str, Any]) -> list[Pass]:
-        passes = dict.fromkeys(self._pass(handle, feeds) for handle in reads.handles)
-        return [current for current in passes if current]
+        return [current for current in dict.fromkeys(self._each(reads, feeds)) if current]
+
+    def _each(self, reads: Reads, feeds: Mapping[str, Any]) -> list[Pass | None]:
+        """Return the pass that each op reads, if it is known."""
+        return [self._pass(handle, feeds) for handle in reads.handles]
 
     def _pass(self, handle: Handle, feeds: Mapping[str, Any]) -> Pass | None:
         iterator = self._iterator(handle, feeds)

@@ -124,6 +124,10 @@ class Pipeline:
         owner = self.node(producer_name(self.iterator))
         self.last.structure = self.last.structure or structure_of(owner)
 
+    @property
+    def has_adapter_shard(self) -> bool:
+        return self.has_scope(SHARD_SCOPE) or self.has_scope(EVALUATION_SHARD_SCOPE)
+
     def contains(self, traits: Trait) -> bool:
         return any(dataset.contains(traits) for dataset in self.datasets)
 

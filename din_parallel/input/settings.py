@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -23,6 +24,8 @@ else:
 
 TOPIC = "the start of a pass over the input"
 _FILES_TO_COMPARE = 20
+# TensorFlow gives these names to the constants that it makes of a dataset's seed.
+_SEED_CONSTANT = re.compile(r"(^|/)seed2?(_\d+)?(/|$)")
 # Each rank would choose these for itself. The first rank's choice holds.
 _CHOSEN = ("seed", "seed2", "cycle_length")
 # These may differ from rank to rank without changing the elements.
@@ -37,14 +40,24 @@ class Session(Protocol):
     ) -> list[Any]: ...
 
 
-class _Files(NamedTuple):
-    """A list of files, whatever its order and its directory."""
+class _Summary(NamedTuple):
+    """What ranks compare of a tensor. For a list of files, `values` has their names and sizes.
 
-    # A script may write its files into a temporary directory, which is each rank's own.
-    names_and_sizes: str
-    contents: str
+    It leaves out their directory, since a script may write into a temporary one of each rank's own.
+    """
+
+    values: str
+    contents: str = ""
     # Each file's place among the sorted names.
-    order: np.ndarray
+    order: Sequence[int] | np.ndarray = ()
+
+
+class _Functions(NamedTuple):
+    """What ranks compare of a dataset's functions."""
+
+    seeds: list[Any]
+    constants: list[str]
+    paths: list[str]
 
 
 class Settings:
@@ -107,11 +120,11 @@ class Settings:
                     self.feeds[tensor] = np.array(self._seed(place), np.int64)
                 elif name == "cycle_length" and self.number(dataset, name) == AUTOTUNE:
                     self.feeds[tensor] = np.array(len(os.sched_getaffinity(os.getpid())), np.int64)
-        for tensor in filter(
-            None, (d.tensor_for("optimizations") for d in self._pipeline.datasets)
-        ):
-            (wished,) = self.values([tensor])
-            self.feeds[tensor] = np.where(wished == b"make_sloppy", b"noop_elimination", wished)
+        for dataset in self._pipeline.datasets:
+            rewrites = dataset.tensor_for("optimizations")
+            if rewrites:
+                (names,) = self.values([rewrites])
+                self.feeds[rewrites] = np.where(names == b"make_sloppy", b"noop_elimination", names)
 
     def agree(
         self, group: Group, peers: Sequence[int], datasets: Sequence[Dataset], strictly: bool
@@ -122,17 +135,7 @@ class Settings:
         With `strictly`, files and directories that merely have the same names are not equal.
         """
         before = dict(self.feeds), self.seed
-        self.choose(datasets)
-        chosen = [s.tensor for d in datasets for s in d.settings if s.name in _CHOSEN]
-        chosen += [t for dataset in datasets for name in dataset.draws for t in self._drawn[name]]
-        own = self.values(chosen)
-        offer = (own, self.seed) if group.rank == peers[0] else None
-        first, self.seed = group.allgather(TOPIC, offer)[peers[0]]
-        has_changed = list(map(digest, own)) != list(map(digest, first))
-        has_changed |= self.seed != before[1] and any(d.has_random_functions for d in datasets)
-        if [value.dtype for value in own] == [value.dtype for value in first]:
-            self.feeds.update(zip(chosen, first))
-
+        has_changed = self._adopt_seeds(group, peers[0], datasets)
         tensors = [
             setting.tensor
             for dataset in datasets
@@ -141,28 +144,52 @@ class Settings:
             and not dataset.has(Trait.PREFETCHES | Trait.CONFIGURES)
         ]
         summaries = [self._summary(tensor) for tensor in tensors]
-        inner = [self._summary_of_functions(dataset) for dataset in datasets]
+        inner = [self.summary_of_functions(dataset) for dataset in datasets]
         essence = [
             [dataset.node.op for dataset in datasets],
-            [s[: 1 + strictly] if isinstance(s, _Files) else s for s in summaries],
-            [constants[strictly] for _, constants in inner],
+            [(s.values, strictly and s.contents) for s in summaries],
+            [(s.constants, strictly and s.paths) for s in inner],
         ]
-        orders = [s.order if isinstance(s, _Files) else None for s in summaries]
-        offers = group.allgather(TOPIC, (essence, [s for s, _ in inner], offer and orders))
+        orders = [summary.order for summary in summaries] if group.rank == peers[0] else None
+        offers = group.allgather(TOPIC, (essence, [s.seeds for s in inner], orders))
         essences, seeds, first_orders = zip(*(offers[peer] for peer in peers))
         is_alike = all(other == essence for other in essences)
-        self.overrules = is_alike and any(other != seeds[0] for other in seeds)
-        for tensor, order, wanted in zip(tensors, orders, first_orders[0]):
-            if is_alike and order is not None and not np.array_equal(order, wanted):
+        self.overrules = any(other != seeds[0] for other in seeds)
+        for tensor, summary, order in zip(tensors, summaries, first_orders[0]):
+            if is_alike and not np.array_equal(summary.order, order):
                 (names,) = self.values([tensor])
-                self.feeds[tensor], has_changed = (
-                    np.sort(names, None)[wanted].reshape(names.shape),
-                    True,
-                )
+                self.feeds[tensor] = np.sort(names, None)[order].reshape(names.shape)
+                has_changed = True
         are_alike, have_changed = zip(*group.allgather(TOPIC, (is_alike, has_changed)))
         if not all(are_alike):
             (self.feeds, self.seed), self.overrules = before, False
         return all(are_alike), any(have_changed) or self.overrules
+
+    def summary_of_functions(self, dataset: Dataset) -> _Functions:
+        if dataset not in self._cache:
+            seeds = [(node.attr["seed"].i, node.attr["seed2"].i) for node in dataset.samplers]
+            found = self._cache[dataset] = _Functions(seeds, [], [])
+            for name, value in dataset.constants():
+                if _SEED_CONSTANT.search(name):
+                    found.seeds.append(value.tolist())
+                else:
+                    (found.paths if _is_path(value) else found.constants).append(digest(value))
+        return self._cache[dataset]
+
+    def _adopt_seeds(self, group: Group, first: int, datasets: Sequence[Dataset]) -> bool:
+        """Return whether they differ from this rank's own."""
+        self.choose(datasets)
+        chosen = [s.tensor for d in datasets for s in d.settings if s.name in _CHOSEN]
+        chosen += [t for dataset in datasets for name in dataset.draws for t in self._drawn[name]]
+        own, own_seed = self.values(chosen), self.seed
+        offer = (own, own_seed) if group.rank == first else None
+        values, self.seed = group.allgather(TOPIC, offer)[first]
+        # Otherwise the pipelines differ, as the comparison of their other settings will show.
+        if [value.dtype for value in own] == [value.dtype for value in values]:
+            self.feeds.update(zip(chosen, values))
+        if self.seed != own_seed and any(dataset.has_random_functions for dataset in datasets):
+            return True
+        return list(map(digest, own)) != list(map(digest, values))
 
     def _draw(self, name: str) -> None:
         """A twin with the same seeds, run as often, gives the same numbers."""
@@ -177,26 +204,12 @@ class Settings:
         values = self.run(twin, [f"{node.name}:{index}" for index in outputs])
         self.feeds = {**dict(zip(self._drawn[name], values)), **self.feeds}
 
-    def _summary(self, tensor: str) -> str | _Files:
+    def _summary(self, tensor: str) -> _Summary:
         if tensor in self.feeds or not self._pipeline.is_constant(tensor):
             return _summarise(self.values([tensor])[0])
         if tensor not in self._cache:
             self._cache[tensor] = _summarise(self.values([tensor])[0])
         return self._cache[tensor]
-
-    def _summary_of_functions(self, dataset: Dataset) -> tuple[list[Any], list[list[str]]]:
-        """Return the seeds in them, and their other constants without and with the paths."""
-        if dataset not in self._cache:
-            seeds = [(n.attr["seed"].i, n.attr["seed2"].i) for n in dataset.samplers]
-            others = []
-            for name, value in dataset.constants():
-                # TensorFlow names the constants that it makes of a dataset's seed.
-                if name.rpartition("/")[2].startswith("seed") or name.startswith("seed"):
-                    seeds.append(value.tolist())
-                else:
-                    others.append((digest(value), _is_path(value)))
-            self._cache[dataset] = seeds, [[d for d, is_path in others if not is_path], others]
-        return self._cache[dataset]
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -211,16 +224,16 @@ def digest(array: np.ndarray) -> str:
     return f"{array.shape} {hashlib.sha1(data).hexdigest()}"
 
 
-def _summarise(value: np.ndarray) -> str | _Files:
+def _summarise(value: np.ndarray) -> _Summary:
     if value.dtype != object or not value.size or not _exists(value.flat[0]):
-        return digest(value)
+        return _Summary(digest(value))
     order = np.argsort(value, None, "stable")
     paths = [os.fsencode(path) for path in value.reshape(-1)[order]]
     some = list(filter(os.path.isfile, paths[:_FILES_TO_COMPARE]))
     names = np.array([*map(os.path.basename, paths), *map(os.path.getsize, some)], object)
     # What is in a file elsewhere is not read, so there its whole name must do.
     contents = [*map(fingerprint, some)] or paths
-    return _Files(digest(names), digest(np.array(contents, object)), np.argsort(order))
+    return _Summary(digest(names), digest(np.array(contents, object)), np.argsort(order))
 
 
 def _is_path(value: np.ndarray) -> bool:

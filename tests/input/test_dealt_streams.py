@@ -150,6 +150,27 @@ def test_the_ranks_get_the_scripts_own_batches_in_turn(name):
     assert_same_stream(lambda run: dense(initialised(PIPELINES[name](), run)), 2)
 
 
+def test_each_pass_of_a_seeded_pipeline_is_the_scripts_own():
+    def passes(run, read):
+        order = sliced(tf.random.shuffle(np.arange(12), seed=5)).shuffle(4, seed=1)
+        iterator = tf.data.make_initializable_iterator(order.map(noise).map(double).batch(2))
+        batch, seen = iterator.get_next(), []
+        for number in range(3):
+            run(iterator.initializer)
+            seen.append(read(batch, number))
+        return seen
+
+    def script(rank):
+        return passes(rank.run, lambda b, n: rank.run(b) if n == 1 else rank.train(b)[0])
+
+    with tf.Graph().as_default(), tf.Session() as session:
+        expected = passes(session.run, lambda b, _: [session.run(b).tolist() for _ in range(2)])
+
+    first, second = on_ranks(script)
+    assert first == [expected[0][0], expected[1][0], expected[2][0]]
+    assert second == [expected[0][1], expected[1][0], expected[2][1]]
+
+
 def test_a_map_with_a_table_is_dealt():
     assert_same_stream(lambda run: initialised(looked_up(run), run), 2)
 

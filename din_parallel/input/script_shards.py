@@ -1,0 +1,47 @@
+"""Finds the shards that a script has made itself, and sees that they add up to its data."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from din_parallel.graph.subgraph import Unsplittable
+from din_parallel.input.pipeline import Dataset, Pipeline
+from din_parallel.input.settings import TOPIC, Settings
+from din_parallel.input.traits import Trait
+from din_parallel.runtime.group import Group
+
+
+def find(group: Group, reader: str, pipeline: Pipeline, settings: Settings) -> list[Dataset]:
+    """Return the datasets whose `shard` differs between the ranks. Collective."""
+    candidates = [dataset for dataset in pipeline.datasets if dataset.contains(Trait.SHARDS)]
+    own = [
+        (settings.number(d, "num_shards"), settings.number(d, "index"))
+        if d.has(Trait.SHARDS)
+        else tuple(settings.summary_of_functions(d).constants)
+        for d in candidates
+    ]
+    shards = []
+    for dataset, choices in zip(candidates, zip(*group.allgather(TOPIC, own))):
+        if len(set(choices)) > 1:
+            shards.append(dataset)
+            each_once = [(group.size, index) for index in range(group.size)]
+            if dataset.has(Trait.SHARDS) and sorted(choices) != each_once:
+                problem = f"reads the shards {list(choices)}, which overlap or miss rows"
+                raise Unsplittable(reader, problem, "Use `din_parallel.shard`.")
+    return shards
+
+
+def before(pipeline: Pipeline, shards: Sequence[Dataset]) -> list[Dataset]:
+    """Return the datasets that must give all ranks the same elements."""
+    earlier = {d for shard in shards for source in shard.inputs for d in source.upstream()}
+    return [dataset for dataset in pipeline.datasets if dataset in earlier]
+
+
+def refuse_skip(
+    reader: str, pipeline: Pipeline, settings: Settings, shards: Sequence[Dataset]
+) -> None:
+    for dataset in pipeline.datasets:
+        is_skip = dataset.has(Trait.SKIPS) and settings.number(dataset, "count")
+        if is_skip and not set(shards).isdisjoint(dataset.upstream()):
+            problem = "skips elements after its shard, and each rank would skip that many"
+            raise Unsplittable(reader, problem, "Call `skip` before `shard`.")
