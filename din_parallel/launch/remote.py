@@ -19,7 +19,7 @@ _NOTICES = "OPAL_OUTPUT_STDERR_FD"
 
 def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None]) -> int:
     program = ["-x", f"{_NOTICES}=2", *processes.python_command(__name__, job.encode())]
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
+    with tempfile.TemporaryFile() as log:
         status = mpirun.run(
             mpirun.command(hosts, program),
             {signal.SIGINT: _INTERRUPT},
@@ -27,7 +27,7 @@ def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None]) -> int:
             pass_fds=[log.fileno()],
         )
         log.seek(0)
-        notices = mpirun.excerpt(log.read())
+        notices = mpirun.excerpt(log.read().decode(errors="replace"))
     # The script's own exit needs no comment, and a worker that exits has said why.
     is_stopped = status == 128 + signal.SIGTERM
     if status and notices and not is_stopped and "exited with non-zero status" not in notices:

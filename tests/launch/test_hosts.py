@@ -105,6 +105,7 @@ def test_script_runs_on_the_first_host_with_every_slot_used(tmp_path, cluster, f
     assert "mpirun" not in outcome.stderr
 
 
+@pytest.mark.every_stack
 def test_ctrl_c_reaches_a_script_on_another_host(tmp_path, cluster):
     script = write(
         tmp_path / "patient.py",

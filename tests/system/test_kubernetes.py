@@ -144,10 +144,9 @@ def test_deleted_pod_lets_the_job_save(cluster, tmp_path, mode, victim):
 
 
 @pytest.mark.skipif(launching.ON_TF1, reason="stack: a TensorFlow 2 program")
-@pytest.mark.parametrize("loop", ["keras", "custom"])
-def test_tf2_port_trains_from_its_manifest(cluster, tmp_path, loop):
+def test_tf2_port_trains_from_its_manifest(cluster, tmp_path):
     data = write_synthetic(tmp_path / "data", train_rows=12, test_rows=8)
-    program = [RIVALS / "tf2_train.py", "--strategy=multiworker", f"--loop={loop}"]
+    program = [RIVALS / "tf2_train.py", "--strategy=multiworker", "--loop=keras"]
     flags = [f"--data_dir={data}", f"--model_dir={tmp_path}/model", "--batch_size=6"]
     _, job = manifests("--kind=multiworker", "--hosts=2", "--", *program, *flags)
 

@@ -16,6 +16,8 @@ STEPS = 10_000
 MOST_BYTES_PER_STEP = 250
 
 
+# On busy cores, each rank spins through most of 10,000 waits for the other.
+@pytest.mark.exclusive
 @pytest.mark.parametrize("mode", memory.MODES)
 def test_memory_stays_flat_while_training_and_saving(tmp_path, mode):
     checkpoints, report = tmp_path / "checkpoints", tmp_path / "report.json"
