@@ -2,18 +2,25 @@
 
 import difflib
 import sys
-from typing import Dict, List, NoReturn, Optional, Sequence
+from typing import Dict, List, NoReturn, Optional, Tuple
 
 import yaml
 
 from din_parallel.errors import UsageError
 
+Fields = Dict[str, "Value"]
+Keys = Optional[Tuple[str, ...]]
+
 
 class Value:
     """`0.10` and `no` must reach a command as they stand, so nothing is converted unasked."""
 
-    def __init__(self, node: yaml.Node, source: str) -> None:
+    def __init__(
+        self, node: yaml.Node, source: str, mappings: Dict[Tuple[yaml.Node, Keys], Fields]
+    ) -> None:
         self._node, self._source = node, source
+        # Those of the file that have been read, since merges may reach one very many times.
+        self._mappings = mappings
 
     @property
     def line(self) -> int:
@@ -48,7 +55,7 @@ class Value:
     def entries(self, what: str, example: str) -> List["Value"]:
         if not self.is_list or not self._node.value:
             self.fail(f"{what} must be a list of one or more, as in {example}.")
-        return [Value(node, self._source) for node in self._node.value]
+        return [Value(node, self._source, self._mappings) for node in self._node.value]
 
     def words(self, what: str, example: str) -> List["Value"]:
         """Refuse `[a, --sizes=64,32]`, which YAML reads as three."""
@@ -70,14 +77,16 @@ class Value:
                 )
         return words
 
-    def fields(self, what: str, known: Optional[Sequence[str]] = None) -> Dict[str, "Value"]:
+    def fields(self, what: str, known: Keys = None) -> Fields:
         """Return a mapping's entries, with those of any `<<: *anchor`."""
         if not isinstance(self._node, yaml.MappingNode):
             self.fail(f"{what} must have the form `key: value`.")
-        own: Dict[str, Value] = {}
+        if (self._node, known) in self._mappings:
+            return self._mappings[self._node, known]
+        own: Fields = {}
         bases: List[Value] = []
         for pair in self._node.value:
-            key, value = (Value(node, self._source) for node in pair)
+            key, value = (Value(node, self._source, self._mappings) for node in pair)
             name = key.text("a key")
             if name == "<<":
                 bases += value.entries("<<", "[*a, *b]") if value.is_list else [value]
@@ -89,7 +98,7 @@ class Value:
                 hint = f"Did you mean `{close[0]}`?" if close else f"It has {', '.join(known)}."
                 key.fail(f"{what} has no key `{name[:100]}`. {hint}")
             own[name] = value
-        merged: Dict[str, Value] = {}
+        merged: Fields = {}
         for base in reversed(bases):  # The first wins.
             merged.update(base.fields(what, known))
-        return {**merged, **own}
+        return self._mappings.setdefault((self._node, known), {**merged, **own})

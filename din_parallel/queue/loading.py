@@ -4,32 +4,24 @@ An alias repeats what its anchor holds, so a few hundred bytes can stand for bil
 The limits here therefore count each alias in full, and the rest of the queue needs no guard.
 """
 
-import contextlib
-from typing import List, Optional, Tuple
+import re
+from typing import Dict, List, Optional, Tuple
 
 import yaml
 
 from din_parallel.errors import UsageError
 
-MOST_BYTES = 1 << 20
-MOST_TOKENS = 100_000
-MOST_VALUES = 100_000
-MOST_CHARACTERS = 5_000_000
-MOST_LEVELS = 50
+MOST_BYTES = 16 << 20
+MOST_VALUES = 1_000_000
+MOST_CHARACTERS = 20_000_000
+MOST_LEVELS = 300
+# The parser compares each with all those before it, and only then lets itself be stopped.
+_MOST_DIRECTIVES = 100
 
 # PyYAML's wheels have the loader in C, which is much faster.
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_OPENING = (
-    yaml.BlockMappingStartToken,
-    yaml.BlockSequenceStartToken,
-    yaml.FlowMappingStartToken,
-    yaml.FlowSequenceStartToken,
-)
-_CLOSING = (yaml.BlockEndToken, yaml.FlowMappingEndToken, yaml.FlowSequenceEndToken)
+_STILL_OPEN = (0, 0, 0)
 _TOO_DEEP = f"this is nested more than {MOST_LEVELS} levels deep."
-_TOO_LONG = (
-    f"the file has more than {MOST_TOKENS:,} values and punctuation marks. Use a grid or anchors."
-)
 _TOO_LARGE = (
     f"with its aliases written out, the file has more than {MOST_VALUES:,} values or "
     f"{MOST_CHARACTERS:,} characters."
@@ -37,7 +29,7 @@ _TOO_LARGE = (
 
 
 class _PastLimit(Exception):
-    """Its arguments are a line, counted from 0, and the problem."""
+    """Its arguments are the parser's event and the problem."""
 
 
 def load(path: str) -> yaml.Node:
@@ -47,16 +39,21 @@ def load(path: str) -> yaml.Node:
             content = file.read(MOST_BYTES + 1)
         if len(content) > MOST_BYTES:
             raise UsageError(f"{path} is larger than the {MOST_BYTES >> 20} MiB of a queue file.")
-        _check_tokens(content)
+        # Without its zero bytes, ASCII that is saved as UTF-16 reads as ASCII.
+        if len(re.findall(rb"%TAG[ \t]+!", content.replace(b"\0", b""))) > _MOST_DIRECTIVES:
+            raise UsageError(
+                f"{path} has too many directives: remove %TAG, which it does not need."
+            )
+        _check_size(content)
         root: Optional[yaml.Node] = yaml.compose(content, _LOADER)
         if root is None:
             raise UsageError(f"{path} is empty. It needs a list of `jobs`.")
-        _check_expansion(root)
         return root
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
     except _PastLimit as error:
-        line, problem = error.args
+        event, problem = error.args
+        line = event.start_mark.line
     except yaml.reader.ReaderError as error:
         line = content[: error.position].count(b"\n")
         problem = f"this is not plain text ({error.reason}). Save it as UTF-8."
@@ -75,41 +72,38 @@ def load(path: str) -> yaml.Node:
     raise UsageError(f"{path}, line {line + 1}: {problem}")
 
 
-def _check_tokens(content: bytes) -> None:
-    """Refuse what would stall the parser, or overflow its stack, before there is a tree."""
-    depth = 0
-    # The parser reports a mistake, since it may find an earlier one than the scanner does.
-    with contextlib.suppress(yaml.YAMLError):
-        for number, token in enumerate(yaml.scan(content, _LOADER)):
-            depth += isinstance(token, _OPENING) - isinstance(token, _CLOSING)
-            if depth > MOST_LEVELS:
-                raise _PastLimit(token.start_mark.line, _TOO_DEEP)
-            if depth < 0:
-                return  # The parser stops here.
-            if number > MOST_TOKENS:
-                raise _PastLimit(token.start_mark.line, _TOO_LONG)
-            if isinstance(token, yaml.DirectiveToken) and token.name == "TAG":
-                raise _PastLimit(token.start_mark.line, "remove %TAG, which means nothing here.")
-
-
-def _check_expansion(root: yaml.Node) -> None:
+def _check_size(content: bytes) -> None:
+    """Add up the parser's events, so that no tree is built of a file that is past a limit."""
     values = characters = 0
-    # Each entry is a node, and the lists and mappings that lead to it.
-    pending: List[Tuple[yaml.Node, Tuple[yaml.Node, ...]]] = [(root, ())]
-    while pending:
-        node, parents = pending.pop()
-        if isinstance(node, yaml.ScalarNode):
-            characters += len(node.value)
-        elif node in parents:
-            raise _PastLimit(parents[-1].start_mark.line, "this includes itself.")
-        elif len(parents) >= MOST_LEVELS:
-            raise _PastLimit(node.start_mark.line, _TOO_DEEP)
+    # By anchor: the values, characters and levels that an alias stands for.
+    sizes: Dict[Optional[str], Tuple[int, int, int]] = {}
+    # For each open list or mapping: its anchor, and the values and characters before it.
+    parents: List[Tuple[Optional[str], int, int]] = []
+    # For the file and each of those: the levels of its deepest entry so far.
+    heights = [0]
+    for event in yaml.parse(content, _LOADER):
+        if isinstance(event, yaml.ScalarEvent):
+            size = sizes[event.anchor] = 1, len(event.value) + len(event.tag or ""), 0
+        elif isinstance(event, yaml.AliasEvent):
+            size = sizes.get(event.anchor, (1, 0, 0))  # `compose` reports an unknown one.
+            if size is _STILL_OPEN:
+                raise _PastLimit(event, "this includes itself.")
+        elif isinstance(event, yaml.CollectionStartEvent):
+            parents.append((event.anchor, values, characters))
+            heights.append(0)
+            sizes[event.anchor] = _STILL_OPEN
+            size = 1, len(event.tag or ""), 0
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, values_before, characters_before = parents.pop()
+            size = 0, 0, heights.pop() + 1
+            sizes[anchor] = values - values_before, characters - characters_before, size[2]
         else:
-            is_list = isinstance(node, yaml.SequenceNode)
-            children = node.value if is_list else [each for pair in node.value for each in pair]
-            values += len(children)
-            parents = (*parents, node)
-            pending += [(child, parents) for child in reversed(children)]
+            continue
+        more_values, more_characters, levels = size
+        values += more_values
+        characters += more_characters
+        heights[-1] = max(heights[-1], levels)
+        if len(parents) + levels > MOST_LEVELS:
+            raise _PastLimit(event, _TOO_DEEP)
         if values > MOST_VALUES or characters > MOST_CHARACTERS:
-            # Three levels down is a job, or an anchor, which says more than its innermost value.
-            raise _PastLimit((*parents, node)[:3][-1].start_mark.line, _TOO_LARGE)
+            raise _PastLimit(event, _TOO_LARGE)

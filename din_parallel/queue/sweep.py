@@ -11,7 +11,7 @@ from din_parallel.queue.loading import MOST_CHARACTERS, load
 FORMAT_VERSION = 1
 MOST_JOBS = 1000
 # In the names and commands of all the jobs. Each placeholder counts as a word too.
-MOST_WORDS = 200_000
+MOST_WORDS = 1_000_000
 _BEYOND_COUNTING = 10**18
 # Leaves room for a suffix, within a file system's 255.
 _LONGEST_NAME_BYTES = 200
@@ -74,7 +74,7 @@ class _Allowance:
 
 def read(path: str) -> List[Training]:
     """Return the jobs in the file's order. Raises `UsageError`, with the line of the mistake."""
-    document = Value(load(path), path)
+    document = Value(load(path), path, {})
     top = document.fields("the file", ("jobs", "version", "anchors"))
     if "version" in top and top["version"].count("version", 1) > FORMAT_VERSION:
         top["version"].fail(f"this din-parallel reads up to version {FORMAT_VERSION}: upgrade it.")

@@ -334,8 +334,8 @@ def test_the_least_that_a_file_may_hold_serves_every_report(tmp_path):
         (least(name=None), "`runs[0].name` must be text"),
         (least(ranks=1.5), "`runs[0].ranks` must be a whole number"),
         (least(loss=[[0, 1], [1, "x"]]), "`runs[0].loss[1][1]` must be a finite number"),
-        pytest.param(least(loss=[[0, 0]] * 40000), "60,000 values", id="many"),
-        pytest.param(least(name="a" * 5000000), "4 MiB", id="large"),
+        pytest.param(least(loss=[[0, 0]] * 500001), "1,000,000 values", id="many"),
+        pytest.param(least(name="a" * 34000000), "32 MiB", id="large"),
         (least(rows_per_s="5"), "`runs[0].rows_per_s` must be a finite number"),
         (least(rows_per_s=float("nan")), "finite"),
         (least(rows_per_s=10**400), "finite"),
@@ -350,6 +350,12 @@ def test_an_unusable_file_is_named_with_its_cause(tmp_path, content, cause):
     with pytest.raises(UsageError) as raised:
         reports.read(tmp_path)
     assert str(path) in str(raised.value) and cause in str(raised.value)
+
+
+def test_the_results_of_many_contenders_open(tmp_path):
+    given = results(*(run(f"port {n}", loss=[[1.5, 0.5]] * 500) for n in range(64)))
+    reports.write_results(given, tmp_path)
+    assert reports.read(tmp_path) == given
 
 
 def test_compare_matches_runs_by_name_and_says_what_else_differs():

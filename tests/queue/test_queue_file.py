@@ -128,7 +128,8 @@ def one_job(**fields):
 MERGES, LISTS = repeated("{<<: [%s]}", "{slices: 1}", 8, 10), repeated("[%s]", "a", 8, 10)
 THOUSAND = {"x": list(range(1000))}
 KEYS = {f"k{n}": [0, 1] for n in range(5000)}
-TOO_LARGE, TOO_DEEP, TOO_LONG = "100,000 values", "50 levels", "200,000 words or 5,000,000 char"
+TOO_LARGE, TOO_DEEP = "1,000,000 values or 20,000,000 char", "300 levels"
+TOO_LONG = "1,000,000 words or 20,000,000 char"
 EXCESSES = {
     "merges in a job": (MERGES + one_job(**{"<<": "*top"}), TOO_LARGE),
     "merges in a grid": (MERGES + one_job(grid="*top"), TOO_LARGE),
@@ -136,8 +137,8 @@ EXCESSES = {
     "merges of nothing": (repeated("{<<: [%s]}", "{}", 8, 10) + one_job(grid="*top"), TOO_LARGE),
     "lists in a command": (LISTS + one_job(command="*top"), TOO_LARGE),
     "lists as a key": (LISTS + one_job(**{"*top ": "a"}), TOO_LARGE),
-    "a long word, often": (repeated("[%s]", "a" * 10000, 600, 1) + one_job(), TOO_LARGE),
-    "many values": (one_job(command="[" + "a," * 400000 + "]"), "100,000 values and punctuation"),
+    "a long word, often": (repeated("[%s]", "a" * 10000, 2400, 1) + one_job(), TOO_LARGE),
+    "many values": (one_job(command="[" + "a," * 1000000 + "]"), TOO_LARGE),
     "a list in itself": (one_job(command="&c [a, *c]"), "includes itself"),
     "the file in itself": ("&f {jobs: [{<<: *f}]}", "includes itself"),
     "a chain of merges": (repeated("{<<: %s}", "{}", 1, 3000) + one_job(grid="*top"), TOO_DEEP),
@@ -145,9 +146,10 @@ EXCESSES = {
     "dashes": ("- " * 500000, TOO_DEEP),
     "brackets after closing ones": ("]" * 100000 + "[" * 500000, "not YAML"),
     "directives": ("".join(f"%TAG !t{n}! x\n" for n in range(60000)) + "---", "remove %TAG"),
-    "bytes": ("#" * 2000000, "1 MiB"),
+    "a long tag, often": (f"%TAG ! {'x' * 100000}\n--- [{'!a b, ' * 1000}]", TOO_LARGE),
+    "bytes": ("#" * 17000000, "16 MiB"),
     "keys of a grid": (one_job(grid=json.dumps(KEYS)), "countless more job"),
-    "words by a grid": (one_job(command=["{x}"] * 200, grid=THOUSAND), TOO_LONG),
+    "words by a grid": (one_job(command=["{x}"] * 600, grid=THOUSAND), TOO_LONG),
     "placeholders": (one_job(command=["{x}" * 10000], grid={"x": "v" * 100000}), TOO_LONG),
     "in a name": (one_job(name=repr("{x}" * 1000), command=["{x}"], grid=THOUSAND), TOO_LONG),
 }
@@ -161,8 +163,24 @@ def test_file_past_a_limit_is_refused_with_that_limit(tmp_path, kind):
         read(tmp_path, text.encode())
 
 
+def test_a_thousand_jobs_may_each_spell_out_a_long_command(tmp_path):
+    words = [f"--flag{n}=value" for n in range(100)]
+    jobs = "".join(f"- {{name: job{n}, command: {words}}}\n" for n in range(1000))
+
+    found = read(tmp_path, f"jobs:\n{jobs}".encode())
+
+    assert len(found) == 1000 and found[-1].command("/d") == words
+
+
+def test_merges_within_the_limits_are_followed(tmp_path):
+    for times, levels in ((7, 6), (1, 100)):
+        text = repeated("{<<: [%s]}", "{slices: 3}", times, levels) + one_job(**{"<<": "*top"})
+
+        assert read(tmp_path, text.encode())[0].slices == 3
+
+
 def test_a_thousand_jobs_may_each_merge_a_long_command(tmp_path):
-    words = [f"--flag{n}=value" for n in range(80)]
+    words = [f"--flag{n}=value" for n in range(300)]
     jobs = "".join(f"- {{<<: *base, name: job{n}}}\n" for n in range(1000))
 
     found = read(tmp_path, f"anchors: &base {{command: {words}}}\njobs:\n{jobs}".encode())

@@ -14,9 +14,9 @@ FORMAT = "din-parallel bench"
 VERSION = 1
 RESULTS_FILE = "results.json"
 
-# A contender takes about 1,100 values at most. The limits keep the check of a file quick.
-_MOST_BYTES = 4 << 20
-_MOST_VALUES = 60_000
+# A contender takes about 1,100 values at most, so no benchmark comes near these.
+_MOST_BYTES = 32 << 20
+_MOST_VALUES = 1_000_000
 
 
 def write_results(results: dict, directory: Path) -> None:
