@@ -22,6 +22,11 @@ class ToolkitError(Exception):
 
     status = EXIT_FAILED
 
+    def report(self) -> int:
+        """Show the message, and return the exit status."""
+        say(f"error: {self}")
+        return self.status
+
 
 class UsageError(ToolkitError):
     """The command line asks for something that cannot be done."""

@@ -88,8 +88,7 @@ class Process:
         self._seen.update(p for p in everyone if (p.info["environ"] or {}).get(_MARK) == self._mark)
         # A child may have cleared its environment.
         if self.status is None:
-            with contextlib.suppress(psutil.Error):
-                self._seen.update(psutil.Process(self._process.pid).children(recursive=True))
+            self._seen.update(processes.tree(self._process.pid))
         return [member for member in self._seen if processes.is_alive(member)]
 
     def _read(self, log: Path) -> None:

@@ -11,71 +11,56 @@ The script gets everything after its name untouched. `deploy TARGET --help` has 
 import argparse
 import re
 from pathlib import PurePath
-from typing import List
 
 from din_parallel.commands import deploy_kubernetes, deploy_sagemaker, deploy_slurm
-from din_parallel.deploy.arrays import Array
 from din_parallel.deploy.submission import Submission
 from din_parallel.errors import UsageError
 from din_parallel.launch import options, training
 from din_parallel.queue import sweep
 
-_TARGETS = (deploy_sagemaker, deploy_kubernetes, deploy_slurm)
+_TARGETS = {"sagemaker": deploy_sagemaker, "kubernetes": deploy_kubernetes, "slurm": deploy_slurm}
 # Leaves room for what platforms append, within their 63 characters.
 _LONGEST_DEFAULT_NAME = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     targets = parser.add_subparsers(title="targets", metavar="TARGET", required=True)
-    for target in _TARGETS:
-        name = target.__name__.rpartition("_")[2]
-        subparser = targets.add_parser(
-            name,
-            help=(target.__doc__ or "").splitlines()[0],
-            description=target.__doc__,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-        )
+    for name, target in _TARGETS.items():
+        subparser = options.add_command(targets, name, target)
         _add_shared_options(subparser)
         target.add_arguments(subparser)
-        if hasattr(target, "execute_queue"):
+        if target is not deploy_sagemaker:
             _add_queue_options(subparser)
-            subparser.set_defaults(deploy_queue=target.execute_queue)
         training.add_options(subparser)
         options.add_script(subparser)
-        subparser.set_defaults(target=name, deploy=target.execute)
+        subparser.set_defaults(target=name, queue=None, at_once=None)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    if getattr(arguments, "queue", None) is not None:
-        return int(arguments.deploy_queue(arguments, _array(arguments)))
-    if getattr(arguments, "at_once", None):
-        raise UsageError("--at-once needs --queue.")
-    script, words = options.script(arguments, f"deploy {arguments.target} --")
-    return int(arguments.deploy(arguments, _submission(arguments, script, words)))
-
-
-def _array(arguments: argparse.Namespace) -> Array:
-    if arguments.command or training.words(arguments) or arguments.hosts * arguments.slots > 1:
+    if arguments.queue is None:
+        if arguments.at_once:
+            raise UsageError("--at-once needs --queue.")
+        script, words = options.script(arguments, f"deploy {arguments.target} --")
+        trainings = []
+    elif arguments.command or training.words(arguments) or arguments.hosts * arguments.slots > 1:
         raise UsageError(
             "with --queue, the file gives each job's command and devices. Leave out the script, "
             "--hosts, --slots and the options of `run`."
         )
-    trainings = sweep.read(arguments.queue)
-    slots = max(job.devices for job in trainings)
-    submission = _submission(arguments, arguments.queue, [])._replace(slots=slots)
-    return Array(submission, len(trainings), arguments.at_once)
-
-
-def _submission(arguments: argparse.Namespace, script: str, words: List[str]) -> Submission:
-    return Submission(
+    else:
+        script, words = arguments.queue, []
+        trainings = sweep.read(arguments.queue)
+    submission = Submission(
         _name_after(script) if arguments.name is None else arguments.name,
         arguments.image,
         arguments.hosts,
-        arguments.slots,
+        max((job.devices for job in trainings), default=arguments.slots),
         training.job(arguments, script, words),
         training.words(arguments),
+        len(trainings),
+        arguments.at_once,
     )
+    return int(_TARGETS[arguments.target].execute(arguments, submission))
 
 
 def _add_queue_options(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ import re
 from pathlib import PurePosixPath
 from typing import Callable
 
-from din_parallel.deploy import arrays, mpijob, multiworker, pods
+from din_parallel.deploy import indexed_jobs, mpijob, pods
 from din_parallel.deploy.submission import Submission
 from din_parallel.errors import UsageError, say
 
@@ -47,8 +47,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace, submission: Submission) -> int:
     needs = _needs(arguments, submission)
-    if arguments.kind == "multiworker":
-        manifests = multiworker.manifests(submission, needs)
+    if submission.tasks:
+        if arguments.kind != "mpijob":
+            raise UsageError("--kind does not go with --queue.")
+        if not _outlives_the_pod(submission.job.script, needs):
+            raise UsageError(
+                f"the pods keep their models beside {submission.job.script}, so it must be on a "
+                "writable --mount. Name its place there with --workdir."
+            )
+        manifests = [indexed_jobs.of_queue(submission, needs)]
+    elif arguments.kind == "multiworker":
+        manifests = indexed_jobs.multiworker(submission, needs)
     else:
         manifests = [mpijob.manifest(submission, needs)]
     checkpoints = submission.job.safeguards.checkpoint_dir
@@ -58,19 +67,6 @@ def execute(arguments: argparse.Namespace, submission: Submission) -> int:
             "checkpoints will not outlive their pod."
         )
     print(pods.to_yaml(manifests), end="")
-    return 0
-
-
-def execute_queue(arguments: argparse.Namespace, array: arrays.Array) -> int:
-    needs, path = _needs(arguments, array.submission), array.submission.job.script
-    if arguments.kind != "mpijob":
-        raise UsageError("--kind does not go with --queue.")
-    if not _outlives_the_pod(path, needs):
-        raise UsageError(
-            f"the pods keep their models beside {path}, so it must be on a writable --mount. "
-            "Name its place there with --workdir."
-        )
-    print(pods.to_yaml([arrays.indexed_job(array, needs)]), end="")
     return 0
 
 

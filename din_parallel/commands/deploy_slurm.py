@@ -8,7 +8,7 @@ Submit it from the script's working directory, with `din-parallel` on the PATH.
 
 import argparse
 
-from din_parallel.deploy import arrays, slurm
+from din_parallel.deploy import slurm
 from din_parallel.deploy.submission import Submission
 from din_parallel.errors import say
 from din_parallel.launch import options
@@ -28,18 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace, submission: Submission) -> int:
-    _ignore_image(submission)
-    script = slurm.script(submission, arguments.launcher, arguments.gpus, arguments.cpus_per_slot)
-    print(script, end="")
-    return 0
-
-
-def execute_queue(arguments: argparse.Namespace, array: arrays.Array) -> int:
-    _ignore_image(array.submission)
-    print(arrays.slurm_script(array, arguments.gpus, arguments.cpus_per_slot), end="")
-    return 0
-
-
-def _ignore_image(submission: Submission) -> None:
     if submission.image is not None:
         say("--image is not used: a Slurm job runs in the environment that submits it.")
+    needs = arguments.gpus, arguments.cpus_per_slot
+    if submission.tasks:
+        print(slurm.array_script(submission, *needs), end="")
+    else:
+        print(slurm.script(submission, arguments.launcher, *needs), end="")
+    return 0

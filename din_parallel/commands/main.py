@@ -6,7 +6,8 @@ from typing import Optional, Sequence
 
 from din_parallel import __version__, processes
 from din_parallel.commands import bench, deploy, doctor, explain, queue, run, setup, verify
-from din_parallel.errors import ToolkitError, say
+from din_parallel.errors import ToolkitError
+from din_parallel.launch import options
 
 
 def main(argv: Optional[Sequence[str]] = None) -> int:
@@ -18,21 +19,14 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
     parser.add_argument("--version", action="version", version=f"din-parallel {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (run, verify, explain, bench, queue, deploy, setup, doctor):
-        subparser = commands.add_parser(
-            command.__name__.rpartition(".")[2],
-            help=(command.__doc__ or "").splitlines()[0],
-            description=command.__doc__,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-        )
+        subparser = options.add_command(commands, command.__name__.rpartition(".")[2], command)
         command.add_arguments(subparser)
         subparser.set_defaults(execute=command.execute)
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.execute(arguments))
     except ToolkitError as error:
-        say(f"error: {error}")
-        return error.status
+        return error.report()
     except (KeyboardInterrupt, BrokenPipeError) as error:
         # Those of the user's script must end it as they do under Python.
         if arguments.execute in (run.execute, verify.execute, explain.execute):

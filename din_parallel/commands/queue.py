@@ -15,13 +15,13 @@ Stop or kill it at any time, and run it again to go on. The exit status is 1 if 
 import argparse
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, List
+from typing import List
 
 from din_parallel.errors import ToolkitError, UsageError, show
 from din_parallel.launch import options
-
-if TYPE_CHECKING:
-    from din_parallel.queue.state import JobFiles
+from din_parallel.queue import board, devices, scalars, slices, sweep
+from din_parallel.queue.scheduler import Scheduler
+from din_parallel.queue.state import JobFiles, JobStatus
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,9 +43,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from din_parallel.queue import sweep
-    from din_parallel.queue.state import JobFiles, default_root
-
     *action, source = (word for word in (arguments.first, arguments.second) if word is not None)
     if action not in ([], ["status"]) or (source == "status" and not os.path.exists(source)):
         raise UsageError("write `din-parallel queue FILE` or `din-parallel queue status FILE`.")
@@ -54,17 +51,14 @@ def execute(arguments: argparse.Namespace) -> int:
         if arguments.task >= len(trainings):
             raise UsageError(f"--task counts from 0, and {source} has {len(trainings)} job(s).")
         trainings = [trainings[arguments.task]]
-    root = Path(arguments.out).absolute() if arguments.out else default_root(source)
+    root = Path(arguments.out or Path(source).with_suffix(".runs")).absolute()
     if root.exists() and not root.is_dir():
         raise UsageError(f"{root} is not a directory. Name one for the jobs' files with --out.")
     jobs = [JobFiles(root, training) for training in trainings]
     return _status(arguments, jobs) if action else _run(arguments, source, jobs)
 
 
-def _status(arguments: argparse.Namespace, jobs: List["JobFiles"]) -> int:
-    from din_parallel.queue import board, scalars
-    from din_parallel.queue.state import JobStatus
-
+def _status(arguments: argparse.Namespace, jobs: List[JobFiles]) -> int:
     if arguments.devices or arguments.retry_failed:
         raise UsageError("--devices and --retry-failed are for running the queue, not for status.")
     values = [scalars.last_values(files.directory) for files in jobs]
@@ -72,11 +66,7 @@ def _status(arguments: argparse.Namespace, jobs: List["JobFiles"]) -> int:
     return 0
 
 
-def _run(arguments: argparse.Namespace, source: str, jobs: List["JobFiles"]) -> int:
-    from din_parallel.queue import board, devices
-    from din_parallel.queue.scheduler import Scheduler
-    from din_parallel.queue.state import JobStatus
-
+def _run(arguments: argparse.Namespace, source: str, jobs: List[JobFiles]) -> int:
     if arguments.sort:
         raise UsageError("--sort is for `din-parallel queue status`.")
     chosen = devices.choose(arguments.devices)
@@ -89,14 +79,12 @@ def _run(arguments: argparse.Namespace, source: str, jobs: List["JobFiles"]) -> 
                 files.forget_failures()
     except OSError as error:
         raise ToolkitError(f"cannot reset the failed jobs: {error}.") from None
-    status = Scheduler(jobs, chosen, workdir, arguments.task is not None).run(board.Board())
+    status = Scheduler(jobs, chosen, workdir, arguments.task is not None).run()
     show(board.final([JobStatus.of(files) for files in jobs]))
     return status
 
 
-def _require_runnable(files: "JobFiles", source: str, devices: int, workdir: Path) -> None:
-    from din_parallel.queue.slices import can_start
-
+def _require_runnable(files: JobFiles, source: str, available: int, workdir: Path) -> None:
     is_running, record = files.is_running(), files.read()
     training = files.training
     where = f"{source}, line {training.line}: {training.name}"
@@ -113,10 +101,10 @@ def _require_runnable(files: "JobFiles", source: str, devices: int, workdir: Pat
         )
     if files.is_done(record):
         return
-    if training.devices > devices:
+    if training.devices > available:
         raise UsageError(
-            f"{where} asks for {training.devices} devices, and the queue has {devices}."
+            f"{where} asks for {training.devices} devices, and the queue has {available}."
         )
     program = training.command(str(files.directory))[0]
-    if not can_start(program, workdir):
+    if not slices.can_start(program, workdir):
         raise UsageError(f"{where} starts {program!r}, which is no program here.")

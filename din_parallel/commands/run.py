@@ -36,4 +36,6 @@ def execute(arguments: argparse.Namespace) -> int:
             "--plain runs one process and splits nothing, so it takes no other option."
         )
     job = training.job(arguments, script, words)
-    return launcher.run_plain(job) if arguments.plain else launcher.run(job, placement)
+    if arguments.plain:
+        return launcher.run_alone(job._replace(mode="plain"), "--plain")
+    return launcher.run(job, placement)

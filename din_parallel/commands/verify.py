@@ -11,7 +11,6 @@ This really runs the script, with whatever it writes or deletes until then.
 """
 
 import argparse
-import math
 
 from din_parallel.config import Job
 from din_parallel.launch import options
@@ -29,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--rtol",
-        type=_tolerance,
+        type=options.amount("a tolerance, such as 1e-3"),
         default=1e-3,
         help="the largest relative difference that agrees (default: %(default)s)",
     )
@@ -48,12 +47,3 @@ def execute(arguments: argparse.Namespace) -> int:
         mode=arguments.mode or "split",
     )
     return launcher.run(job, options.placement(arguments))
-
-
-def _tolerance(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a tolerance, such as 1e-3")

@@ -27,8 +27,7 @@ def main(port: str, *command: str) -> int:
             raise ToolkitError(f"{_HOSTFILE} is not set. This is for the launcher of an MPIJob.")
         await_workers(hosts.read_file(os.environ[_HOSTFILE]), int(port), _PATIENCE_SECONDS)
     except ToolkitError as error:
-        say(f"error: {error}")
-        return error.status
+        return error.report()
     return processes.shell_status(mpirun.run(command, {}, stdin=subprocess.DEVNULL))
 
 

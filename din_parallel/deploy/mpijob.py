@@ -40,7 +40,7 @@ def _replicas(count: int, restart: str, pod: Manifest) -> Manifest:
 
 def _launcher(submission: Submission, needs: Needs) -> Manifest:
     # As one word, because mpirun acts on a `:` or an `-mca` even among the script's arguments.
-    rank = f"exec {shell.join(shell.run_words(submission))}"
+    rank = f"exec {shell.join(submission.words())}"
     if needs.workdir:
         rank = f"cd {shell.quote(needs.workdir)} && {rank}"
     words = [

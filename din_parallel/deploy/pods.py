@@ -86,25 +86,6 @@ def environment(needs: Needs) -> List[Manifest]:
     return variables
 
 
-def index_variable(name: str) -> Manifest:
-    """Kubernetes adds its own for a pod's index too late for `$(...)` to see it."""
-    field = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
-    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
-
-
-def indexed_job(name: str, count: int, pod: Manifest, **settings: int) -> Manifest:
-    """Return a Job of `count` numbered pods. They run at once, unless `settings` say otherwise."""
-    check_name(name, f"-{count - 1}")
-    spec = {
-        "completionMode": "Indexed",
-        "completions": count,
-        "parallelism": count,
-        **settings,
-        "template": {"spec": {"restartPolicy": "Never", **pod}},
-    }
-    return manifest("batch/v1", "Job", name, spec)
-
-
 def manifest(version: str, kind: str, name: str, spec: Manifest) -> Manifest:
     return {"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}
 

@@ -2,15 +2,7 @@
 
 import os
 import shlex
-from typing import Iterable, List
-
-from din_parallel.deploy.submission import Submission
-
-
-def run_words(submission: Submission) -> List[str]:
-    """What each rank runs. Restarts are left to the platform, since a rank cannot relaunch."""
-    options = [word for word in submission.run_options if not word.startswith("--max-restarts=")]
-    return ["din-parallel", "run", *options, "--", submission.job.script, *submission.job.arguments]
+from typing import Iterable
 
 
 def quote(word: str) -> str:

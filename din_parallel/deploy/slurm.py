@@ -58,7 +58,7 @@ _STOPPED = 128 + signal.SIGTERM
 _FINAL_STATUSES = (0, EXIT_USAGE, EXIT_REFUSED)
 
 
-def header(name: str, directives: Mapping[str, object]) -> str:
+def _header(name: str, directives: Mapping[str, object]) -> str:
     """A directive with no value is left out."""
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise UsageError(
@@ -80,10 +80,24 @@ def script(submission: Submission, launcher: str, gpus: bool, cpus_per_slot: Opt
         "output": "%x-%j.out",
     }
     body = _BODY.format(
-        rank=shell.join(shell.run_words(submission)),
+        rank=shell.join(submission.words()),
         restarts=submission.job.safeguards.max_restarts,
         launcher=LAUNCHERS[launcher],
         final_statuses=" | ".join(map(str, _FINAL_STATUSES)),
         stopped=_STOPPED,
     )
-    return header(submission.name, directives) + body
+    return _header(submission.name, directives) + body
+
+
+def array_script(submission: Submission, gpus: bool, cpus_per_slot: Optional[int]) -> str:
+    """Return an array in which task K runs the K-th job of a queue file."""
+    limit = f"%{submission.at_once}" if submission.at_once else ""
+    directives = {
+        "array": f"0-{submission.tasks - 1}{limit}",
+        "ntasks": 1,
+        "cpus-per-task": submission.slots * (cpus_per_slot or 1),
+        "gres": f"gpu:{submission.slots}" if gpus else None,
+        "output": "%x-%A_%a.out",
+    }
+    body = f'exec {shell.join(submission.words())} "$SLURM_ARRAY_TASK_ID"\n'
+    return _header(submission.name, directives) + body

@@ -29,8 +29,7 @@ def main(port: str) -> int:
     try:
         ssh.prepare_server()
     except ToolkitError as error:
-        say(f"error: {error}")
-        return error.status
+        return error.report()
     signals: List[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     # Open MPI's daemon may detach from sshd, and must remain a descendant of this process.

@@ -31,7 +31,7 @@ def examine(timeout: float) -> Iterator[Finding]:
     checks: List[Tuple[str, List[str], Callable[[float], str]]] = [
         ("TensorFlow", [], _tensorflow),
         ("MPI", [], _mpi),
-        ("Horovod", ["TensorFlow", "MPI"], _horovod),
+        ("Horovod", ["TensorFlow", "MPI"], lambda timeout: _probe("horovod", timeout, _REBUILD)),
         ("Devices", ["Horovod"], _devices),
         ("Collective", ["Devices"], _collective),
     ]
@@ -62,10 +62,6 @@ def _tensorflow(timeout: float) -> str:
 def _mpi(timeout: float) -> str:
     launcher = programs.mpi_version()
     return f"{launcher}; {_probe('mpi', timeout, _REBUILD)}"
-
-
-def _horovod(timeout: float) -> str:
-    return _probe("horovod", timeout, _REBUILD)
 
 
 def _devices(timeout: float) -> str:

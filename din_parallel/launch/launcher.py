@@ -8,7 +8,7 @@ from typing import Callable, Optional, Sequence
 
 from din_parallel import processes
 from din_parallel.config import Job
-from din_parallel.errors import ToolkitError, UsageError, say
+from din_parallel.errors import ToolkitError, UsageError
 from din_parallel.launch import environment, local, rank, remote, restarts
 from din_parallel.launch.hosts import Host
 from din_parallel.runtime import world
@@ -51,18 +51,12 @@ def main(encoded_job: str, encoded_hosts: str) -> int:
     try:
         return run(Job.decode(encoded_job), hosts and [Host(*host) for host in hosts])
     except ToolkitError as error:
-        say(f"error: {error}")
-        return error.status
+        return error.report()
 
 
-def run_alone(job: Job) -> int:
-    require_no_launcher("this command runs one process", "the command")
+def run_alone(job: Job, subject: str = "the command") -> int:
+    require_no_launcher(f"{subject} runs one process", subject)
     return rank.run(job, dict(os.environ))
-
-
-def run_plain(job: Job) -> int:
-    require_no_launcher("--plain runs one process", "--plain")
-    return rank.run_plain(job)
 
 
 def require_no_launcher(purpose: str, option: str) -> None:

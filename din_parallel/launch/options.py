@@ -3,10 +3,24 @@
 import argparse
 import contextlib
 import math
+from types import ModuleType
 from typing import Callable, List, Optional, Tuple
 
 from din_parallel.errors import UsageError
 from din_parallel.launch import hosts
+
+
+def add_command(
+    commands: "argparse._SubParsersAction[argparse.ArgumentParser]", name: str, module: ModuleType
+) -> argparse.ArgumentParser:
+    """Add a subcommand whose help is the module's docstring."""
+    return commands.add_parser(
+        name,
+        help=(module.__doc__ or "").splitlines()[0],
+        description=module.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
 
 
 def add_placement(parser: argparse.ArgumentParser) -> None:
@@ -76,8 +90,14 @@ def count_of(things: str, least: int = 1) -> Callable[[str], int]:
     return parse
 
 
-def seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, 0 or more")
+def amount(meaning: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if 0 <= float(text) < math.inf:
+                return float(text)
+        raise argparse.ArgumentTypeError(f"{text!r} is not {meaning}")
+
+    return parse
+
+
+seconds = amount("a number of seconds, 0 or more")

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, Callable, NoReturn, Optional, Sequence
 
 from din_parallel.compat import seam
-from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, ToolkitError, UsageError, say
+from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, ToolkitError, UsageError
 
 
 class Script:
@@ -81,8 +81,7 @@ class Script:
             return EXIT_REFUSED
         if isinstance(ending, ToolkitError):
             self.failure = str(ending)
-            say(f"error: {ending}")
-            return ending.status
+            return ending.report()
         self._interrupted = isinstance(ending, KeyboardInterrupt)
         _end_at_the_session(ending)
         from_script = ending.__traceback__ and ending.__traceback__.tb_next

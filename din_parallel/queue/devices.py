@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Dict, List, NamedTuple, Optional, Sequence
+from typing import List, NamedTuple, Optional, Sequence
 
 from din_parallel.errors import UsageError
 from din_parallel.runtime import gpus
@@ -49,12 +49,9 @@ def choose(listing: Optional[str]) -> List[Device]:
     return chosen
 
 
-def environment(devices: Sequence[Device]) -> Dict[str, str]:
-    return {"CUDA_VISIBLE_DEVICES": ",".join(d.identity for d in devices if d.kind == "gpu")}
-
-
 def confine(devices: Sequence[Device]) -> None:
-    """Keep this process and its children to those of `devices` that are cores."""
+    """Keep this process and its children to `devices`."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(d.identity for d in devices if d.kind == "gpu")
     cores = [int(device.identity) for device in devices if device.kind == "cpu"]
     if cores:
         os.sched_setaffinity(0, cores)

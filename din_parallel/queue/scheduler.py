@@ -45,12 +45,13 @@ class Scheduler:
         self._stops: List[int] = []
         self._pause = max(_SHORTEST_PAUSE_SECONDS, _PAUSE_PER_JOB_SECONDS * len(jobs))
 
-    def run(self, board: Board) -> int:
+    def run(self) -> int:
         """Run until no job is left, and return the exit status."""
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, exit statuses are lost.
         for number in slices.STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda heard, _: self._stops.append(heard))
+        board = Board()
         try:
             while not self._stops:
                 self._reap()

@@ -11,13 +11,12 @@ import sys
 import time
 import traceback
 from pathlib import Path
-from typing import List, Optional, Sequence, Tuple
+from typing import List, NoReturn, Optional, Sequence, Tuple
 
 from din_parallel import processes
 from din_parallel.errors import EXIT_FAILED
 from din_parallel.launch.report_file import STEPS_FILE
-from din_parallel.queue import devices as device_use
-from din_parallel.queue.devices import Device
+from din_parallel.queue.devices import Device, confine
 from din_parallel.queue.state import JobFiles, JobStatus, Record
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -50,7 +49,7 @@ def start(job: JobStatus, devices: Sequence[Device], workdir: Path) -> Optional[
             print(f"== slice {record.slices + 1}, on {place}, {time.ctime()}", file=log, flush=True)
             supervisor = os.fork()
             if supervisor == 0:
-                _supervise(_Supervisor(files, record, lock), log.fileno(), devices, workdir)
+                _Supervisor(files, record, lock).run(log.fileno(), devices, workdir)
         return supervisor
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -68,53 +67,51 @@ def can_start(program: str, workdir: Path) -> bool:
     )
 
 
-def _supervise(
-    supervisor: "_Supervisor", log: int, devices: Sequence[Device], workdir: Path
-) -> None:
-    try:
-        os.setsid()
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        supervisor.run(devices, workdir)
-        os._exit(0)
-    except BaseException:
-        os.write(2, traceback.format_exc().encode())
-    finally:
-        os._exit(EXIT_FAILED)
-
-
 class _Supervisor:
     def __init__(self, files: JobFiles, record: Record, lock: int) -> None:
         self._files, self._record, self._lock = files, record, lock
         self._stops: List[int] = []
 
-    def run(self, devices: Sequence[Device], workdir: Path) -> None:
+    def run(self, log: int, devices: Sequence[Device], workdir: Path) -> NoReturn:
+        try:
+            os.setsid()
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            confine(devices)
+            self._run_slice(workdir)
+            os._exit(0)
+        except BaseException:
+            os.write(2, traceback.format_exc().encode())
+        finally:
+            os._exit(EXIT_FAILED)
+
+    def _run_slice(self, workdir: Path) -> None:
         for number in STOP_SIGNALS:
             signal.signal(number, lambda heard, _: self._stops.append(heard))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        device_use.confine(devices)
         self._files.directory.mkdir(parents=True, exist_ok=True)
         self._files.steps.write_text("")
-        group, failure = self._run_command(devices, workdir)
+        group, failure = self._run_command(workdir)
         if failure is None or not self._stops:
             self._files.write(self._outcome(failure))
         if group:
-            self._clear(group)
+            # What a command leaves behind, as a shell does its child, must not share the device.
+            processes.end(
+                lambda: processes.group(group), _CLEARING_SECONDS, lambda: KILL in self._stops
+            )
         fcntl.flock(self._lock, fcntl.LOCK_UN)
 
-    def _run_command(
-        self, devices: Sequence[Device], workdir: Path
-    ) -> Tuple[Optional[int], Optional[str]]:
+    def _run_command(self, workdir: Path) -> Tuple[Optional[int], Optional[str]]:
         """Return the command's process group, and why it has failed."""
         files = self._files
         command = files.training.command(str(files.directory))
-        variables = {STEPS_FILE: str(files.steps), **device_use.environment(devices)}
+        variables = {STEPS_FILE: str(files.steps), "PATH": search_path()}
         try:
             process = processes.start(
                 command,
                 cwd=workdir,
-                env={"PYTHONUNBUFFERED": "1", **os.environ, "PATH": search_path(), **variables},
+                env={"PYTHONUNBUFFERED": "1", **os.environ, **variables},
                 # If this process is killed, the job stays locked until the command has stopped.
                 pass_fds=[self._lock],
             )
@@ -137,12 +134,6 @@ class _Supervisor:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_POLL_SECONDS)
         return process.returncode
-
-    def _clear(self, group: int) -> None:
-        """What a command leaves behind, as a shell does its child, must not share the device."""
-        processes.end(
-            lambda: processes.group(group), _CLEARING_SECONDS, lambda: KILL in self._stops
-        )
 
     def _outcome(self, failure: Optional[str]) -> Record:
         record = self._record

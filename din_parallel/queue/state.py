@@ -118,8 +118,3 @@ class JobStatus(NamedTuple):
         if self.files.is_done(self.record):
             return "done"
         return "failed" if self.files.has_failed(self.record) else "waiting"
-
-
-def default_root(queue_file: str) -> Path:
-    path = Path(queue_file).absolute()
-    return path.with_name(f"{path.stem}.runs")

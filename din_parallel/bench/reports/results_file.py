@@ -20,9 +20,8 @@ _MOST_VALUES = 1_000_000
 
 
 def write_results(results: dict, directory: Path) -> None:
-    save(
-        directory / RESULTS_FILE, json.dumps(_strict(results), indent=1, ensure_ascii=False) + "\n"
-    )
+    text = json.dumps(_strict(results), indent=1, ensure_ascii=False)
+    save(directory / RESULTS_FILE, text + "\n")
 
 
 def save(path: Path, text: str) -> None:

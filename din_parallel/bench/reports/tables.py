@@ -2,17 +2,8 @@
 
 from typing import List, NamedTuple, Sequence
 
-from din_parallel.bench.reports import runs
-from din_parallel.bench.reports.units import (
-    MISSING,
-    Spelling,
-    count,
-    duration,
-    number,
-    percent,
-    ratio,
-    size,
-)
+from din_parallel.bench.reports import runs, units
+from din_parallel.bench.reports.units import count, duration, number, percent, ratio, size, spelt
 from din_parallel.profiler.protocol import PARTS
 
 FACTS = (("Hardware", "machine"), ("Versions", "versions"), ("Settings", "settings"))
@@ -40,8 +31,9 @@ def name(run: dict) -> Cell:
     return Cell(run["name"], ", ".join(runs.marks(run)))
 
 
-def figure(run: dict, key: str, spell: Spelling) -> Cell:
-    return Cell(spell(run.get(key)), "-".join(map(spell, runs.spread(run, key) or ())))
+def figure(run: dict, key: str, spell: units.Spelling, with_range: bool = True) -> Cell:
+    ends = runs.spread(run, key) if with_range else None
+    return Cell(spelt(run.get(key), spell), "-".join(map(spell, ends or ())))
 
 
 def main(results: dict, every_range: bool = True) -> Table:
@@ -57,15 +49,11 @@ def main(results: dict, every_range: bool = True) -> Table:
     ]
     if runs.having(results, "bytes_per_step"):
         columns.append(("Sent a step", "bytes_per_step", size))
-
-    def cell(run: dict, key: str, spell: Spelling) -> Cell:
-        whole = figure(run, key, spell)
-        return whole if every_range or key == "rows_per_s" else Cell(whole.text)
-
-    rows = [
-        [name(run), *(cell(run, key, spell) for _, key, spell in columns)]
-        for run in results["runs"]
-    ]
+    ranged = [key for _, key, _ in columns] if every_range else ["rows_per_s"]
+    rows = []
+    for run in results["runs"]:
+        figures = (figure(run, key, spell, key in ranged) for _, key, spell in columns)
+        rows.append([name(run), *figures])
     return Table(["Run", *(title for title, _, _ in columns)], rows)
 
 
@@ -75,7 +63,7 @@ def gains(results: dict) -> Table:
         ends = gain.get("low"), gain.get("high")
         spread = "" if None in ends or ends[0] == ends[1] else "-".join(map(ratio, ends))
         words = (Cell(gain.get(key) or "") for key in ("name", "meaning"))
-        rows.append([*words, Cell(ratio(gain.get("median")), spread)])
+        rows.append([*words, Cell(spelt(gain.get("median"), ratio), spread)])
     return Table(["Source", "What is compared", "Gain"], rows, text_columns=2)
 
 
@@ -96,7 +84,7 @@ def steps(results: dict) -> Table:
     for run in runs.having(results, "seconds_per_step"):
         parts = runs.step_parts(run)
         whole = Cell(duration(run["seconds_per_step"]), "" if parts else "not broken down")
-        rows.append([name(run), whole, *(Cell(duration(parts.get(p))) for p in PARTS)])
+        rows.append([name(run), whole, *(Cell(spelt(parts.get(p), duration)) for p in PARTS)])
     return Table(["Run", "A step", *(part.capitalize() for part in PARTS)], rows)
 
 
@@ -123,7 +111,6 @@ def memory(results: dict) -> Table:
 def facts(results: dict, key: str) -> Table:
     """List the labelled text under `machine`, `versions` or `settings`."""
     rows = [
-        [Cell(label), Cell(MISSING if value is None else str(value))]
-        for label, value in (results.get(key) or {}).items()
+        [Cell(label), Cell(spelt(value, str))] for label, value in (results.get(key) or {}).items()
     ]
     return Table(["Item", "Value"], rows, text_columns=2)

@@ -3,15 +3,17 @@
 import math
 from typing import Callable, Optional
 
-Spelling = Callable[[Optional[float]], str]
+Spelling = Callable[[float], str]
 
 MISSING = "-"
 
 
-def number(value: Optional[float]) -> str:
+def spelt(value: Optional[float], spell: Spelling) -> str:
+    return MISSING if value is None else spell(value)
+
+
+def number(value: float) -> str:
     """Give at least three significant digits: `12,345`, `12.3`, `0.0123`."""
-    if value is None:
-        return MISSING
     size = abs(value)
     if size == 0:
         return "0"
@@ -20,30 +22,24 @@ def number(value: Optional[float]) -> str:
     return f"{value:,.{max(0, 2 - math.floor(math.log10(size)))}f}"
 
 
-def count(value: Optional[float]) -> str:
-    whole = value is not None and abs(value) < 1e9 and value == int(value)
+def count(value: float) -> str:
+    whole = abs(value) < 1e9 and value == int(value)
     return f"{value:,.0f}" if whole else number(value)
 
 
-def ratio(value: Optional[float]) -> str:
-    if value is None:
-        return MISSING
+def ratio(value: float) -> str:
     return f"{value:.2f}x" if 0.1 <= value < 100 else f"{number(value)}x"
 
 
-def percent(value: Optional[float]) -> str:
-    return MISSING if value is None else f"{value:.0%}"
+def percent(value: float) -> str:
+    return f"{value:.0%}"
 
 
-def duration(seconds: Optional[float]) -> str:
-    if seconds is None:
-        return MISSING
+def duration(seconds: float) -> str:
     return f"{number(seconds * 1000)} ms" if seconds < 1 else f"{number(seconds)} s"
 
 
-def size(amount: Optional[float]) -> str:
-    if amount is None:
-        return MISSING
+def size(amount: float) -> str:
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
         if amount >= 1024**power:
             return f"{number(amount / 1024**power)} {unit}"
