@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 from din_parallel.checkpoints.manifest import Entry
 from din_parallel.compat.seam import Run
 from din_parallel.graph import ops
-from din_parallel.graph.effects import Effects, is_optimizer
+from din_parallel.graph.effects import Effects
 from din_parallel.graph.starts import find_starts
 from din_parallel.graph.subgraph import Subgraph
 
@@ -38,7 +38,7 @@ class Access:
         )
         self.trains = (
             effects.trains
-            or any(map(is_optimizer, effects.writers))
+            or any(node.rule.optimizer for node in effects.writers)
             or (counts and not self.starts)
         )
         # The weights that get values from Python.
@@ -53,7 +53,7 @@ def entries(graph: tf.Graph) -> Dict[str, Entry]:
     for variable in (*graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES), *trainable):
         name, shape = variable.op.name, variable.shape
         part = getattr(variable, "_save_slice_info", None)
-        if variable.op.type in ops.VARIABLES:
+        if ops.rule_of(variable.op.type).variable:
             found[name] = Entry(
                 part.full_name if part else name,
                 part.spec if part else "",

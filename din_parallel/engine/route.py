@@ -18,4 +18,4 @@ class Route:
         self.reads = effects.reads | self.streams
         self.writes = effects.writes | self.streams
         # TensorFlow will reject such a run, and says why better than a refusal could.
-        self.lacks_a_feed = any(node.op == "Placeholder" for node in subgraph)
+        self.lacks_a_feed = any(node.rule.placeholder for node in subgraph)

@@ -8,12 +8,7 @@ import tensorflow.compat.v1 as tf
 from din_parallel.engine.comparison import differences
 from din_parallel.engine.route import Route
 from din_parallel.engine.verification import Finding
-from din_parallel.graph import ops
-from din_parallel.graph.effects import is_optimizer
 from din_parallel.graph.subgraph import Subgraph, producer_name
-
-_LINEAR_OPTIMIZERS = ("GradientDescent", "ApplyMomentum", "KerasMomentum")
-_NORMALISING = ("Pow", "Rsqrt", "Sign", "Sqrt")
 
 Values = Dict[str, Any]
 
@@ -59,7 +54,7 @@ def _normalised_variables(route: Route, sums: Sequence[str]) -> Set[str]:
     roots = [
         node.name
         for node in subgraph
-        if node.op in _NORMALISING and subgraph.static_shape(node.outputs[0]) != []
+        if node.rule.normalises and subgraph.static_shape(node.outputs[0]) != []
     ]
     # Those that lead to a sum over the ranks are part of the model, not of an optimizer.
     in_model = {node.name for node in subgraph.ancestors(subgraph.producers(sums))}
@@ -67,7 +62,7 @@ def _normalised_variables(route: Route, sums: Sequence[str]) -> Set[str]:
     adaptive = [
         node
         for node in effects.writers
-        if (is_optimizer(node) and not node.op.endswith(_LINEAR_OPTIMIZERS))
+        if (node.rule.optimizer and not node.rule.linear_optimizer)
         or any(producer_name(tensor) in scaled for tensor in node.inputs)
     ]
     moved = effects.written_by(adaptive)
@@ -75,7 +70,7 @@ def _normalised_variables(route: Route, sums: Sequence[str]) -> Set[str]:
     updated = subgraph.descendants(node.name for node in adaptive)
     readers = subgraph.descendants(moved) & updated
     followers = [
-        node for node in effects.writers if node.name in readers and node.op != "AssignAdd"
+        node for node in effects.writers if node.name in readers and not node.rule.increments
     ]
     counters = {name for name in effects.writes if subgraph.nodes[name].attr("dtype").is_integer}
     return (moved | effects.written_by(followers)) - counters
@@ -84,9 +79,9 @@ def _normalised_variables(route: Route, sums: Sequence[str]) -> Set[str]:
 def _numbers_in(subgraph: Subgraph, tensor: str, value: Any) -> Any:
     """A summary is compared by its scalars, and by the count, range and sum of its histograms."""
     node = subgraph.producer(tensor)
-    while node and node.kind in ops.FORWARDING:
+    while node and node.rule.forwards:
         node = subgraph.producer(node.inputs[0])
-    if node is None or "Summary" not in node.op or subgraph.dtype(tensor) != tf.string:
+    if node is None or not node.rule.summary or subgraph.dtype(tensor) != tf.string:
         return value
     numbers: List[float] = []
     for item in tf.Summary.FromString(value).value if isinstance(value, bytes) else ():

@@ -4,7 +4,6 @@ import itertools
 from typing import Any, List, Mapping, Optional
 
 from din_parallel.engine.replica import Replica
-from din_parallel.graph import ops, rng
 from din_parallel.graph.plan import Plan, deal
 from din_parallel.graph.planner import make_whole_plan
 from din_parallel.graph.subgraph import Subgraph
@@ -23,7 +22,7 @@ class SubgraphRunner:
         self._subgraph = subgraph
         self._replica = replica
         self._copy: Optional[Plan] = None
-        shows = any(node.op in ops.PRINTING or node.op in rng.STATEFUL for node in subgraph)
+        shows = any(node.rule.prints or node.rule.rng_op for node in subgraph)
         if shows or not subgraph.is_as_written:
             plan = make_whole_plan(f"din_parallel_whole_{next(_numbers)}", subgraph)
             replica.load(plan)

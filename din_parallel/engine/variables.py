@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph.builder import Builder, Output
+from din_parallel.graph.ops import rule_of
 
 # A worker holds this much beside its variables while it receives them.
 CHUNK_BYTES = 16 << 20
@@ -43,7 +44,7 @@ class _Access:
 
     def __init__(self, build: Builder, variable: tf.NodeDef) -> None:
         self._build = build
-        self._is_resource = variable.op == "VarHandleOp"
+        self._is_resource = rule_of(variable.op).resource
         self._dtype = dtype = tf.as_dtype(variable.attr["dtype"].type)
         self._handle = Output(f"{variable.name}:0", dtype)
         if self._is_resource:

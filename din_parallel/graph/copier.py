@@ -99,7 +99,7 @@ class Copier:
         del definition.input[:]
         definition.attr.pop("_output_shapes", None)
         groups = definition.attr.pop("_class", None)
-        for group in groups.list.s if groups else ():
+        for group in (groups or tf.AttrValue()).list.s:
             other = group[len(_COLOCATED) :].decode()
             if other in self._subgraph.nodes:
                 copy = _COLOCATED + self._copy_name(other).encode()

@@ -22,10 +22,6 @@ def storage(variable: tf.NodeDef) -> str:
     return f"{place}/{(shared and shared.s.decode()) or variable.name}"
 
 
-def is_optimizer(node: Node) -> bool:
-    return node.rule.optimizer
-
-
 def computes_gradient(node: Node) -> bool:
     return bool(_GRADIENT_SCOPE.search(node.name))
 

@@ -177,33 +177,3 @@ RNG_OPS = " ".join(op for op in registered() if rule_of(op).rng_op)
 NORMS = "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3"
 register(NORMS, batch_norm=True)
 NORM_GRADIENTS = "FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3"
-
-
-# For code that has yet to ask the rules. Do not add uses.
-def is_sampler(op: str) -> bool:
-    return rule_of(op).random
-
-
-def __getattr__(name: str) -> Any:
-    fields = {
-        "ADDING": "adds",
-        "ADDING_SCATTERS": "adds_rows",
-        "CELL_READERS": "loads",
-        "CELL_WRITERS": "stores",
-        "ELEMENTWISE": "elementwise",
-        "FORWARDING": "forwards",
-        "GROWING": "linear_in",
-        "HOST_BOUND": "host_bound",
-        "LINEAR": "linear",
-        "MEASURING": "measures",
-        "OVERWRITING": "overwrites",
-        "PRINTING": "prints",
-        "SELF_CONTAINED": "self_contained",
-        "VARIABLES": "variable",
-        "VARIABLE_READERS": "reads_variable",
-    }
-    if name == "FUSED_NORMS":
-        return frozenset(NORMS.split())
-    if name not in fields:
-        raise AttributeError(name)
-    return frozenset(op for op in _named if fields[name] in _named[op])

@@ -98,7 +98,7 @@ def make_plan(
     return plan._replace(work=work, divided_share=work.share)
 
 
-def make_whole_plan(name: str, subgraph: Subgraph, feeds: Feeds | None = None) -> Plan:
+def make_whole_plan(name: str, subgraph: Subgraph) -> Plan:
     """A plan that one rank runs by itself, whatever the feeds."""
     return Copier(name, subgraph, subgraph.derived(Flow), Effects(subgraph)).plan()
 

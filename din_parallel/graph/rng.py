@@ -13,9 +13,8 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph.builder import Builder, Output, set_attr
-from din_parallel.graph.ops import RNG_OPS, rule_of
+from din_parallel.graph.ops import rule_of
 
-STATEFUL = frozenset(RNG_OPS.split())
 _PHILOX = 1
 
 

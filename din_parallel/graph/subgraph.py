@@ -33,8 +33,6 @@ class Node:
         self.name: str = operation.name
         self.op: str = operation.type
         self.rule = rule_of(self.op)
-        # The op's type, taking `RefSwitch` for `Switch` and so on.
-        self.kind = self.op[3:] if self.op.startswith("Ref") else self.op
         self.inputs: list[str] = [tensor.name for tensor in operation.inputs]
         self.controls: list[str] = [control.name for control in operation.control_inputs]
         self.outputs: list[str] = [tensor.name for tensor in operation.outputs]

@@ -1,6 +1,5 @@
 """Finds out whether one kind of run trains, on how many rows, and with what loss."""
 
-import re
 from typing import Any, Dict, List, Optional, Tuple
 
 import numpy as np
@@ -11,9 +10,6 @@ from din_parallel.compat.seam import Run
 from din_parallel.graph.effects import Effects, is_data
 from din_parallel.graph.replicated.rows import RowCounter, find_rows
 from din_parallel.graph.subgraph import Node, Subgraph, producer_name
-
-_SAVES = ("Save", "SaveV2", "SaveSlices", "MergeV2Checkpoints")
-_READS = re.compile("IteratorGetNext|Dequeue|Unstage")
 
 
 class RunInfo:
@@ -27,9 +23,9 @@ class RunInfo:
         effects = Effects(subgraph)
         self.trains = effects.trains
         self.uses_model = effects.heavy and bool(effects.reads)
-        self.saves = not self.trains and any(node.op in _SAVES for node in subgraph)
+        self.saves = not self.trains and any(node.rule.saves for node in subgraph)
         self.loss_name = self._find_loss(graph) if self.trains else None
-        reads = (node for node in subgraph if _READS.search(node.op))
+        reads = (node for node in subgraph if node.rule.dequeues)
         self._batch = [
             tensor
             for node in reads
@@ -86,5 +82,5 @@ class RunInfo:
 def _is_harmless(node: Node) -> bool:
     definition = node.op_def
     writes = any(argument.is_ref for argument in definition.input_arg)
-    reads = node.op in ("ReadVariableOp", "VarHandleOp", "VariableV2")
-    return node.op != "Placeholder" and not writes and (reads or not definition.is_stateful)
+    reads = node.rule.variable or node.rule.reads_variable
+    return not node.rule.placeholder and not writes and (reads or not definition.is_stateful)

@@ -163,6 +163,3 @@ def _einsum(node: Node, *inputs: Info) -> Signature:
 @signature_for("L2Loss")
 def _l2_loss(node: Node, x: Info) -> Signature:
     return Signature([labels(rank(x))], [[]], reduction="Sum")
-
-
-PRODUCTS = ["BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "MatMul"]

@@ -25,7 +25,7 @@ def is_worth_splitting(route: Route) -> bool:
         uses_model = bool(route.subgraph.feeds and (effects.reads or effects.heavy))
     else:
         # Whatever fills a queue must never wait for the step that waits for the queue.
-        fills_a_queue = any("Enqueue" in node.op for node in route.subgraph)
+        fills_a_queue = any(node.rule.enqueues for node in route.subgraph)
         uses_model = effects.heavy and bool(effects.reads) and not fills_a_queue
     return (route.trains or uses_model) and not route.lacks_a_feed
 
