@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 pytest_plugins = ["ci_rules"]
-pytest.register_assert_rewrite("conformance", "deploying", "din_checks", "launching")
+pytest.register_assert_rewrite("conformance", "deploying", "din_checks", "launching", "simulation")
 
 import launching  # noqa: E402
 

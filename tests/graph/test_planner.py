@@ -1,9 +1,12 @@
-"""What plans divide and exchange. That they compute the right thing is tested on real ranks."""
+"""What plans divide and exchange. Their results are tested in test_conformance.py."""
 
+import cProfile
+import pstats
 from collections import Counter
 
 import numpy as np
 import pytest
+import simulation
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph.effects import Effects
@@ -11,11 +14,12 @@ from din_parallel.graph.plan import Share, deal
 from din_parallel.graph.planner import make_plan
 from din_parallel.graph.subgraph import Subgraph
 
+pytestmark = pytest.mark.every_stack
+
 
 @pytest.fixture(autouse=True)
 def graph():
-    tf.disable_control_flow_v2()
-    with tf.Graph().as_default() as graph:
+    with simulation.tf1_graph() as graph:
         yield graph
 
 
@@ -125,3 +129,28 @@ def test_heads_stacked_on_the_batch_axis_and_dropout_need_no_gathering():
 def test_rows_are_dealt_in_order_and_spare_ranks_stand_in():
     assert deal(7, 3) == [Share(0, 3, 7, True), Share(3, 2, 7, False), Share(5, 2, 7, False)]
     assert deal(1, 2) == [Share(0, 1, 1, True), Share(0, 1, 1, False, active=False)]
+
+
+def test_calls_grow_linearly_with_the_rounds_of_collectives():
+    def calls(depth):
+        with tf.Graph().as_default():
+            state = x = tf.placeholder(tf.float32, [None, 8])
+            for _ in range(depth):
+                state = layer(state - tf.reduce_mean(state, 0), 8)
+            profile = cProfile.Profile()
+            plan = profile.runcall(plan_for, tf.reduce_mean(state), {x: (4096, 8)})
+        assert len(plan.collectives) >= depth
+        entries = pstats.Stats(profile).stats.items()
+        return sum(sum(c[0] for f, c in v[4].items() if "exchange.py" in f[0]) for _, v in entries)
+
+    assert calls(40) < 4.4 * calls(10)
+
+
+def test_a_long_chain_of_cheap_ops_is_repeated_rather_than_exchanged():
+    with tf.Graph().as_default():
+        chain = x = tf.placeholder(tf.float32, [None, 8])
+        for _ in range(400):
+            chain = -chain
+        loss = tf.reduce_mean(layer(x * tf.reduce_mean(tf.cumsum(chain)), 64))
+
+        assert collectives(plan_for(loss, {x: (16, 8)})) == {"Allreduce": 1}

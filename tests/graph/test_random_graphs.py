@@ -1,11 +1,47 @@
-from conformance import assert_same, run_cases
+"""Graphs, shapes and shares that nobody thought of, on simulated ranks."""
+
+import os
+
+import simulation
+import tensorflow.compat.v1 as tf
+from harness import sgd
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from random_graphs import Model
+
+STEPS = 5
+shapes = st.tuples(st.integers(1, 9), st.integers(1, 4))
 
 
-def test_random_graphs_give_the_result_of_one_process(tmp_path):
-    split, plain = (run_cases("random_graphs.py", tmp_path, ranks) for ranks in (3, None))
+@settings(
+    max_examples=int(os.environ.get("RANDOM_GRAPHS", 25)),
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.large_base_example],
+)
+@given(
+    data=st.data(),
+    baked_rows=st.sampled_from([None, None, None, 3, 4]),
+    shares=st.lists(st.integers(1, 5), min_size=2, max_size=3),
+    batches=st.lists(shapes, min_size=STEPS - 1, max_size=STEPS - 1),
+)
+def test_a_random_graph_gives_the_result_of_the_whole_graph(data, baked_rows, shares, batches):
+    with simulation.tf1_graph():
+        model = Model(data.draw, baked_rows)
+        tensors = [value.tensor for value in model.values]
+        loss = tf.add_n([tf.reduce_mean(tf.sin(tensor)) for tensor in tensors])
+        update, fetches = sgd(loss), [loss, model.pick(tensors), tensors[-1]]
+        with simulation.Session(shares) as session:
+            session.run(tf.global_variables_initializer())
+            # Whatever is drawn, one batch has rows for every rank.
+            for rows, width in [(7, 2), *batches]:
+                rows = baked_rows or rows
+                feeds = {
+                    model.x: model.numbers.normal(size=(rows, width, 3)),
+                    model.ids: model.numbers.randint(4, size=rows),
+                    model.flag: width % 2,
+                }
+                # Apart, since a fetch may race with an update of the same run.
+                session.run(fetches, feeds)
+                session.run(update, feeds)
+            session.run(tf.global_variables())
 
-    for name in plain.cases:
-        assert_same(split.value(name), plain.value(name), name)
-    # A wrong plan would fail its trial, and give the right result from rank 0.
-    assert split.outcome.report["train_steps"] == {"split": 5 * len(plain.cases), "single": 0}
-    assert split.outcome.report["other_runs"]["split"] == 5 * len(plain.cases)
+    assert (session.tally.split_steps, session.tally.split_evaluations) == (STEPS, STEPS)

@@ -19,6 +19,8 @@ from harness import (
     sgd,
     squared,
     start,
+    train,
+    weights,
 )
 
 
@@ -260,6 +262,37 @@ def tpu_estimator_off_tpu(directory):
     estimator = tpu.TPUEstimator(model, config=config, use_tpu=False, train_batch_size=8)
     estimator.train(rows, max_steps=STEPS)
     return checkpoint(directory)
+
+
+@case
+def conditional_random_field():
+    x, tags, lengths = floats(None, None, 3), integers(None, None), integers(None)
+    scores = dense(dense(x, 16), 4)
+    likelihood, transitions = tf.contrib.crf.crf_log_likelihood(
+        scores, tags, lengths, tf.tanh(weights(4, 4))
+    )
+    decoded, _ = tf.contrib.crf.crf_decode(scores, transitions, lengths)
+
+    def feeds(n):
+        width = random.randint(1, 5)
+        return {
+            x: normal(n, width, 3),
+            tags: random.randint(4, size=(n, width)),
+            lengths: random.randint(1, width + 1, size=n),
+        }
+
+    return train(-tf.reduce_mean(likelihood), feeds, [decoded])
+
+
+@case
+def summaries():
+    x, y = floats(None, 3), floats(None, 4)
+    h = dense(x, 4)
+    steps, variables = train(
+        squared(h - y), lambda n: {x: normal(n, 3), y: normal(n, 4)}, [tf.summary.histogram("h", h)]
+    )
+    histograms = [tf.Summary.FromString(fetches[0]).value[0].histo for _, fetches in steps]
+    return [np.array([h.num, h.min, h.max, h.sum]) for h in histograms], variables
 
 
 if __name__ == "__main__":

@@ -12,12 +12,14 @@ import sys
 import traceback
 
 import numpy as np
-import tensorflow as tf
+import tensorflow.compat.v1 as tf
 
 STEPS = 50
 # Uneven for any number of ranks, fewer rows than ranks, and equal to a hidden size.
 BATCH_SIZES = (7, 12, 1, 5, 2, 4)
 CASES = {}
+# Tests on simulated ranks replace it.
+Session = tf.Session
 random = np.random.RandomState()
 
 
@@ -55,7 +57,7 @@ def sgd(loss):
 
 
 def start():
-    session = tf.Session()
+    session = Session()
     session.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
     session.run(tf.tables_initializer())
     return session

@@ -11,7 +11,6 @@ from harness import (
     case,
     dense,
     floats,
-    integers,
     main,
     normal,
     random,
@@ -257,31 +256,27 @@ def python_in_a_loop_and_in_a_branch():
 
 
 @case
-def vectors_that_are_not_the_batch():
-    x, labels, class_weights, rates = floats(None, 3), integers(None), floats(None), floats(None)
-    logits = dense(tf.nn.dropout(dense(x, 8), rates[0]), 4) * rates[1]
-    loss = tf.losses.sparse_softmax_cross_entropy(labels, logits, tf.gather(class_weights, labels))
-
-    def feeds(n):
-        others = {class_weights: [1, 2, 0.5, 1], rates: [0.8, 0.9]}
-        return {x: normal(n, 3), labels: random.randint(4, size=n), **others}
-
-    return train(loss, feeds, sizes=[4, 2, 7])
+def one_stream_for_every_kind_of_run():
+    x, noise = floats(None, 3), tf.random_uniform([8])
+    h = tf.nn.dropout(dense(x, 8), 0.7) * noise
+    loss = squared(dense(h, 8) - 0.5)
+    update = sgd(loss)
+    runs = [noise, [loss, update], h, [tf.py_func(np.sum, [noise], tf.float32), h, update]]
+    with start() as session:
+        results = [session.run(runs[step % 4], {x: normal(5, 3)}) for step in range(2 * STEPS)]
+    return [result[:-1] if isinstance(result, list) else result for result in results]
 
 
 @case
-def baked_state_fetched_and_fed_back():
-    x = floats(4, 3, 2)
-    cell = tf.nn.rnn_cell.MultiRNNCell([tf.nn.rnn_cell.LSTMCell(4) for _ in range(2)])
-    first = cell.zero_state(4, tf.float32)
-    outputs, last = tf.nn.dynamic_rnn(cell, x, initial_state=first)
-    loss = tf.reduce_sum(tf.square(dense(tf.reshape(outputs, [12, 4]), 2) - 0.5)) / 4
-    update, states = sgd(loss), []
-    with start() as session:
-        for step in range(STEPS):
-            carried = {first: states[-1]} if step % 10 else {}
-            states.append(session.run([update, last], {x: normal(4, 3, 2), **carried})[1])
-        return [np.array(state) for state in states], session.run(tf.global_variables())
+def gradients_changed_in_python():
+    x = floats(None, 3)
+    loss = fit(x, 0.5)
+    optimizer = tf.train.GradientDescentOptimizer(0.1)
+    pairs = [
+        (tf.reshape(tf.py_func(lambda g: g.clip(-0.1, 0.1), [g], tf.float32), v.shape), v)
+        for g, v in optimizer.compute_gradients(loss, gate_gradients=optimizer.GATE_GRAPH)
+    ]
+    return train(loss, lambda n: {x: normal(n, 3)}, update=optimizer.apply_gradients(pairs))
 
 
 if __name__ == "__main__":

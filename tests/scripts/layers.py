@@ -1,9 +1,7 @@
 """Layers and losses that draw random numbers, use the whole batch, or rearrange it."""
 
-import numpy as np
-import tensorflow as tf
+import tensorflow.compat.v1 as tf
 from harness import (
-    STEPS,
     case,
     dense,
     floats,
@@ -13,7 +11,6 @@ from harness import (
     random,
     sgd,
     squared,
-    start,
     train,
     weights,
 )
@@ -47,18 +44,6 @@ def noise_for_rows_and_for_weights():
         return tf.matmul(shared + 0.1 * doubles + 0.1 * tf.cast(steps, tf.float32), kernel)
 
     return on_rows(layer)
-
-
-@case
-def one_stream_for_every_kind_of_run():
-    x, noise = floats(None, 3), tf.random_uniform([8])
-    h = tf.nn.dropout(dense(x, 8), 0.7) * noise
-    loss = squared(dense(h, 8) - 0.5)
-    update = sgd(loss)
-    runs = [noise, [loss, update], h, [tf.py_func(np.sum, [noise], tf.float32), h, update]]
-    with start() as session:
-        results = [session.run(runs[step % 4], {x: normal(5, 3)}) for step in range(2 * STEPS)]
-    return [result[:-1] if isinstance(result, list) else result for result in results]
 
 
 @case
@@ -192,8 +177,10 @@ def fused_lstm_ops():
     def encode(x):
         state = dense(x[:, 0], 4)
         if tf.__version__.startswith("1."):  # Contrib has these, the GRU in a library of its own.
-            state, _ = tf.contrib.rnn.GRUBlockCellV2(4)(x[:, 0], state)
-            state, _ = tf.contrib.rnn.LSTMBlockCell(4, use_peephole=True)(x[:, 0], (state, state))
+            from tensorflow.contrib import rnn
+
+            state, _ = rnn.GRUBlockCellV2(4)(x[:, 0], state)
+            state, _ = rnn.LSTMBlockCell(4, use_peephole=True)(x[:, 0], (state, state))
         cell = {"w": weights(8, 16), "b": weights(16), "use_peephole": True}
         cell.update({name: weights(4) for name in ("wci", "wcf", "wco")})
         steps, x = tf.shape(x, out_type=tf.int64)[1], tf.transpose(x, [1, 0, 2])
@@ -231,26 +218,6 @@ def sampled_softmax():
 @case
 def noise_contrastive_estimation():
     return sampled(tf.nn.nce_loss)
-
-
-@case
-def conditional_random_field():
-    x, tags, lengths = floats(None, None, 3), integers(None, None), integers(None)
-    scores = dense(dense(x, 16), 4)
-    likelihood, transitions = tf.contrib.crf.crf_log_likelihood(
-        scores, tags, lengths, tf.tanh(weights(4, 4))
-    )
-    decoded, _ = tf.contrib.crf.crf_decode(scores, transitions, lengths)
-
-    def feeds(n):
-        width = random.randint(1, 5)
-        return {
-            x: normal(n, width, 3),
-            tags: random.randint(4, size=(n, width)),
-            lengths: random.randint(1, width + 1, size=n),
-        }
-
-    return train(-tf.reduce_mean(likelihood), feeds, [decoded])
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Models whose every training step must be split, with the result of one process."""
 
 import numpy as np
-import tensorflow as tf
+import tensorflow.compat.v1 as tf
 from harness import (
+    STEPS,
     case,
     dense,
     floats,
@@ -12,6 +13,7 @@ from harness import (
     random,
     sgd,
     squared,
+    start,
     train,
     weights,
 )
@@ -365,13 +367,31 @@ def gradient_penalty():
 
 
 @case
-def summaries():
-    def loss(h, y):
-        return squared(h - y), tf.summary.histogram("h", h)
+def vectors_that_are_not_the_batch():
+    x, labels, class_weights, rates = floats(None, 3), integers(None), floats(None), floats(None)
+    logits = dense(tf.nn.dropout(dense(x, 8), rates[0]), 4) * rates[1]
+    loss = tf.losses.sparse_softmax_cross_entropy(labels, logits, tf.gather(class_weights, labels))
 
-    steps, variables = regression(loss)
-    histograms = [tf.Summary.FromString(fetches[0]).value[0].histo for _, fetches in steps]
-    return [np.array([h.num, h.min, h.max, h.sum]) for h in histograms], variables
+    def feeds(n):
+        others = {class_weights: [1, 2, 0.5, 1], rates: [0.8, 0.9]}
+        return {x: normal(n, 3), labels: random.randint(4, size=n), **others}
+
+    return train(loss, feeds, sizes=[4, 2, 7])
+
+
+@case
+def baked_state_fetched_and_fed_back():
+    x = floats(4, 3, 2)
+    cell = tf.nn.rnn_cell.MultiRNNCell([tf.nn.rnn_cell.LSTMCell(4) for _ in range(2)])
+    first = cell.zero_state(4, tf.float32)
+    outputs, last = tf.nn.dynamic_rnn(cell, x, initial_state=first)
+    loss = tf.reduce_sum(tf.square(dense(tf.reshape(outputs, [12, 4]), 2) - 0.5)) / 4
+    update, states = sgd(loss), []
+    with start() as session:
+        for step in range(STEPS):
+            carried = {first: states[-1]} if step % 10 else {}
+            states.append(session.run([update, last], {x: normal(4, 3, 2), **carried})[1])
+        return [np.array(state) for state in states], session.run(tf.global_variables())
 
 
 if __name__ == "__main__":

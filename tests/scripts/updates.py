@@ -1,6 +1,6 @@
 """The ways in which gradients become new values."""
 
-import tensorflow as tf
+import tensorflow.compat.v1 as tf
 from harness import (
     STEPS,
     case,
@@ -79,17 +79,6 @@ def optimizer_made_of_assign():
         change = gradient / (tf.sqrt(new_square) + 1e-2) + 0.01 * variable
         updates += [square.assign(new_square), variable.assign(variable - 0.01 * change)]
     return train(loss, feeds, update=tf.group(*updates))
-
-
-@case
-def gradients_changed_in_python():
-    loss, feeds = model()
-    optimizer = tf.train.GradientDescentOptimizer(0.1)
-    pairs = [
-        (tf.reshape(tf.py_func(lambda g: g.clip(-0.1, 0.1), [g], tf.float32), v.shape), v)
-        for g, v in optimizer.compute_gradients(loss, gate_gradients=optimizer.GATE_GRAPH)
-    ]
-    return train(loss, feeds, update=optimizer.apply_gradients(pairs))
 
 
 @case

@@ -1,52 +1,78 @@
-"""Many kinds of script on real ranks, against one process."""
+"""Input pipelines, APIs and a sample of the models on real ranks, against one process.
 
+tests/graph/test_conformance.py has all the models, on simulated ranks.
+"""
+
+import numpy as np
 import pytest
 from conformance import assert_same, case_names, run_cases
 from launching import HAS_ESTIMATOR
 
-# Three ranks give uneven shares, but on two cores they are slow.
-RANKS = {"models.py": 3, "layers.py": 3, "inputs.py": 2, "updates.py": 2, "apis.py": 2}
-# These are there to show that gathering is exact.
-GATHERING = {"loop_that_mixes_rows", "loop_over_rows", "reshape_that_sometimes_cuts_a_row_in_two"}
+INPUTS_AND_APIS = [
+    name
+    for script in ("inputs.py", "apis.py")
+    for name in case_names(script)
+    if HAS_ESTIMATOR or "estimator" not in name
+]
+# One or two for each thing that a plan asks of Horovod.
+MODELS = [
+    "adversarial_networks_with_a_baked_batch",
+    "baked_constant",
+    "branches",
+    "clipped_tables_of_every_size_and_kind",
+    "double_precision_with_a_moving_average",
+    "dropout_on_a_training_flag",
+    "fused_batch_norm",
+    "graph_functions",
+    "masked_sum_over_count",
+    "ops_that_mix_rows",
+    "other_reductions",
+    "sampled_softmax",
+    "small_table_clipped",
+    "time_major_lstm",
+]
 SPLIT_EVALUATIONS = {
     "reinitializable_iterator_for_training_and_evaluation": 20,
     "tensorboard_for_training_and_validation": 50,
     "keras_fit": 22,
     "estimator_with_feature_columns": 6,
 }
-
-
-def cases_of(script):
-    return [name for name in case_names(script) if HAS_ESTIMATOR or "estimator" not in name]
+pytestmark = pytest.mark.every_stack
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    found = {}
-
-    def of(script):
-        if script not in found:
-            directory = tmp_path_factory.mktemp("idioms")
-            found[script] = [
-                run_cases(script, directory, ranks, cases_of(script))
-                for ranks in (RANKS[script], None)
-            ]
-        return found[script]
-
-    return of
+def plain(tmp_path_factory):
+    return run_cases("idioms.py", tmp_path_factory.mktemp("plain"), None, INPUTS_AND_APIS + MODELS)
 
 
-@pytest.mark.parametrize("script, name", [(s, name) for s in RANKS for name in cases_of(s)])
-def test_is_really_split_and_gives_the_result_of_one_process(results, script, name):
-    split, plain = results(script)
+@pytest.fixture(scope="module")
+def even(tmp_path_factory):
+    return run_cases("idioms.py", tmp_path_factory.mktemp("even"), 2, INPUTS_AND_APIS)
+
+
+@pytest.fixture(scope="module")
+def lopsided(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("lopsided")
+    return run_cases("idioms.py", directory, 3, MODELS, ["--shares", "1,2,4"])
+
+
+@pytest.mark.parametrize("name", INPUTS_AND_APIS + MODELS)
+def test_is_really_split_and_gives_the_result_of_one_process(request, plain, name):
+    split = request.getfixturevalue("lopsided" if name in MODELS else "even")
 
     assert_same(split.value(name), plain.value(name))
     tally = split.cases[name]
     assert (tally["split"] >= 48, tally["single"]) == (True, 0)
     assert tally["others_split"] >= SPLIT_EVALUATIONS.get(name, 0)
-    assert tally["share"] >= 0.5 or name in GATHERING
+    assert tally["share"] >= 0.5
 
 
-@pytest.mark.parametrize("script", RANKS)
-def test_no_rank_drifted(results, script):
-    assert results(script)[0].outcome.succeeded().report["drift_repairs"] == 0
+def test_no_rank_drifted(even, lopsided):
+    assert [run.outcome.succeeded().report["drift_repairs"] for run in (even, lopsided)] == [0, 0]
+
+
+def test_fixed_shares_are_kept(lopsided):
+    report = lopsided.outcome.succeeded().report
+
+    assert report["train_steps"]["single"] == report["share_changes"] == 0
+    assert np.argsort(report["rows_per_rank"]).tolist() == [0, 1, 2]
