@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import launching
 import numpy as np
+import pytest
 
 SCRIPTS = Path(__file__).parent / "scripts"
 _TIMEOUT = 600
@@ -19,6 +20,13 @@ def case_names(script):
         for node in ast.parse((SCRIPTS / script).read_text()).body
         if any(getattr(d, "id", None) == "case" for d in getattr(node, "decorator_list", ()))
     ]
+
+
+def marked(names, on_every_stack):
+    """The names as a test's parameters, of which some are marked `every_stack`."""
+    assert set(on_every_stack) <= set(names)
+    mark = pytest.mark.every_stack
+    return [pytest.param(name, marks=mark if name in on_every_stack else ()) for name in names]
 
 
 class Results(NamedTuple):

@@ -205,12 +205,12 @@ def elementwise_function(x):
     return tf.stop_gradient(tf.function(lambda y: y * tf.sigmoid(y), autograph=False)(x))
 
 
+ELEMENTWISE = {
+    op: functools.partial(elementwise, op)
+    for op in ops.registered()
+    if ops.rule_of(op).elementwise and exists(op)
+}
 ON_ROWS = {
-    **{
-        op: functools.partial(elementwise, op)
-        for op in ops.registered()
-        if ops.rule_of(op).elementwise and exists(op)
-    },
     "All Any": along_each_axis(
         lambda x, a: [f(x > 0.3, a) for f in (tf.reduce_all, tf.reduce_any)]
     ),
@@ -339,6 +339,7 @@ def files(x):
 
 _NEWER = ("BatchMatMulV3",)
 CASES = {
+    **ELEMENTWISE,
     **{name: case for name, case in ON_ROWS.items() if name not in _NEWER or exists(name)},
     **{f"{name} on a sum": functools.partial(in_a_loop, f) for name, f in ON_SUMS.items()},
     "files": files,

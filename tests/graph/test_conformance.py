@@ -11,6 +11,7 @@ import pytest
 import simulation
 import tensorflow.compat.v1 as tf
 import updates
+from conformance import marked
 
 from din_parallel.graph import ops
 
@@ -27,7 +28,17 @@ LOPSIDED = [
     "small_table_clipped",
     "time_major_lstm",
 ]
-pytestmark = pytest.mark.every_stack
+# TensorFlow's versions build these from different ops.
+ON_EVERY_STACK = {
+    "batch_statistics",
+    "convolutions",
+    "dilated_convolution",
+    "fused_lstm_ops",
+    "gradient_penalty",
+    "self_attention",
+    "small_table_clipped",
+    "table_with_adam",
+}
 
 
 @functools.lru_cache(maxsize=None)
@@ -41,7 +52,7 @@ def simulated(case, *arguments, shares=(1, 1, 1)):
     return tally
 
 
-@pytest.mark.parametrize("name", IDIOMS)
+@pytest.mark.parametrize("name", marked(IDIOMS, ON_EVERY_STACK))
 def test_an_idiom_is_divided_and_gives_the_result_of_the_whole_graph(name):
     tally = simulated(IDIOMS[name])
 
@@ -67,7 +78,9 @@ def evaluate_with_gradients(make):
             session.run([x, results], {fed: harness.normal(rows)})
 
 
-@pytest.mark.parametrize("name", op_cases.CASES)
+@pytest.mark.parametrize(
+    "name", marked(op_cases.CASES, {*op_cases.CASES} - {*op_cases.ELEMENTWISE})
+)
 def test_an_op_gives_the_result_of_the_whole_graph(name):
     assert simulated(evaluate_with_gradients, op_cases.CASES[name]).split_evaluations == 3
 

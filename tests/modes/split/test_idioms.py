@@ -5,7 +5,7 @@ tests/graph/test_conformance.py has all the models, on simulated ranks.
 
 import numpy as np
 import pytest
-from conformance import assert_same, case_names, run_cases
+from conformance import assert_same, case_names, marked, run_cases
 from launching import HAS_ESTIMATOR
 
 INPUTS_AND_APIS = [
@@ -37,26 +37,53 @@ SPLIT_EVALUATIONS = {
     "keras_fit": 22,
     "estimator_with_feature_columns": 6,
 }
-pytestmark = pytest.mark.every_stack
+# Pipelines, loops and the libraries above sessions differ most between TensorFlow's versions.
+ON_EVERY_STACK = [
+    *(name for name in INPUTS_AND_APIS if "estimator" in name or "keras" in name),
+    "baked_constant",
+    "dropout_on_a_training_flag",
+    "feedable_iterator_with_one_output_overridden",
+    "fused_batch_norm",
+    "monitored_training_session_that_resumes",
+    "one_shot_iterator_to_the_end_of_the_data",
+    "one_stream_for_every_kind_of_run",
+    "python_before_and_after_the_model",
+    "queue_runners_reading_a_file",
+    "slim_learning_train",
+    "strings_through_a_lookup_table",
+    "time_major_lstm",
+]
 
 
 @pytest.fixture(scope="module")
-def plain(tmp_path_factory):
-    return run_cases("idioms.py", tmp_path_factory.mktemp("plain"), None, INPUTS_AND_APIS + MODELS)
+def launch(request, tmp_path_factory):
+    """Runs those of some cases that pytest has selected, or all if it has selected none."""
+    ours = (item for item in request.session.items if item.module is request.module)
+    selected = {item.callspec.params["name"] for item in ours if hasattr(item, "callspec")}
+
+    def run(ranks, names, options=()):
+        names = [name for name in names if name in selected] or names
+        return run_cases("idioms.py", tmp_path_factory.mktemp("idioms"), ranks, names, options)
+
+    return run
 
 
 @pytest.fixture(scope="module")
-def even(tmp_path_factory):
-    return run_cases("idioms.py", tmp_path_factory.mktemp("even"), 2, INPUTS_AND_APIS)
+def plain(launch):
+    return launch(None, INPUTS_AND_APIS + MODELS)
 
 
 @pytest.fixture(scope="module")
-def lopsided(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("lopsided")
-    return run_cases("idioms.py", directory, 3, MODELS, ["--shares", "1,2,4"])
+def even(launch):
+    return launch(2, INPUTS_AND_APIS)
 
 
-@pytest.mark.parametrize("name", INPUTS_AND_APIS + MODELS)
+@pytest.fixture(scope="module")
+def lopsided(launch):
+    return launch(3, MODELS, ["--shares", "1,2,4"])
+
+
+@pytest.mark.parametrize("name", marked(INPUTS_AND_APIS + MODELS, ON_EVERY_STACK))
 def test_is_really_split_and_gives_the_result_of_one_process(request, plain, name):
     split = request.getfixturevalue("lopsided" if name in MODELS else "even")
 
@@ -67,6 +94,7 @@ def test_is_really_split_and_gives_the_result_of_one_process(request, plain, nam
     assert tally["share"] >= 0.5
 
 
+@pytest.mark.every_stack
 def test_no_rank_drifted(even, lopsided):
     assert [run.outcome.succeeded().report["drift_repairs"] for run in (even, lopsided)] == [0, 0]
 
