@@ -87,6 +87,9 @@ def padded(**options):
 
 
 def fused_norm(version, x):
+    # In single precision, a mean that dwarfs the spread would leave mostly rounding to compare.
+    x = 8 * (x - 0.5)
+
     def both_ways(training):
         moments = ([], []) if training else (constant(2), 1 + constant(2) ** 2)
         given = {"x": x, "scale": constant(2), "is_training": training, "epsilon": 0.01}
@@ -95,7 +98,7 @@ def fused_norm(version, x):
         )
         kept = rest[2:] if training else [*moments, *rest[4:]]
         given.update({f"reserve_space_{i}": space for i, space in enumerate(kept, start=1)})
-        gradients = getattr(raw, f"FusedBatchNormGrad{version}")(y_backprop=tf.sin(y), **given)
+        gradients = getattr(raw, f"FusedBatchNormGrad{version}")(y_backprop=tf.sin(y) / 9, **given)
         return [y, *rest[: 2 * training], *gradients[:3]]
 
     return [tf.stop_gradient(y) for training in (True, False) for y in both_ways(training)]
