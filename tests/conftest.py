@@ -39,13 +39,14 @@ def three_gpus(tmp_path):
 
 @pytest.fixture(scope="session")
 def forked():
-    """Runs `din-parallel WORDS` quickly, alone or on `ranks` ranks. See fork_server.py."""
+    """Runs `din-parallel WORDS` alone, on `ranks` or under `launcher`: see fork_server.py."""
     program = Path(__file__).with_name("fork_server.py")
     with tempfile.TemporaryDirectory() as directory:
         address = Path(directory, "socket")
 
-        def run(*words, ranks=None, **how):
-            launcher = [*launching.mpirun(ranks), *_QUICK_MPI] if ranks else []
+        def run(*words, ranks=None, launcher=(), **how):
+            if ranks:
+                launcher = [*launching.mpirun(ranks), *_QUICK_MPI]
             client = [sys.executable, "-S", program, "ask", address]
             return launching.execute([*launcher, *client, *words], **how)
 

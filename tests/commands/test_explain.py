@@ -2,7 +2,7 @@ import re
 
 import pytest
 from conformance import SCRIPTS
-from launching import DIN_PARALLEL, execute, write
+from launching import write
 
 SCRIPT = """
 import sys
@@ -70,9 +70,9 @@ def test_a_script_that_never_trains(forked, script):
     assert "ended without a training step" in outcome.stderr
 
 
-def test_a_graph_convolution_is_refused(tmp_path):
+def test_a_graph_convolution_is_refused(forked, tmp_path):
     case = [SCRIPTS / "obstacles.py", tmp_path / "results", "graph_convolution"]
-    outcome = execute([*DIN_PARALLEL, "explain", *case])
+    outcome = forked("explain", *case)
 
     assert outcome.status == 3
     assert "has no batch axis" in outcome.stderr

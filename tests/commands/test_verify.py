@@ -85,9 +85,9 @@ def test_does_not_pass_when_nothing_was_proved(quickly_verify, first, reason):
     assert re.search(f"FAILED: {reason}", outcome.stdout)
 
 
-def test_under_horovodrun_a_short_script_passes_with_the_steps_that_it_has():
-    command = [*DIN_PARALLEL, "verify", SCRIPT, "steps = 2"]
-    outcome = execute([*launching.HOROVODRUN, "-np", 2, *command]).succeeded()
+def test_under_horovodrun_a_short_script_passes_with_the_steps_that_it_has(forked):
+    launcher = [*launching.HOROVODRUN, "-np", 2]
+    outcome = forked("verify", SCRIPT, "steps = 2", launcher=launcher).succeeded()
 
     assert "PASSED: 2 of 2" in outcome.stdout
     assert "The script ended before step 20." in outcome.stdout
