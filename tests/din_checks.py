@@ -13,23 +13,25 @@ TRAIN_ROWS, TEST_ROWS, EPOCHS = 265, 46, 2
 FLAGS = ["--batch_size=11", "--eval_batch_size=22", f"--epochs={EPOCHS}", "--log_every=1"]
 
 
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    data_dir = write_synthetic(tmp_path_factory.mktemp("data"), TRAIN_ROWS, TEST_ROWS)
+
+    def train(launch, *flags, **how):
+        model_dir = tmp_path_factory.mktemp("model")
+        places = [f"--data_dir={data_dir}", f"--model_dir={model_dir}", "--learning_rate=0.1"]
+        return Trained(launch(TRAIN, *places, *FLAGS, *flags, **how).succeeded(), model_dir)
+
+    return train
+
+
+@pytest.fixture(scope="module")
+def plain(train):
+    return train(launching.plain)
+
+
 class SplitDin:
-    """A base for test classes, which add the fixture `split`: what `train` gave on some ranks."""
-
-    @pytest.fixture(scope="class")
-    def train(self, tmp_path_factory):
-        data_dir = write_synthetic(tmp_path_factory.mktemp("data"), TRAIN_ROWS, TEST_ROWS)
-
-        def train(launch, *flags, **how):
-            model_dir = tmp_path_factory.mktemp("model")
-            places = [f"--data_dir={data_dir}", f"--model_dir={model_dir}", "--learning_rate=0.1"]
-            return Trained(launch(TRAIN, *places, *FLAGS, *flags, **how).succeeded(), model_dir)
-
-        return train
-
-    @pytest.fixture(scope="class")
-    def plain(self, train):
-        return train(launching.plain)
+    """A base for test classes. Their file has these fixtures, and `split`: a run on some ranks."""
 
     def test_fifty_losses_and_the_aucs_are_those_of_one_process(self, split, plain):
         assert len(plain.printed(r"loss (\S+)")) == 50

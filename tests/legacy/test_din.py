@@ -1,14 +1,19 @@
 """The main job: legacy/din/train.py, unmodified, on two ranks against one process."""
 
+import din_checks
 import launching
 import pytest
-from din_checks import SplitDin
+
+train, plain = din_checks.train, din_checks.plain
+
+
+@pytest.fixture(scope="module")
+def split(train):
+    trained = train(launching.horovodrun, ranks=2)
+    assert trained.outcome.report["world_size"] == 2
+    return trained
 
 
 @pytest.mark.every_stack
-class TestUnderHorovodrun(SplitDin):
-    @pytest.fixture(scope="class")
-    def split(self, train):
-        trained = train(launching.horovodrun, ranks=2)
-        assert trained.outcome.report["world_size"] == 2
-        return trained
+class TestUnderHorovodrun(din_checks.SplitDin):
+    pass

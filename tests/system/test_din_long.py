@@ -3,10 +3,12 @@
 import functools
 import re
 
+import din_checks
 import launching
 import pytest
 from conformance import assert_same
-from din_checks import SplitDin
+
+train, plain = din_checks.train, din_checks.plain
 
 SERVE = """
     import json, sys
@@ -23,14 +25,15 @@ SERVE = """
 """
 
 
-class TestOnMoreRanks(SplitDin):
-    @pytest.fixture(scope="class", params=[3, 4])
-    def split(self, request, train, forked):
-        launch = {3: launching.run, 4: functools.partial(launching.run_forked, forked)}
-        trained = train(launch[request.param], ranks=request.param)
-        assert trained.outcome.report["world_size"] == request.param
-        return trained
+@pytest.fixture(scope="module", params=[3, 4])
+def split(request, train, forked):
+    launch = {3: launching.run, 4: functools.partial(launching.run_forked, forked)}
+    trained = train(launch[request.param], ranks=request.param)
+    assert trained.outcome.report["world_size"] == request.param
+    return trained
 
+
+class TestOnMoreRanks(din_checks.SplitDin):
     def test_saved_model_predicts_without_horovod_and_training_resumes(
         self, train, plain, forked, tmp_path
     ):
