@@ -57,12 +57,6 @@ def differences(
     return found
 
 
-def worst_mismatch(
-    expected: Sequence[Sequence[Any]], actual: Sequence[Sequence[Any]]
-) -> Optional[Mismatch]:
-    return worst_of(differences(expected, actual))
-
-
 def worst_of(found: Sequence[Difference]) -> Optional[Mismatch]:
     mismatches = [Mismatch(i, item.relative) for i, item in enumerate(found) if not item.agrees]
     return max(mismatches, key=lambda mismatch: mismatch.relative, default=None)

@@ -1,9 +1,13 @@
 import numpy as np
 import pytest
 
-from din_parallel.engine.comparison import worst_mismatch
+from din_parallel.engine.comparison import differences, worst_of
 
 RIGHT = np.array([3.0, 4.0], np.float32)
+
+
+def worst_mismatch(expected, actual):
+    return worst_of(differences(expected, actual))
 
 
 @pytest.mark.parametrize(
