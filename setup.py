@@ -16,6 +16,8 @@ SAGEMAKER = [
 ]
 # Optional, since pip would upgrade NumPy for the newest release, past what TensorFlow can use.
 CHARTS = ["matplotlib>=3.5"]
+# A test builds the wheel.
+TESTING = ["hypothesis>=6.79", "pytest>=7", "pytest-xdist>=3", "setuptools>=64", "wheel"]
 
 setup(
     name="din-parallel",
@@ -45,7 +47,7 @@ setup(
         "charts": CHARTS,
         "contrib": ["tf-slim>=1.1"],
         "sagemaker": SAGEMAKER,
-        "test": ["hypothesis>=6.79", "pytest>=7", "pytest-xdist>=3", *CHARTS, *SAGEMAKER],
+        "test": [*TESTING, *CHARTS, *SAGEMAKER],
     },
     entry_points={"console_scripts": ["din-parallel = din_parallel.commands.main:main"]},
 )

@@ -1,5 +1,7 @@
 """Every target exists on this stack, and one that is missing ends the run before it trains."""
 
+from importlib.util import find_spec
+
 import launching
 import pytest
 from launching import write
@@ -21,7 +23,8 @@ EVERY_TARGET = """
     import tensorflow as tf
 
     tf.keras.layers, hasattr(tf, "estimator") and tf.estimator.Estimator
-    importlib.import_module("tensorboard.plugins.projector")
+    if importlib.util.find_spec("tensorboard"):
+        importlib.import_module("tensorboard.plugins.projector")
     version = patching.tensorflow_version()
     if version < (2, 0):
         tf.contrib.tensorboard
@@ -44,8 +47,9 @@ def test_every_target_that_this_stack_should_have_is_found(tmp_path):
     missing, packages, keras = launching.python(write(tmp_path / "a.py", EVERY_TARGET)).json()
 
     assert missing == []
-    assert {"tensorflow", "tensorboard.plugins.projector", keras.split(".")[0]} <= set(packages)
+    assert {"tensorflow", keras.split(".")[0]} <= set(packages)
     assert ("tensorflow_estimator" in packages) == launching.HAS_ESTIMATOR
+    assert ("tensorboard.plugins.projector" in packages) == bool(find_spec("tensorboard"))
 
 
 @pytest.mark.every_stack
