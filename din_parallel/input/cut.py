@@ -11,6 +11,7 @@ the skeleton is the reader, `shuffle`, the boundaries of the batches and `repeat
 
 from __future__ import annotations
 
+import collections
 from typing import Any, NamedTuple
 
 from din_parallel.graph import rng
@@ -29,6 +30,8 @@ class Cut(NamedTuple):
     batching: Dataset | None
     # Why the cut is no earlier, as a clause.
     reason: str
+    # For each map of the work that came before a `zip`, the first of its tensors in an element.
+    columns: dict[Dataset, int]
 
     def describe(self) -> list[str]:
         lines = [
@@ -59,10 +62,12 @@ def find_cut(pipeline: Pipeline) -> Cut:
         if _obstacle(inner, chain):
             break
         chain.insert(0, inner)
+    columns = _zipped_maps(pipeline, dataset) if dataset.has(Trait.ZIPS) else {}
+    chain[:0] = columns
     first_map = next((i for i, d in enumerate(chain) if d.has(Trait.MAPS)), len(chain))
     ending = _ending(pipeline)
     work = [d for d in chain[first_map:] if d.has(_WORK) and d not in ending]
-    return _cut(pipeline, work + ending, reason)
+    return _cut(pipeline, work + ending, reason)._replace(columns=columns)
 
 
 def cut_at_end(pipeline: Pipeline, reason: str) -> Cut:
@@ -72,7 +77,26 @@ def cut_at_end(pipeline: Pipeline, reason: str) -> Cut:
 
 def _cut(pipeline: Pipeline, work: list[Dataset], reason: str) -> Cut:
     skeleton = [dataset for dataset in pipeline.datasets if dataset not in work]
-    return Cut(skeleton, work, next((d for d in work if d.has(Trait.BATCHES)), None), reason)
+    return Cut(skeleton, work, next((d for d in work if d.has(Trait.BATCHES)), None), reason, {})
+
+
+def _zipped_maps(pipeline: Pipeline, zipped: Dataset) -> dict[Dataset, int]:
+    """Return the maps that could follow a `zip` instead, each on its own part of the elements."""
+    uses = collections.Counter(source for d in pipeline.datasets for source in d.inputs)
+    columns, first = {}, 0
+    for branch in zipped.inputs:
+        if branch.structure is None:
+            return {}
+        maps: list[Dataset] = []
+        dataset = branch
+        while uses[dataset] == 1 and not dataset.has(Trait.BATCHES) and not _obstacle(dataset, []):
+            if dataset.has(Trait.MAPS) and not dataset.functions:
+                break
+            maps = [dataset, *maps] if dataset.has(Trait.MAPS) else maps
+            dataset = dataset.inputs[0]
+        columns.update(dict.fromkeys(maps, first))
+        first += len(branch.structure.types)
+    return columns
 
 
 def _kinds(datasets: list[Dataset]) -> str:

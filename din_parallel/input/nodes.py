@@ -111,6 +111,14 @@ class Function(Nodes):
         results = [(result.tensor, tf.variant.as_datatype_enum)]
         return self._call("FlatMapDataset", stream, results, result.structure)
 
+    def attach(self, node: tf.NodeDef, results: list[tuple[str, int]]) -> None:
+        """End the function with these tensors and types, and have a dataset op call it."""
+        signature = self.definition.signature
+        for number, (tensor, dtype) in enumerate(results):
+            name = signature.output_arg.add(name=f"result_{number}", type=dtype).name
+            self.definition.ret[name] = tensor
+        node.attr["f"].func.name = signature.name
+
     def add_argument(self, dtype: int) -> str:
         arguments = self.definition.signature.input_arg
         return str(arguments.add(name=f"argument_{len(arguments)}", type=dtype).name)
@@ -118,14 +126,10 @@ class Function(Nodes):
     def _call(
         self, op: str, stream: Stream, results: list[tuple[str, int]], like: Structure, **attrs: Any
     ) -> Stream:
-        signature = self.definition.signature
-        for number, (tensor, dtype) in enumerate(results):
-            name = signature.output_arg.add(name=f"result_{number}", type=dtype).name
-            self.definition.ret[name] = tensor
         inputs = [stream.tensor, *(tensor for tensor, _ in self._captured)]
         types = [dtype for _, dtype in self._captured]
         node = describe(self._outer.node(op, inputs, Targuments=types, **attrs), like)
-        node.attr["f"].func.name = signature.name
+        self.attach(node, results)
         return Stream(self._outer.output(node, "handle"), like)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from typing import Any, Collection, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -37,6 +38,9 @@ class Copy:
         # The tensors that give the reports of its taps.
         self.checksums: list[str] = []
         self.positions: list[str] = []
+        # What is in the windows, and where the work's maps from before a `zip` apply.
+        self._raw = NUMBERS
+        self._columns: dict[Dataset, int] = {}
 
     def skeleton(
         self,
@@ -78,17 +82,13 @@ class Copy:
     def deal(self, stream: Stream, deal: Deal, cut: Cut | None = None) -> Stream:
         """Keep a rank's part of a skeleton's stream, and add the cut's work."""
         nodes, work, batching = self.nodes, cut.work if cut else [], cut.batching if cut else None
-        raw = stream.structure
+        self._columns = cut.columns if cut else {}
         if deal.run > 1:
             stream = self._window(stream, nodes.constant(deal.run), None)
         stream = nodes.after(stream, "ShardDataset", *map(nodes.constant, deal[:2]))
-        if batching:
-            raw = next(d for d in work if d.has(Trait.MAPS)).inputs[0].structure or raw
         if deal.run > 1 or batching:
-            inner = (
-                work[: work.index(batching) + 1] if batching and self._is_uneven(batching) else []
-            )
-            stream, work = self._unwindow(stream, raw, inner, deal), work[len(inner) :]
+            end = work.index(batching) + 1 if batching and self._is_uneven(batching) else 0
+            stream, work = self._unwindow(stream, work[:end], deal), work[end:]
         for dataset in work:
             stream = self._work(nodes, dataset, stream, deal)
         return stream
@@ -157,6 +157,7 @@ class Copy:
     def _window(self, stream: Stream, size: str, drops: str | None) -> Stream:
         """Unlike a batch, a window copies nothing, and its elements may differ in shape."""
         nodes, columns = self.nodes, len(stream.structure.types)
+        self._raw = stream.structure
         windows = Structure([tf.variant.as_datatype_enum] * columns, [*NUMBERS.shapes] * columns)
         settings = [size, size, nodes.constant(1), drops or nodes.constant(False, tf.bool)]
         return nodes.dataset("WindowDataset", [stream.tensor, *settings], windows)
@@ -168,10 +169,10 @@ class Copy:
         later = self._pipeline.datasets[self._pipeline.datasets.index(batching) :]
         return any(dataset.has(Trait.REPEATS | Trait.SHUFFLES) for dataset in later)
 
-    def _unwindow(self, stream: Stream, raw: Structure, work: list[Dataset], deal: Deal) -> Stream:
+    def _unwindow(self, stream: Stream, work: list[Dataset], deal: Deal) -> Stream:
         """Return the elements of the windows, after doing `work` on each window by itself."""
         function = self.nodes.function(stream.structure)
-        rows = function.dataset("ZipDataset", function.element, raw, N=len(function.element))
+        rows = function.dataset("ZipDataset", function.element, self._raw, N=len(function.element))
         for dataset in work:
             rows = self._work(function, dataset, rows, deal)
         stream = function.flat_map(stream, rows)
@@ -183,7 +184,26 @@ class Copy:
     def _work(self, nodes: Nodes, dataset: Dataset, source: Stream, deal: Deal) -> Stream:
         node, stream = self._clone(nodes, dataset, [source])
         determinism.vary_by_rank(self.nodes, node, dataset, deal.rank)
+        if dataset in self._columns:
+            return stream._replace(structure=self._widen(node, dataset, source.structure))
         return stream
+
+    def _widen(self, node: tf.NodeDef, dataset: Dataset, given: Structure) -> Structure:
+        """Have a map from before a `zip` compute its own tensors, and pass the others on."""
+        taken, made = dataset.inputs[0].structure, dataset.structure
+        assert taken and made
+        start = self._columns[dataset]
+        stop = start + len(taken.types)
+        function = self.nodes.function(given)
+        captured = [function.add_argument(dtype) for dtype in node.attr["Targuments"].list.type]
+        call = function.node(node.attr["f"].func.name, [*function.element[start:stop], *captured])
+        signature = dataset.functions[dataset.node.attr["f"].func.name].signature
+        function.definition.signature.is_stateful = signature.is_stateful
+        own = [function.output(call, result.name) for result in signature.output_arg]
+        results = [*function.element[:start], *own, *function.element[stop:]]
+        structure = Structure(*([*a[:start], *b, *a[stop:]] for a, b in zip(given, made)))
+        function.attach(describe(node, structure), list(zip(results, structure.types)))
+        return structure
 
     def _clone(
         self, nodes: Nodes, dataset: Dataset, sources: Sequence[Stream]
@@ -210,5 +230,9 @@ class Copy:
         structure = dataset.structure
         if dataset.has(Trait.PICKS | Trait.PREFETCHES | Trait.CONFIGURES) and sources[0].structure:
             structure = sources[0].structure
+            describe(node, structure)
+        elif dataset.has(Trait.ZIPS) and all(source.structure for source in sources):
+            types, shapes = zip(*(source.structure for source in sources))
+            structure = Structure([*itertools.chain(*types)], [*itertools.chain(*shapes)])
             describe(node, structure)
         return node, Stream(nodes.output(node, "handle"), structure)  # type: ignore[arg-type]

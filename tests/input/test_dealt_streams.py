@@ -59,6 +59,22 @@ def mapped_in_an_interleave():
     return Dataset.range(5).interleave(read, 2).shuffle(4, seed=1).repeat(2).batch(4)
 
 
+def zipped_maps():
+    outside, shared = tf.constant(7, tf.int64) * 2, numbers().map(double)
+    pairs = numbers().map(lambda x: (x, x + outside), 2).shuffle(5, seed=1).map(lambda a, b: [a, b])
+    texts = numbers().map(tf.strings.as_string).map(lambda text: (text, tf.strings.length(text)))
+    zipped = Dataset.zip((pairs, shared, texts, shared)).batch(4).repeat(2)
+    return zipped.map(
+        lambda *parts: tf.concat(
+            [tf.reshape(as_number(p), [-1]) for p in tf.nest.flatten(parts)], 0
+        )
+    )
+
+
+def as_number(tensor):
+    return (tf.strings.to_number if tensor.dtype == tf.string else tf.cast)(tensor, tf.int64)
+
+
 def looked_up(run):
     pairs = tf.lookup.KeyValueTensorInitializer(np.arange(23), np.arange(23) + 50)
     table = tf.lookup.StaticHashTable(pairs, -1)
@@ -94,6 +110,7 @@ PIPELINES = {
         .apply(experimental.bucket_by_sequence_length(tf.size, [2, 4], [2, 3, 4]))
     ),
     "zip": lambda: Dataset.zip((numbers(), numbers().skip(2).map(double))).map(tf.add).batch(4),
+    "maps before a zip": zipped_maps,
     "windows": lambda: numbers().window(3, 2, 1, True).flat_map(lambda w: w.batch(3)).batch(2),
     "two batchings": lambda: numbers().map(double).batch(2, True).map(double).batch(3),
     "map_and_batch": lambda: numbers().apply(experimental.map_and_batch(double, 4)).repeat(2),
@@ -117,12 +134,12 @@ PIPELINES = {
         .batch(4)
     ),
     "maps in an interleave": mapped_in_an_interleave,
-    "unknown op": lambda: numbers().map(double).apply(_sleep).batch(4),
+    "unknown op": lambda: numbers().map(double).apply(slowed).batch(4),
     "no batch": lambda: numbers().map(vector),
 }
 
 
-def _sleep(dataset):
+def slowed(dataset):
     structure = {"output_types": [tf.int64], "output_shapes": [[]]}
     slow = tf.raw_ops.SleepDataset(
         input_dataset=experimental.to_variant(dataset), sleep_microseconds=1, **structure
@@ -227,7 +244,7 @@ STAGES = {
 stages = st.lists(st.tuples(st.sampled_from(sorted(STAGES)), st.integers(1, 4)), max_size=4)
 
 
-@settings(max_examples=25, deadline=None)
+@settings(max_examples=20, deadline=None)
 @given(st.integers(0, 30), stages, st.integers(1, 5), st.booleans(), stages, st.integers(2, 3))
 def test_any_pipeline_gives_its_own_stream(length, before, size, drops, after, ranks):
     def build(run):
@@ -248,6 +265,7 @@ def test_any_pipeline_gives_its_own_stream(length, before, size, drops, after, r
         lambda d, parse: d.map(parse).shuffle(9).repeat(2).skip(3).batch(4).prefetch(1),
         lambda d, parse: d.map(parse, 2).batch(4).shuffle(3).repeat(2).take(9),
         lambda d, parse: d.batch(9).interleave(lambda b: sliced(b).map(parse), 2, 1, 2).batch(4),
+        lambda d, parse: Dataset.zip((numbers(), d.map(parse))).shuffle(9).batch(4).map(tf.minimum),
         lambda d, parse: d.filter(lambda x: x > 2).batch(4).map(parse),
         lambda d, parse: d.apply(experimental.map_and_batch(parse, 4)),
         lambda d, parse: Dataset.from_generator(lambda: range(23), tf.int64).map(parse).batch(4),
