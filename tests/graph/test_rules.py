@@ -12,6 +12,7 @@ import din_parallel
 from din_parallel.graph import ops
 from din_parallel.graph.effects import Effects
 from din_parallel.graph.rule import Rule
+from din_parallel.graph.signatures import Signature
 from din_parallel.graph.subgraph import Subgraph
 
 PACKAGE = Path(din_parallel.__file__).parent
@@ -117,3 +118,17 @@ def test_an_unknown_op_with_state_stays_on_rank_0():
         now = tf.timestamp()
 
     assert list(Effects(Subgraph(graph, [now.name], [], ())).obstacles) == [now.op.name]
+
+
+def test_simulated_ranks_show_a_wrong_rule(monkeypatch):
+    """This one says that a running sum treats rows apart."""
+    wrong = Rule(signature=lambda node, x, axis: Signature([["n", "c"]], [["n", "c"]]))
+    monkeypatch.setattr(
+        "din_parallel.graph.subgraph.rule_of",
+        lambda op: wrong if op == "Cumsum" else ops.rule_of(op),
+    )
+    with simulation.tf1_graph():
+        x = harness.floats(None, 3)
+        running = tf.cumsum(tf.tanh(x))
+        with simulation.Session() as session, pytest.raises(AssertionError, match="Cumsum:0"):
+            session.run(running, {x: harness.normal(7, 3)})

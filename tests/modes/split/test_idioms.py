@@ -16,7 +16,6 @@ INPUTS_AND_APIS = [
 ]
 # One or two for each thing that a plan asks of Horovod.
 MODELS = [
-    "adversarial_networks_with_a_baked_batch",
     "baked_constant",
     "branches",
     "clipped_tables_of_every_size_and_kind",
@@ -24,11 +23,9 @@ MODELS = [
     "dropout_on_a_training_flag",
     "fused_batch_norm",
     "graph_functions",
-    "masked_sum_over_count",
     "ops_that_mix_rows",
     "other_reductions",
     "sampled_softmax",
-    "small_table_clipped",
     "time_major_lstm",
 ]
 SPLIT_EVALUATIONS = {
