@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 pytest_plugins = ["ci_rules"]
-pytest.register_assert_rewrite("conformance", "deploying", "din_checks", "launching", "simulation")
+pytest.register_assert_rewrite(
+    "conformance", "deploying", "din_checks", "launching", "replicas", "simulation"
+)
 
 import launching  # noqa: E402
 

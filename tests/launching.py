@@ -151,9 +151,9 @@ def run(script, *arguments, ranks=2, options=(), **how):
     return _reporting([*DIN_PARALLEL, "run", *count, *options], [script, *arguments], how)
 
 
-def run_forked(forked, script, *arguments, ranks=2, options=()):
+def run_forked(forked, script, *arguments, ranks=2, options=(), **how):
     """As `run`, on ranks of the fixture `forked`."""
-    return _reporting(["run", *options], [script, *arguments], {"ranks": ranks}, forked)
+    return _reporting(["run", *options], [script, *arguments], {"ranks": ranks, **how}, forked)
 
 
 def horovodrun(script, *arguments, ranks=2, options=(), **how):

@@ -1,4 +1,7 @@
-"""legacy/din/train.py, unmodified, on replicas against one process at N times the batch."""
+"""legacy/din/train.py, unmodified, on replicas.
+
+Its loss is a mean, so two batches in turn give what one batch of twice the size does.
+"""
 
 import re
 
@@ -8,7 +11,7 @@ import pytest
 from conformance import assert_same
 from din_data import TRAIN, Trained, write_synthetic
 
-# Each epoch is 24 steps of 12 rows and one of 7, which is uneven for 2 and 3 ranks.
+# Each epoch is 24 steps of 12 rows and one of 7, which is uneven.
 BATCH, TRAIN_ROWS, TEST_ROWS, EPOCHS = 12, 295, 46, 2
 FLAGS = ["--eval_batch_size=22", f"--epochs={EPOCHS}", "--log_every=1", "--learning_rate=0.1"]
 
@@ -35,10 +38,10 @@ def plain(train):
     return trained
 
 
-@pytest.fixture(scope="module", params=[2, 3])
-def replicated(request, train):
-    trained = train(request.param, "--input=wired")
-    assert trained.outcome.succeeded().report["world_size"] == request.param
+@pytest.fixture(scope="module")
+def replicated(train):
+    trained = train(2, "--input=wired")
+    assert trained.outcome.succeeded().report["world_size"] == 2
     return trained
 
 
@@ -58,8 +61,10 @@ def test_every_variable_is_that_of_one_process(replicated, plain):
 def test_every_row_was_trained_on_once_an_epoch_with_no_warning(replicated):
     report = replicated.outcome.report
     assert report["mode"] == "replicate"
-    assert report["rows_per_rank"] == {2: [296, 294], 3: [198, 196, 196]}[report["world_size"]]
+    assert report["rows_per_rank"] == [300, 290]
     assert (report["dropped_rows"], report["warnings"]) == (0, [])
+    assert report["passes"] == EPOCHS
+    assert "2 passes" in replicated.outcome.stderr
 
 
 def test_outputs_have_one_writer_and_nothing_of_the_toolkit(replicated, plain):

@@ -1,6 +1,7 @@
-"""Programs that use the adapter API. N ranks must equal one process at N times the batch.
+"""Programs that use the adapter API.
 
-BATCH is the script's batch size. With BASELINE set, stand-ins take the toolkit's place.
+BATCH is the script's batch size. With BASELINE set, stand-ins take the toolkit's place, and one
+batch holds the rows of two ranks. For a mean loss, that is the same as taking theirs in turn.
 """
 
 import os
@@ -110,7 +111,9 @@ def minimize():
 @case
 def compute_clip_apply():
     model, optimizer = Regression(), sgd(0.5)
-    pairs = optimizer.compute_gradients(0.1 * tf.nn.l2_loss(model.error))
+    # The ranks have as many rows as each other, so the mean of their sums is half of the total.
+    share = 0.5 if "BASELINE" in os.environ else 1.0
+    pairs = optimizer.compute_gradients(0.2 * share * tf.nn.l2_loss(model.error))
     pairs = [(tf.clip_by_value(gradient, -0.02, 0.02), variable) for gradient, variable in pairs]
     return model.train(optimizer.apply_gradients(grads_and_vars=pairs), [g for g, _ in pairs])
 

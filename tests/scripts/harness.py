@@ -2,7 +2,7 @@
 
 python SCRIPT RESULTS [CASE ...]
 
-"PID" in RESULTS stands for the process, since in replicate mode every rank writes.
+"PID" in RESULTS stands for the process and "RANK" for its rank: replicas all write their own.
 """
 
 import gc
@@ -21,6 +21,12 @@ CASES = {}
 # Tests on simulated ranks replace it.
 Session = tf.Session
 random = np.random.RandomState()
+
+
+def rank():
+    """The launcher hides MPI's variables from a script, but has imported MPI."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi.COMM_WORLD.rank if mpi else 0
 
 
 def case(function):
@@ -102,5 +108,6 @@ def main():
                 results[name].update(ways=ways, dropped=report.input.dropped_rows - dropped)
                 report.input.sharding.clear()
                 report.sparse_exchange.clear()
-    with open(sys.argv[1].replace("PID", str(os.getpid())), "wb") as file:
+    path = sys.argv[1].replace("RANK", str(rank()))
+    with open(path.replace("PID", str(os.getpid())), "wb") as file:
         pickle.dump(results, file)

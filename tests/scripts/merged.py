@@ -84,7 +84,7 @@ def trained(dataset, passes=1, steps=1000):
             model.train(session, steps)
             by_pass.append([number for batch in model.batches for number in batch])
             model.batches.clear()
-        return {"rank": RANK, "passes": by_pass, **model.state(session)}
+        return {"passes": by_pass, **model.state(session)}
 
 
 def checkpoint(prefix):
@@ -96,7 +96,7 @@ def seven_steps():
     model = Model()
     with start() as session:
         losses = model.train(session, 7)
-        return {"rank": RANK, "batches": model.batches, "losses": losses, **model.state(session)}
+        return {"batches": model.batches, "losses": losses, **model.state(session)}
 
 
 @case
@@ -105,7 +105,7 @@ def saved_between_merges():
     with start() as session:
         model.train(session, 7)
         tf.train.Saver().save(session, prefix)
-    return {"rank": RANK, "batches": model.batches, "line": checkpoint(prefix)}
+    return {"batches": model.batches, "line": checkpoint(prefix)}
 
 
 @case
@@ -118,7 +118,7 @@ def saved_by_a_thread_of_rank_0():
             thread = threading.Thread(target=saver.save, args=(session, prefix))
             thread.start()
             thread.join()
-    return {"rank": RANK, "batches": model.batches, "line": checkpoint(prefix)}
+    return {"batches": model.batches, "line": checkpoint(prefix)}
 
 
 @case
@@ -128,7 +128,7 @@ def read_by_rank_0_after_the_other_has_closed():
         model.train(session, 7)
         line = None if RANK else session.run(model.line)
     tf.train.latest_checkpoint(os.environ["OUT"])
-    return {"rank": RANK, "batches": model.batches, "line": line}
+    return {"batches": model.batches, "line": line}
 
 
 @case
@@ -148,6 +148,11 @@ def error_in_one_ranks_rows():
 @case
 def two_passes():
     return trained(parsed(numbers()).batch(BATCH), passes=2)
+
+
+@case
+def pass_that_ends_in_one_short_batch():
+    return trained(parsed(numbers().take(ROWS - 1)).batch(3))
 
 
 @case
@@ -197,11 +202,11 @@ def ragged_columns_repeated():
 
 @case
 def repeated_for_ever():
-    return trained(parsed(numbers()).repeat().batch(BATCH), steps=ROWS // BATCH)
+    return trained(parsed(numbers()).repeat().batch(BATCH), steps=16)
 
 
 @case
-def repeated_where_no_shard_can_be():
+def repeated_and_then_cut_off():
     return trained(numbers().repeat().take(ROWS * 2).batch(BATCH))
 
 
@@ -279,7 +284,7 @@ def one_rank_is_slow():
     model = Model(pause=0.1 * RANK)
     with start() as session:
         model.train(session, 20)
-        return {"rank": RANK, "batches": len(model.batches), **model.state(session)}
+        return {"batches": len(model.batches), **model.state(session)}
 
 
 @case

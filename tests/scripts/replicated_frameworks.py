@@ -1,27 +1,30 @@
 """MonitoredTrainingSession, Estimator and Keras programs, which know nothing of the toolkit.
 
-BATCH is the training batch size. Each case works in its own directory under HOST, in which "PID"
-stands for the process: then every rank is as if on a host of its own, with no file of the others.
+BATCH is the training batch size. Their losses are means, so N batches in turn give what one batch
+of N times the size does. Each case works in its own directory under `rank0`, `rank1` and so on, as
+if on a host with no file of the others. Asked for as `NAME@shared`, it works under `shared`.
 """
 
 import functools
 import os
+import sys
 import time
 
 import tensorflow as tf
-from harness import STEPS, case, dense, main, normal, random, squared
+from harness import CASES, STEPS, case, dense, main, normal, random, rank, squared
 
 BATCH = int(os.environ["BATCH"])
-HOST = os.environ["HOST"].replace("PID", str(os.getpid()))
-# With 12 rows a step, a pass ends in a short batch that is uneven for 2 and 3 ranks.
+IS_BASELINE = "BASELINE" in os.environ
+ROOT, OWN_HOST = os.getcwd(), f"rank{rank()}"
+# With 12 rows a step, one pass ends in uneven batches, and four passes end with an idle rank.
 ROWS, WIDTH, TEST_BATCH = 79, 5, 9
 
 
 def in_its_directory(function):
     @functools.wraps(function)
-    def run():
-        os.makedirs(os.path.join(HOST, function.__name__), exist_ok=True)
-        os.chdir(os.path.join(HOST, function.__name__))
+    def run(host=OWN_HOST):
+        os.makedirs(os.path.join(ROOT, host, function.__name__), exist_ok=True)
+        os.chdir(os.path.join(ROOT, host, function.__name__))
         tf.summary.FileWriterCache.clear()
         return function()
 
@@ -226,10 +229,28 @@ def estimator_with_feature_columns():
         dnn_feature_columns=[number, column.embedding_column(words, 4)],
         dnn_hidden_units=[8],
         dnn_activation_fn=tf.tanh,
+        loss_reduction=tf.losses.Reduction.SUM_OVER_BATCH_SIZE,
         config=tf.estimator.RunConfig("model", tf_random_seed=1, save_summary_steps=10),
     )
     estimator.train(lambda: batches(rows, None), steps=STEPS)
     return estimator.evaluate(lambda: held_out(rows)), checkpoint("model")
+
+
+@case
+@in_its_directory
+def estimator_with_a_summed_loss():
+    """The mean of two batches' sums is the sum of all their rows at half the weight."""
+    inputs = {"x": normal(ROWS, WIDTH), "weight": [0.5 if IS_BASELINE else 1.0] * ROWS}
+    rows = inputs, normal(ROWS)
+    estimator = tf.estimator.LinearRegressor(
+        [tf.feature_column.numeric_column("x", WIDTH)],
+        weight_column="weight",
+        optimizer=tf.train.GradientDescentOptimizer(0.01),
+        loss_reduction=tf.losses.Reduction.SUM,
+        config=tf.estimator.RunConfig("model", save_summary_steps=None),
+    )
+    estimator.train(lambda: batches(rows, None), steps=STEPS)
+    return checkpoint("model")
 
 
 @case
@@ -368,7 +389,10 @@ def settle_races():
 
 
 if __name__ == "__main__":
-    if os.environ.get("BASELINE"):
+    if IS_BASELINE:
         settle_races()
+    for word in sys.argv[2:]:
+        name, *host = word.split("@")
+        CASES[word] = functools.partial(CASES[name], *host)
     tf.logging.set_verbosity(tf.logging.ERROR)
     main()

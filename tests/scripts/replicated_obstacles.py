@@ -1,11 +1,11 @@
-"""Steps that replicas must not take, and steps whose result departs from that of one process."""
+"""Steps that replicas must not take, and state that they must not share."""
 
 import os
 import tempfile
 
 import numpy as np
 import tensorflow as tf
-from harness import case, dense, floats, main, normal, sgd, squared, start, weights
+from harness import case, dense, floats, main, normal, rank, sgd, squared, start, weights
 
 
 def batch(dataset=None):
@@ -16,6 +16,13 @@ def batch(dataset=None):
 def step(update, feeds=None):
     with start() as session:
         session.run(update, feeds)
+
+
+@case
+def keras_fits_arrays():
+    model = tf.keras.Sequential([tf.keras.layers.Dense(1, input_shape=[3])])
+    model.compile("sgd", "mse")
+    model.fit(normal(40, 3), normal(40), batch_size=8, verbose=0)
 
 
 @case
@@ -70,20 +77,6 @@ def data_differ_between_ranks():
 
 
 @case
-def triplets():
-    rows = tf.data.Dataset.from_tensor_slices(normal(36, 3)).batch(6)
-    anchor, near, far = tf.unstack(tf.reshape(dense(batch(rows), 2), [-1, 3, 2]), axis=1)
-    step(sgd(squared(anchor - near) - squared(anchor - far)))
-
-
-@case
-def rows_shuffled_within_records():
-    tf.set_random_seed(None)
-    blocks = tf.data.Dataset.from_tensor_slices(normal(4, 8, 3)).map(tf.random_shuffle)
-    step(sgd(squared(dense(batch(blocks.unbatch().batch(4)), 2))))
-
-
-@case
 def cache_in_a_file():
     with tempfile.TemporaryDirectory() as directory:
         rows = tf.data.Dataset.from_tensor_slices(normal(32, 3)).cache(f"{directory}/cache")
@@ -91,23 +84,36 @@ def cache_in_a_file():
 
 
 @case
-def empty_shard():
-    rows = tf.data.Dataset.from_tensor_slices(normal(1, 3)).batch(4)
-    step(sgd(squared(dense(batch(rows), 2))))
+def restored_position():
+    iterator = tf.data.make_one_shot_iterator(tf.data.Dataset.range(99).batch(4))
+    update = sgd(tf.reduce_mean(weights(1) * tf.cast(iterator.get_next(), tf.float32)))
+    position = tf.data.experimental.make_saveable_from_iterator(iterator)
+    saver = tf.train.Saver([position, *tf.global_variables()])
+    with start() as session:
+        session.run(iterator.get_next())
+        saver.restore(session, saver.save(session, "./position"))
+        session.run(update)
+
+
+def drifted():
+    """Return an update, and a session in which its weight differs between the ranks."""
+    weight = weights(3, name="weight")
+    update, session = sgd(squared(weight - batch())), start()
+    session.run(update)
+    session.run(tf.assign_add(weight, [1.0 * rank()] * 3))
+    return update, session
 
 
 @case
-def masked_mean_and_batch_norm():
-    x = batch()
-    mask = tf.cast(x[:, :2] > 0, tf.float32)
-    y = tf.layers.batch_normalization(dense(x, 2), training=True)
-    loss = tf.reduce_sum(mask * y**2) / (1 + tf.reduce_sum(mask))
-    with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
-        update = sgd(loss)
-    with start() as session:
-        session.run(update)
-        session.run([update, loss])
-        return session.run(tf.global_variables())
+def drift_before_a_step():
+    update, session = drifted()
+    session.run(update)
+
+
+@case
+def drift_before_a_save():
+    _, session = drifted()
+    tf.train.Saver().save(session, "./drifted")
 
 
 @case

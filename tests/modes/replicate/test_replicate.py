@@ -1,164 +1,125 @@
-"""Replicate mode against one process at N times the batch, and what it refuses."""
-
-import re
+"""Replicate mode against one process that takes N batches in turn."""
 
 import numpy as np
 import pytest
-from conformance import assert_same, case_names
-from replicas import run_replicas
+from conformance import case_names
+from replicas import Job, take_in_turn
 
-BATCH = 4
-CASES = case_names("replicated.py")
-ON_THREE_RANKS = ["sum_beside_mean", "table_used_twice_and_penalised", "scalars_and_metrics"]
-OPTION_CASES = case_names("replicated_options.py")
-
-
-def beside_reference(factory, script, ranks, cases=(), options=(), ours=None, theirs=None):
-    directory = factory.mktemp("replicas")
-    env = {"BATCH": BATCH * ranks, **(theirs or {})}
-    (reference,) = run_replicas(script, directory, None, env, cases)
-    replicas = run_replicas(
-        script, directory, ranks, {"BATCH": BATCH, **(ours or {})}, cases, options
-    )
-    return replicas, reference
-
-
-def assert_all_same(replicas, reference, name):
-    for replica in replicas:
-        assert_same(replica.value(name), reference.value(name))
-        assert replica.cases[name]["split"] >= 50
+COMPARED = [
+    name
+    for topic in ("losses", "gradients", "fetches", "streams")
+    for name in case_names(f"replicated_{topic}.py")
+]
+BY_RANK = case_names("replicated_ranks.py")
+ON_THREE_RANKS = [
+    "sum_beside_mean",
+    "table_used_twice_and_penalised",
+    "scalars_and_metrics",
+    "seeded_dropout",
+    "seeded_dropout_after_runs_that_do_not_train",
+    "fewer_batches_than_ranks",
+]
 
 
 @pytest.fixture(scope="module")
-def on_two_ranks(tmp_path_factory):
-    return beside_reference(tmp_path_factory, "replicated.py", 2)
+def reference(tmp_path_factory):
+    cases = {"ranks=2": COMPARED, "ranks=3": ON_THREE_RANKS}
+    return take_in_turn(tmp_path_factory.mktemp("reference"), cases)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_result_is_that_of_one_process_at_twice_the_batch(on_two_ranks, name):
-    assert_all_same(*on_two_ranks, name)
+@pytest.fixture(scope="module")
+def two(forked, tmp_path_factory):
+    return Job.run(forked, tmp_path_factory.mktemp("two"), 2, COMPARED + BY_RANK)
 
 
-def test_three_ranks(tmp_path_factory):
-    replicas, reference = beside_reference(tmp_path_factory, "replicated.py", 3, ON_THREE_RANKS)
-
-    for name in ON_THREE_RANKS:
-        assert_all_same(replicas, reference, name)
-
-
-def test_fetches_are_equal_to_the_bit(on_two_ranks):
-    first, second = (replica.value("scalars_and_metrics") for replica in on_two_ranks[0])
-
-    np.testing.assert_equal(first, second)
+@pytest.fixture(scope="module")
+def three(forked, tmp_path_factory):
+    return Job.run(
+        forked, tmp_path_factory.mktemp("three"), 3, [*ON_THREE_RANKS, "rows_of_each_step"]
+    )
 
 
-def test_sparse_or_dense_is_chosen_by_size(on_two_ranks):
-    cases = on_two_ranks[0][0].cases
-
-    assert cases["small_table"]["ways"] == {"record", "dense"}
-    assert cases["large_table"]["ways"] == {"record", "sparse"}
-    # Its rows must reach the clipping unmerged, however small the table.
-    assert cases["rows_clipped_by_value"]["ways"] == {"record", "sparse"}
+@pytest.mark.parametrize("name", COMPARED)
+def test_two_ranks_equal_two_batches_in_turn(two, reference, name):
+    two.assert_equals(reference, name, "ranks=2")
 
 
-def test_report_warns_only_of_numbers_taken_for_the_batch_size(on_two_ranks):
-    outcome = on_two_ranks[0][0].outcome.succeeded()
-    report = outcome.report
+@pytest.mark.parametrize("name", ON_THREE_RANKS)
+def test_three_ranks_equal_three_batches_in_turn(three, reference, name):
+    three.assert_equals(reference, name, "ranks=3")
 
-    assert (report["version"], report["mode"], report["world_size"]) == (1, "replicate", 2)
-    assert report["train_steps"] == {"split": 50 * len(CASES), "single": 0}
-    assert (report["dropped_rows"], report["drift_repairs"]) == (0, 0)
-    assert len(report["peak_memory_bytes"]) == 2
-    told = [
-        re.search(r"replicated.py:\d+\) (\w+)\D*([\d.]+)", w).groups() for w in report["warnings"]
+
+def test_every_step_on_two_ranks_is_replicated_with_no_warning(two):
+    two.assert_replicated_in_silence()
+    assert set(two.outcome.report["sharding"].values()) == {"batch"}
+
+
+def test_every_step_on_three_ranks_is_replicated_with_no_warning(three):
+    three.assert_replicated_in_silence()
+
+
+def test_rank_r_has_the_rth_batch_and_an_idle_rank_sees_the_first_ranks(two):
+    assert two.results("rows_of_each_step") == [
+        [[0, 1], [4, 5], [8, 9], [12]],
+        [[2, 3], [6, 7], [10, 11], [12]],
     ]
-    assert sorted(told) == [("adds", "4"), ("divides", "0.04"), ("divides", "4"), ("divides", "8")]
-    assert outcome.stderr.count("din-parallel: warning") == len(told)
-    assert report["summed_loss"] and outcome.stderr.count("the loss is a sum over the batch") == 1
 
 
-@pytest.fixture(scope="module")
-def with_options(tmp_path_factory):
-    options = ["--lr-scale=linear", "--warmup-steps=10", "--accumulate=3"]
-    by_hand = {"BATCH": BATCH * 6, "SCALE": 6, "WARMUP": 10}
-    script = "replicated_options.py"
-    return beside_reference(tmp_path_factory, script, 2, (), options, {"RUNS": 3}, by_hand)
+def test_two_of_three_ranks_may_be_idle(three):
+    assert three.results("rows_of_each_step") == [
+        [[0, 1], [6, 7], [12]],
+        [[2, 3], [8, 9], [12]],
+        [[4, 5], [10, 11], [12]],
+    ]
 
 
-@pytest.mark.parametrize("name", OPTION_CASES)
-def test_accumulated_scaled_and_warmed_up(with_options, name):
-    assert_all_same(*with_options, name)
+def test_a_run_that_does_not_train_takes_one_batch_on_all_ranks(two):
+    by_run = zip(*two.results("rows_around_a_run_that_does_not_train"))
+
+    assert [sorted(batches) for batches in by_run] == [
+        [[0, 1], [2, 3]],
+        [[4, 5], [4, 5]],
+        [[6, 7], [8, 9]],
+        [[10, 11], [12, 13]],
+    ]
 
 
-def test_one_rank_has_the_options_too(tmp_path):
-    script, name = "replicated_options.py", "fed_rate_and_small_table"
-    by_hand = {"BATCH": 4 * BATCH, "SCALE": 2}
-    (reference,) = run_replicas(script, tmp_path, None, by_hand, [name])
-
-    options = ["--lr-scale=sqrt", "--accumulate=4"]
-    replicas = run_replicas(script, tmp_path, 1, {"BATCH": BATCH, "RUNS": 4}, [name], options)
-
-    assert_all_same(replicas, reference, name)
+def test_a_fetched_sample_of_the_rows_is_not_mixed_with_other_ranks(two):
+    assert two.results("sample_of_the_rows") == [[[0], [4]], [[2], [6]]]
 
 
-def test_fp16_rounds_gradients_and_nothing_else(on_two_ranks, tmp_path):
-    names = ["compute_clip_apply", "large_table", "small_table"]
-    options = ["--compression=fp16"]
-    first, second = run_replicas("replicated.py", tmp_path, 2, {"BATCH": BATCH}, names, options)
-
-    for name in names:
-        (steps, variables), (exact_steps, exact) = first.value(name), on_two_ranks[1].value(name)
-        np.testing.assert_equal(variables, second.value(name)[1])
-        assert_same(steps[0][0], exact_steps[0][0])
-        gap = max(np.abs(ours - theirs).max() for ours, theirs in zip(variables, exact))
-        assert 1e-6 < gap < 1e-2
-    unclipped = [g[np.abs(g) < 0.019] for g in first.value(names[0])[0][0][1]]
-    assert sum(map(len, unclipped))
-    np.testing.assert_equal(unclipped, [g.astype(np.float16) for g in unclipped])
+def test_rows_that_are_shuffled_with_no_seed_come_once_each(two):
+    assert sorted(np.ravel(two.results("rows_shuffled_within_records"))) == list(range(32))
 
 
-@pytest.fixture(scope="module")
-def obstacles(tmp_path_factory):
-    return run_replicas("replicated_obstacles.py", tmp_path_factory.mktemp("obstacles"), 2, {})
+def test_held_out_rows_are_never_trained_on_and_all_others_are(two):
+    for held_out, marks in two.results("rows_held_out_of_the_same_pass"):
+        assert held_out.tolist() == np.flatnonzero(marks == 0).tolist() == list(range(12))
 
 
-@pytest.mark.parametrize(
-    "name, reason",
-    [
-        ("fed_batches", "batches from Python.*split mode.*adapter API"),
-        ("labels_fed_beside_wired_rows", "batches from Python"),
-        ("batches_from_a_py_func", "batches from Python"),
-        ("queue", "not from a plain tf.data iterator"),
-        ("gradient_by_hand", "a gradient that the ranks have not reduced"),
-        ("gradient_of_an_intermediate", "a gradient that the ranks have not reduced"),
-        ("update_chosen_by_own_rows", "each rank would choose by its own rows"),
-        ("data_differ_between_ranks", "different data or files on different ranks"),
-        ("triplets", "tear neighbouring records apart"),
-        ("rows_shuffled_within_records", "chosen at random"),
-        ("cache_in_a_file", "cached in a file"),
-        ("empty_shard", "the shard of rank 1 holds no batch"),
-    ],
-)
-def test_refusal(obstacles, name, reason):
-    for replica in obstacles:
-        with pytest.raises(AssertionError, match=f"(?s)Refusal: .*{reason}"):
-            replica.value(name)
-        # A script that swallows the refusal does not make the run a success.
-        assert replica.outcome.status == 3
+@pytest.mark.parametrize("name", ["scalars_and_metrics", "masked_means", "batch_norm"])
+def test_fetches_and_variables_are_equal_to_the_bit(two, name):
+    np.testing.assert_equal(*two.results(name))
 
 
-def test_inexact_steps_say_so_once_and_keep_the_replicas_equal(obstacles):
-    first, second = (replica.value("masked_mean_and_batch_norm") for replica in obstacles)
+@pytest.mark.parametrize("name", [name for name in BY_RANK if "dropout" in name])
+def test_ranks_draw_apart_where_they_cannot_draw_in_turn(two, name):
+    (masks, variables), (other_masks, other_variables) = two.results(name)
+
+    assert len({mask.tobytes() for mask in masks + other_masks}) == 6
+    np.testing.assert_equal(variables, other_variables)
+
+
+def test_noise_on_gradients_agrees_and_is_new_in_each_step(two):
+    first, second = two.results("unseeded_noise_on_gradients")
 
     np.testing.assert_equal(first, second)
-    assert obstacles[0].outcome.stderr.count("will not be that of one process at 2 times") == 1
+    assert np.std(first[0][0][0] - first[0][1][0]) > 0.5
 
 
-def test_each_rank_keeps_the_state_of_its_own_rows(obstacles):
-    (state, weights), (other_state, other_weights) = (
-        r.value("state_of_own_rows") for r in obstacles
-    )
+def test_sparse_or_dense_is_chosen_by_size(two):
+    ways = two.outcome.report["sparse_exchange"]
 
-    np.testing.assert_equal(weights, other_weights)
-    assert np.abs(state - other_state).max() > 0.1
-    assert "holds state for each row" in obstacles[0].outcome.stderr
+    assert (ways["small"], ways["large"]) == ("dense", "sparse")
+    # Its rows must reach the clipping unmerged, however small the table.
+    assert ways["clipped_by_value"] == "sparse"

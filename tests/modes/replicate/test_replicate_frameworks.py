@@ -1,7 +1,6 @@
 """MonitoredTrainingSession, Estimator and Keras scripts on replicas, against one process."""
 
 import csv
-import pickle
 import re
 from pathlib import Path
 from typing import List, NamedTuple
@@ -9,11 +8,12 @@ from typing import List, NamedTuple
 import launching
 import numpy as np
 import pytest
-from conformance import SCRIPTS, Results, assert_same, case_names
+from conformance import Results, assert_same, case_names
 from launching import HAS_ESTIMATOR
+from replicas import run_replicas
 
 SCRIPT = "replicated_frameworks.py"
-BATCH, TIMEOUT = 12, 600
+BATCH = 12
 CASES = [name for name in case_names(SCRIPT) if HAS_ESTIMATOR or "estimator" not in name]
 # Their results depend on the clock.
 TIMED = ["timers", "supervisor", "estimator_stops_early"]
@@ -30,45 +30,25 @@ ON_ONE_HOST = [
 
 
 class Job(NamedTuple):
-    outcome: launching.Outcome
     ranks: List[Results]
-    # The hosts' directories, the fullest first.
-    hosts: List[Path]
-
-
-def launch(directory, ranks, host, cases):
-    command = [SCRIPTS / SCRIPT, directory / "PID.pickle", *cases]
-    how = {"env": {"BATCH": BATCH // ranks, "HOST": directory / host}, "timeout": TIMEOUT}
-    if ranks == 1:
-        how["env"]["BASELINE"] = 1
-        outcome = launching.plain(*command, **how)
-    else:
-        outcome = launching.replicate(*command, ranks=ranks, **how)
-    results = [Results(outcome, pickle.loads(p.read_bytes())) for p in directory.glob("*.pickle")]
-    assert len(results) == ranks, outcome.stderr
-    hosts = sorted(filter(Path.is_dir, directory.iterdir()), key=lambda host: -len(files(host)))
-    return Job(outcome, results, hosts)
+    directory: Path
 
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    return launch(tmp_path_factory.mktemp("plain"), 1, "host", EXACT)
+    directory, env = tmp_path_factory.mktemp("plain"), {"BATCH": BATCH, "BASELINE": 1}
+    return Job(run_replicas(SCRIPT, directory, None, env, EXACT), directory)
 
 
 @pytest.fixture(scope="module")
-def two_hosts(tmp_path_factory):
-    return launch(tmp_path_factory.mktemp("two_hosts"), 2, "PID", CASES)
+def job(tmp_path_factory):
+    directory, cases = tmp_path_factory.mktemp("job"), CASES + [f"{n}@shared" for n in ON_ONE_HOST]
+    return Job(run_replicas(SCRIPT, directory, 2, {"BATCH": BATCH // 2}, cases), directory)
 
 
-@pytest.fixture(scope="module")
-def one_host(tmp_path_factory):
-    return launch(tmp_path_factory.mktemp("one_host"), 3, "host", ON_ONE_HOST)
-
-
-@pytest.fixture(params=["two_hosts", "one_host"])
-def job_and_cases(request):
-    cases = {"two_hosts": EXACT, "one_host": ON_ONE_HOST}[request.param]
-    return request.getfixturevalue(request.param), cases
+@pytest.fixture(params=["rank0", "shared"])
+def host_and_cases(request, job):
+    return job.directory / request.param, {"rank0": EXACT, "shared": ON_ONE_HOST}[request.param]
 
 
 def files(directory):
@@ -91,19 +71,19 @@ def events(directory):
 
 
 @pytest.mark.parametrize("name", EXACT)
-def test_every_rank_equals_one_process_though_only_the_first_has_files(name, two_hosts, plain):
-    for rank in two_hosts.ranks:
+def test_every_rank_equals_one_process_though_only_the_first_has_files(name, job, plain):
+    for rank in job.ranks:
         assert_same(rank.value(name), plain.ranks[0].value(name))
 
 
 @pytest.mark.parametrize("name", ON_ONE_HOST)
-def test_three_ranks_in_one_directory_equal_one_process(name, one_host, plain):
-    for rank in one_host.ranks:
-        assert_same(rank.value(name), plain.ranks[0].value(name))
+def test_ranks_in_one_directory_equal_one_process(name, job, plain):
+    for rank in job.ranks:
+        assert_same(rank.value(f"{name}@shared"), plain.ranks[0].value(name))
 
 
-def test_the_ranks_shared_the_rows_with_no_warning(job_and_cases):
-    outcome = job_and_cases[0].outcome.succeeded()
+def test_the_ranks_shared_the_rows_with_no_warning(job):
+    outcome = job.ranks[0].outcome.succeeded()
 
     assert "din-parallel: warning" not in outcome.stderr
     assert outcome.report["train_steps"]["single"] == 0
@@ -111,60 +91,60 @@ def test_the_ranks_shared_the_rows_with_no_warning(job_and_cases):
     assert min(outcome.report["rows_per_rank"]) > 0
 
 
-def test_timers_fire_at_the_same_steps_on_all_ranks(two_hosts):
-    first, second = (rank.value("timers") for rank in two_hosts.ranks)
+def test_timers_fire_at_the_same_steps_on_all_ranks(job):
+    first, second = (rank.value("timers") for rank in job.ranks)
 
     assert first == second
     assert all(len(steps) > 2 for steps in first.values())
 
 
-def test_a_supervisors_threads_hold_nobody_up(two_hosts):
-    assert_same(*(rank.value("supervisor") for rank in two_hosts.ranks))
+def test_a_supervisors_threads_hold_nobody_up(job):
+    assert_same(*(rank.value("supervisor") for rank in job.ranks))
 
 
 @pytest.mark.skipif(not HAS_ESTIMATOR, reason="stack: this TensorFlow has no Estimator")
-def test_all_ranks_stop_early_together(two_hosts):
-    first, second = (rank.value("estimator_stops_early") for rank in two_hosts.ranks)
+def test_all_ranks_stop_early_together(job):
+    first, second = (rank.value("estimator_stops_early") for rank in job.ranks)
 
     assert_same(first, second)
     assert 5 <= first[0]["global_step"] < 2000
     assert first[0]["rows"] == 79
 
 
-def test_the_second_host_writes_nothing(two_hosts):
-    assert files(two_hosts.hosts[1]) == []
+def test_the_second_host_writes_nothing(job):
+    assert (job.directory / "rank1").is_dir() and files(job.directory / "rank1") == []
 
 
-def test_the_files_are_those_of_one_process(job_and_cases, plain):
-    job, cases = job_and_cases
+def test_the_files_are_those_of_one_process(host_and_cases, plain):
+    host, cases = host_and_cases
 
     def names(directory):
         relative = (str(path.relative_to(directory)) for path in files(directory))
         return sorted(re.sub(r"tfevents.*|\d{10}|profile/[^/]*", "", name) for name in relative)
 
     for name in cases:
-        assert names(job.hosts[0] / name) == names(plain.hosts[0] / name)
-    for path in files(job.hosts[0]):
+        assert names(host / name) == names(plain.directory / "rank0" / name)
+    for path in files(host):
         # A profile shows the step as it ran.
-        if "profile" not in str(path.relative_to(job.hosts[0])):
+        if "profile" not in str(path.relative_to(host)):
             assert not re.search(rb"Horovod|din_parallel_", path.read_bytes()), path
 
 
-def test_events_and_logs_hold_values_for_the_whole_job(job_and_cases, plain):
-    job, cases = job_and_cases
+def test_events_and_logs_hold_values_for_the_whole_job(host_and_cases, plain):
+    host, cases = host_and_cases
 
-    def log(host):
-        with (host / "keras_whole_passes/log.csv").open() as file:
+    def log(directory):
+        with (directory / "keras_whole_passes/log.csv").open() as file:
             header, *rows = csv.reader(file)
         return header, np.array(rows, float)
 
-    assert events(job.hosts[0] / "monitored_session_resumes")
+    assert events(host / "monitored_session_resumes")
     for name in cases:
-        assert_same(events(job.hosts[0] / name), events(plain.hosts[0] / name), name)
-    assert_same(log(job.hosts[0]), log(plain.hosts[0]))
+        assert_same(events(host / name), events(plain.directory / "rank0" / name), name)
+    assert_same(log(host), log(plain.directory / "rank0"))
 
 
-def test_outputs_load_without_horovod(two_hosts, plain, tmp_path):
+def test_outputs_load_without_horovod(job, plain, tmp_path):
     script = launching.write(
         tmp_path / "load.py",
         """
@@ -193,55 +173,8 @@ def test_outputs_load_without_horovod(two_hosts, plain, tmp_path):
     )
 
     ours, theirs = launching.python(
-        script, HAS_ESTIMATOR, two_hosts.hosts[0], plain.hosts[0]
+        script, HAS_ESTIMATOR, job.directory / "rank0", plain.directory / "rank0"
     ).json()
 
     assert len(ours) == (6 if HAS_ESTIMATOR else 2)
     assert_same(ours, theirs)
-
-
-def test_input_that_cannot_be_sharded_is_refused(tmp_path):
-    script = launching.write(
-        tmp_path / "arrays.py",
-        """
-        import numpy as np
-        import tensorflow as tf
-
-        model = tf.keras.Sequential([tf.keras.layers.Dense(1, input_shape=[3])])
-        model.compile("sgd", "mse")
-        model.fit(np.random.rand(40, 3), np.random.rand(40), batch_size=8)
-        print("trained")
-        """,
-    )
-
-    outcome = launching.replicate(script)
-
-    assert outcome.status == 3, outcome.stderr
-    assert "trained" not in outcome.stdout
-    for words in ("gets its batches from Python", "split mode", "adapter API"):
-        assert outcome.stderr.count(words) == 1
-
-
-def test_training_from_a_restored_position_is_refused(tmp_path):
-    script = launching.write(
-        tmp_path / "position.py",
-        """
-        import tensorflow as tf
-
-        iterator = tf.data.make_one_shot_iterator(tf.data.Dataset.range(99).batch(4))
-        loss = tf.reduce_mean(tf.Variable(1.0) * tf.cast(iterator.get_next(), tf.float32))
-        update = tf.train.GradientDescentOptimizer(0.1).minimize(loss)
-        position = tf.data.experimental.make_saveable_from_iterator(iterator)
-        saver = tf.train.Saver([position, *tf.global_variables()])
-        with tf.Session() as session:
-            session.run(tf.global_variables_initializer())
-            session.run(iterator.get_next())
-            saver.restore(session, saver.save(session, "./model"))
-            session.run(update)
-        """,
-    )
-
-    outcome = launching.replicate(script, cwd=tmp_path)
-
-    assert outcome.status == 3, outcome.stderr
-    assert "after restoring its position" in outcome.stderr
