@@ -96,6 +96,8 @@ class Aggregations:
         if not reduces and not isinstance(self._layouts.get(tensor), Partial):
             return ROWS
         reduction = node.rule.reduces or (signature.reduction if signature else SUM)
+        if reduction is None:
+            return ROWS  # It picks some rows, which the partitioner pads with zeros and sums.
         return reduction if reduction in COMBINED else self._otherwise(tensor)
 
     def _of_totals(self, node: Node, inputs: Sequence[str]) -> str | None:
