@@ -126,6 +126,10 @@ class Iterators:
             return Read(None, portable(error))
         return Read(dict(zip(tensors, map(as_array, values))))
 
+    def position(self, reads: Reads, feeds: Mapping[str, Any]) -> int:
+        """Return how many batches this rank has read. Those that have read fewest come first."""
+        return self._source(reads, feeds).position()
+
     def complete(
         self,
         reads: Reads,

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
+import tensorflow.compat.v1 as tf
+
 from din_parallel.compat.seam import Run
 from din_parallel.engine.executor import SessionState
 from din_parallel.engine.step import Outcome, execute, first_error
@@ -35,6 +37,8 @@ class _Input(NamedTuple):
     feeds: Sequence[Feeds]
     # For each rank. An idle one has None.
     sizes: List[Optional[_Size]]
+    # The ranks, in the order that their batches have in the stream.
+    order: List[int]
     pending: Request
 
 
@@ -119,9 +123,12 @@ class Stepper:
             None if read.batch is None else tuple(self._size(planning, {**fed, **read.batch})),
             prepared and prepared.checksum,
             self._sync.pending(prepared.shared_variables if prepared else planning.uses)[:2],
+            iterators.position(reads, run.feeds) if reads.nodes else 0,
         )
         topic = "a training step" if planning.trains else "a run that reads the training input"
-        statuses, sizes, checksums, requests = map(list, zip(*group.allgather(topic, own)))
+        statuses, sizes, checksums, requests, positions = map(
+            list, zip(*group.allgather(topic, own))
+        )
         counts = self._local_sgd.batch_counts(planning, run) if self._local_sgd else None
         batches: List[Feeds] = [{}]
         if reads.nodes:
@@ -142,9 +149,24 @@ class Stepper:
         if planning.body.subgraph.nodes and (not prepared or set(checksums) != {prepared.checksum}):
             self._sync.exempt |= self._planner.prepare(planning, feeds[0]).own_variables
             sizes = group.allgather(topic, None if is_idle else self._size(planning, feeds[0]))
+            if not counts:
+                feeds += [{**fed, **batch} for batch in self._further_batches(planning, run)]
         known, fresh = (set().union(*names) - self._sync.exempt for names in zip(*requests))
         pending = Request(sorted(known - fresh), sorted(fresh))
-        return _Input(feeds, [size and _Size(*size) for size in sizes], pending)
+        order = sorted(range(group.size), key=positions.__getitem__)
+        return _Input(feeds, [size and _Size(*size) for size in sizes], order, pending)
+
+    def _further_batches(self, planning: Planning, run: Run) -> List[Feeds]:
+        """Return the rest of a faster rank's share in a step that was planned on one batch each."""
+        counts = self._local_sgd.batch_counts(planning, run) if self._local_sgd else None
+        if not counts:
+            return []
+        rest = [count - 1 for count in counts]
+        try:
+            with self._report.timing("input"):
+                return self._iterators.complete(planning.reads, run.feeds, Read(None), [], rest)
+        except tf.errors.OutOfRangeError:
+            return []  # The next step meets the end again.
 
     def _size(self, planning: Planning, feeds: Feeds) -> _Size:
         if planning.prepared is None:
@@ -182,7 +204,7 @@ class Stepper:
         plan = written.plan
         rows = [None if size is None else size.rows for size in given.sizes]
         weights = _weights(rows)
-        factors = _factors(rows, group.rank)._replace(rate=self._rate(prepared))
+        factors = _factors(rows, given.order, group.rank)._replace(rate=self._rate(prepared))
         options = run.options or (None if planning.calls_python else replica.lean_pool)
 
         def compute(feeds: Feeds, factors: Factors, is_seen: bool = True) -> Outcome:
@@ -251,11 +273,12 @@ def _weights(rows: Sequence[Optional[int]]) -> List[float]:
     return [count / sum(counts) for count in counts]
 
 
-def _factors(rows: Sequence[Optional[int]], rank: int) -> Factors:
+def _factors(rows: Sequence[Optional[int]], order: List[int], rank: int) -> Factors:
     # An idle rank has the batch of the first that is not, and draws what that one draws.
     place = rank if rows[rank] is not None else [count is None for count in rows].index(False)
+    turn, in_order = order.index(place), [rows[other] for other in order]
     before, after = (
-        [n for n in part if n is not None] for part in (rows[:place], rows[place + 1 :])
+        [n for n in part if n is not None] for part in (in_order[:turn], in_order[turn + 1 :])
     )
     return Factors(
         weight=_weights(rows)[rank],
