@@ -1,7 +1,6 @@
 """Steps that replicas must not take, and state that they must not share."""
 
 import os
-import tempfile
 
 import numpy as np
 import tensorflow as tf
@@ -78,9 +77,8 @@ def data_differ_between_ranks():
 
 @case
 def cache_in_a_file():
-    with tempfile.TemporaryDirectory() as directory:
-        rows = tf.data.Dataset.from_tensor_slices(normal(32, 3)).cache(f"{directory}/cache")
-        step(sgd(squared(dense(batch(rows.batch(4)), 2))))
+    rows = tf.data.Dataset.from_tensor_slices(normal(32, 3)).cache("cache")
+    step(sgd(squared(dense(batch(rows.batch(4)), 2))))
 
 
 @case
