@@ -27,6 +27,15 @@ def run_replicas(script, directory, ranks, env, cases=(), options=(), forked=Non
     return [Results(outcome, pickle.loads(path.read_bytes())) for path in paths]
 
 
+def selected(request, names):
+    """Return the cases that the module's selected tests need. One with no `name` needs all."""
+    items = [item for item in request.session.items if item.module is request.module]
+    wanted = {
+        item.callspec.params.get("name") if hasattr(item, "callspec") else None for item in items
+    }
+    return [name for name in names if name in wanted or None in wanted]
+
+
 def take_in_turn(directory, cases_by_settings):
     """Run the reference of scripts/in_turn.py, with settings such as "ranks=2", in one launch."""
     words = [f"{name}@{how}" for how, names in cases_by_settings.items() for name in names]

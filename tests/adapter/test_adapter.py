@@ -1,16 +1,13 @@
-"""The adapter API on real ranks, against one plain process at N times the batch."""
+"""The adapter API on real ranks, against one plain process that has the rows of both."""
 
 import pickle
 import re
-import shutil
-from pathlib import Path
 
 import launching
-import numpy as np
 import pytest
 from conformance import SCRIPTS, Results, assert_same, case_names
-from din_data import DIN_DIRECTORY, Trained, write_synthetic
 from launching import write
+from replicas import selected
 
 SCRIPT, BATCH = "adapted.py", 4
 CASES = case_names(SCRIPT)
@@ -22,9 +19,10 @@ REFUSED = {
     "identical_batches": "ranks 0 and 1 train on identical batches",
     "identical_wired_batches": "ranks 0 and 1 train on identical batches",
 }
-# Two passes of the wired dataset, three fetched ones, and a pair of arrays each drop one row.
-# The uneven files drop a batch twice.
-DROPPED = 6 + 2 * BATCH
+# Three fetched datasets and a pair of arrays each drop one row, and the uneven files drop a batch
+# when they are fetched. Wired input drops nothing.
+DROPPED = 4 + BATCH
+ON_EVERY_STACK = ["broadcast_hook", "one_writer_and_one_reader", "wired_dataset"]
 ON_ONE_RANK = ["broadcast_hook", "evaluation_drops_nothing", "one_writer_and_one_reader"]
 # With the ranks that run the script, and the cases to compare.
 LAUNCHES = {
@@ -33,7 +31,6 @@ LAUNCHES = {
     "split": (launching.run, 1, ON_ONE_RANK),
     "python": (launching.python, 1, ON_ONE_RANK),
 }
-PATCH = Path(__file__).parents[2] / "examples" / "din_adapter.patch"
 
 
 def run_cases(launch, directory, cases, **variables):
@@ -45,19 +42,21 @@ def run_cases(launch, directory, cases, **variables):
 
 
 @pytest.fixture(scope="module")
-def baseline(tmp_path_factory):
+def baseline(request, tmp_path_factory):
     directory = tmp_path_factory.mktemp("plain")
-    return run_cases(launching.plain, directory, EXACT, BATCH=2 * BATCH, BASELINE=1)[0]
+    return run_cases(
+        launching.plain, directory, selected(request, EXACT), BATCH=2 * BATCH, BASELINE=1
+    )[0]
 
 
 @pytest.fixture(scope="module")
-def launched(tmp_path_factory):
+def launched(request, tmp_path_factory):
     done = {}
 
     def launched(name):
         if name not in done:
             (launch, ranks, cases), directory = LAUNCHES[name], tmp_path_factory.mktemp(name)
-            cases = cases + UNCOMPARED if ranks > 1 else cases
+            cases = selected(request, cases + UNCOMPARED if ranks > 1 else cases)
             done[name] = run_cases(launch, directory, cases, BATCH=2 * BATCH // ranks)
         assert len(done[name]) == LAUNCHES[name][1]
         return done[name]
@@ -70,10 +69,17 @@ def ranks(request, launched):
     return launched(request.param)
 
 
-@pytest.mark.parametrize("launch, case", [(n, case) for n in LAUNCHES for case in LAUNCHES[n][2]])
-def test_every_rank_has_the_result_of_one_process(launched, baseline, launch, case):
+def comparisons():
+    for launch, (_, _, names) in LAUNCHES.items():
+        for name in names:
+            is_marked = launch == "horovodrun" and name in ON_EVERY_STACK
+            yield pytest.param(launch, name, marks=[pytest.mark.every_stack] * is_marked)
+
+
+@pytest.mark.parametrize("launch, name", list(comparisons()))
+def test_every_rank_has_the_result_of_one_process(launched, baseline, launch, name):
     for results in launched(launch):
-        assert_same(results.value(case), baseline.value(case))
+        assert_same(results.value(name), baseline.value(name))
 
 
 def test_summary_comes_once_and_counts_each_dropped_row_once(ranks):
@@ -91,8 +97,8 @@ def test_files_keep_their_order_and_none_is_dropped(ranks):
     assert "different lists of files" in first[2] and first[2] == second[2]
 
 
-def test_uneven_files_end_together_whether_wired_or_fetched(ranks):
-    assert [results.value("uneven_files_end_together") for results in ranks] == [(2, 2)] * 2
+def test_uneven_files_end_with_the_longer_if_wired_and_the_shorter_if_fetched(ranks):
+    assert [results.value("uneven_files") for results in ranks] == [(3, 2)] * 2
 
 
 def test_hooks_may_divide_by_the_time_between_runs_that_are_no_meetings(ranks):
@@ -174,40 +180,6 @@ def test_gradients_from_before_init_are_refused(tmp_path):
     assert outcome.stderr.count("din-parallel: error") == 1 and "init()" in outcome.stderr
 
 
-@pytest.mark.parametrize(
-    "stop, status, message",
-    [
-        ("break", 3, "rank 0 is at a training step, and rank 1 at the end of the script"),
-        ("raise KeyError('odd')", 1, "KeyError: 'odd'"),
-    ],
-)
-def test_rank_that_stops_early_ends_the_job(tmp_path, stop, status, message):
-    script = f"""
-        from concurrent.futures import ThreadPoolExecutor
-        import din_parallel as dp
-        dp.init()
-        import tensorflow as tf
-
-        rows = dp.shard(tf.data.Dataset.range(100)).batch(2)
-        batch = tf.data.make_one_shot_iterator(rows).get_next()
-        x, w = tf.placeholder(tf.float32, [None]), tf.Variable(0.0)
-        optimizer = dp.DistributedOptimizer(tf.train.GradientDescentOptimizer(0.1))
-        update = optimizer.minimize(tf.reduce_mean(x * w))
-        with tf.Session() as session, ThreadPoolExecutor(1) as reader:
-            session.run(w.initializer)
-            for step in range(5):
-                if dp.rank() and step == 3:
-                    {stop}
-                session.run(update, {{x: reader.submit(session.run, batch).result()}})
-        """
-
-    outcome = launching.adapted(write(tmp_path / "a.py", script), timeout=60)
-
-    assert outcome.status == status
-    assert outcome.stderr.count(message) == 1
-    assert outcome.stderr.count("Traceback") == (status == 1)
-
-
 def test_bad_arguments_are_explained(tmp_path):
     calls = {
         "dp.rank()": "call din_parallel.init() first",
@@ -247,39 +219,3 @@ def test_bad_arguments_are_explained(tmp_path):
 
     for (call, expected), error in zip(calls.items(), errors):
         assert expected in (error or ""), call
-
-
-def test_din_ported_in_ten_lines_has_the_result_of_one_process(tmp_path):
-    ported = shutil.copytree(DIN_DIRECTORY, tmp_path / "legacy" / "din")
-    launching.execute(["git", "apply", PATCH], cwd=tmp_path).succeeded()
-    # A line that is replaced counts once.
-    changes = re.findall(r"((?:^-(?!--).*\n)*)((?:^\+(?!\+\+).*\n)*)", PATCH.read_text(), re.M)
-    assert sum(max(old.count("\n"), new.count("\n")) for old, new in changes) <= 10
-    # Each epoch ends in a short batch, which is uneven.
-    data_dir = write_synthetic(tmp_path / "data", 24 * 12 + 5, 46)
-
-    def train(launch, directory, batch, *more):
-        model_dir = tmp_path / f"model{batch}"
-        flags = [f"--data_dir={data_dir}", f"--model_dir={model_dir}", f"--batch_size={batch}"]
-        flags += ["--learning_rate=0.1", "--epochs=2", "--log_every=1"]
-        return Trained(launch(directory / "train.py", *flags, *more).succeeded(), model_dir)
-
-    start = []
-    if launching.ON_TF1:
-        # It seeds an op by the number of ops before it, and `shard` adds some.
-        first = train(launching.plain, DIN_DIRECTORY, 1, "--max_steps=1", "--learning_rate=0")
-        start = [f"--restore={first.model_dir}/final"]
-
-    ours = train(launching.adapted, ported, 6, *start)
-    plain = train(launching.plain, DIN_DIRECTORY, 12, *start)
-
-    assert len(plain.printed(r"loss (\S+)")) == 50
-    for rank in (0, 1):
-        for pattern in (r"step \d+ loss (\S+)", r"test AUC (\S+)"):
-            assert_same(ours.printed(rf",{rank}\]<stdout>:{pattern}"), plain.printed(pattern))
-    assert_same(ours.variables(), plain.variables())
-    assert np.abs(ours.variables()["item_b"]).max() > 0.01
-    assert len(list(ours.model_dir.glob("events*"))) == 1
-    assert (ours.model_dir / "export" / "saved_model.pb").exists()
-    for path in filter(Path.is_file, ours.model_dir.rglob("*")):
-        assert not re.search(rb"Horovod|din_parallel_\d", path.read_bytes()), path

@@ -168,7 +168,9 @@ def broadcast_hook():
 
 @case
 def wired_dataset():
-    dataset = dp.shard(uneven(normal(ROWS, WIDTH), normal(ROWS, 2))).batch(BATCH)
+    """The last step of a pass has one row, and so an idle rank."""
+    columns = normal(ROWS - 5, WIDTH), normal(ROWS - 5, 2)
+    dataset = dp.shard(tf.data.Dataset.from_tensor_slices(columns)).batch(BATCH)
     iterator = tf.data.make_initializable_iterator(dataset)
     x, y = iterator.get_next()
     loss = squared(dense(x, 2) - y)
@@ -284,7 +286,7 @@ def files():
 
 
 @case
-def uneven_files_end_together():
+def uneven_files():
     paths = [f"{own_directory(name)}/{name}" for name in "ab"]
     for path, batches in zip(paths, (3, 2)):
         np.savetxt(path, normal(batches * BATCH))

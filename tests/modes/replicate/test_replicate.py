@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from conformance import case_names
-from replicas import Job, take_in_turn
+from conformance import case_names, marked
+from replicas import Job, selected, take_in_turn
 
 COMPARED = [
     name
@@ -19,17 +19,31 @@ ON_THREE_RANKS = [
     "seeded_dropout_after_runs_that_do_not_train",
     "fewer_batches_than_ranks",
 ]
+# TensorFlow's versions build these from different ops.
+ON_EVERY_STACK = [
+    "batch_norm",
+    "dropout_of_a_baked_batch_by_the_graphs_seed",
+    "library_losses",
+    "metrics_of_a_baked_batch",
+    "padded_time_major_batches",
+    "recurrent",
+    "resource_variables_and_a_keras_optimizer",
+    "scalars_and_metrics",
+    "sparse_batches",
+    "summaries",
+    "table_used_twice_and_penalised",
+]
 
 
 @pytest.fixture(scope="module")
-def reference(tmp_path_factory):
-    cases = {"ranks=2": COMPARED, "ranks=3": ON_THREE_RANKS}
+def reference(request, tmp_path_factory):
+    cases = {"ranks=2": selected(request, COMPARED), "ranks=3": selected(request, ON_THREE_RANKS)}
     return take_in_turn(tmp_path_factory.mktemp("reference"), cases)
 
 
 @pytest.fixture(scope="module")
-def two(forked, tmp_path_factory):
-    return Job.run(forked, tmp_path_factory.mktemp("two"), 2, COMPARED + BY_RANK)
+def two(request, forked, tmp_path_factory):
+    return Job.run(forked, tmp_path_factory.mktemp("two"), 2, selected(request, COMPARED + BY_RANK))
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +53,7 @@ def three(forked, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("name", COMPARED)
+@pytest.mark.parametrize("name", marked(COMPARED, ON_EVERY_STACK))
 def test_two_ranks_equal_two_batches_in_turn(two, reference, name):
     two.assert_equals(reference, name, "ranks=2")
 

@@ -8,9 +8,9 @@ from typing import List, NamedTuple
 import launching
 import numpy as np
 import pytest
-from conformance import Results, assert_same, case_names
+from conformance import Results, assert_same, case_names, marked
 from launching import HAS_ESTIMATOR
-from replicas import run_replicas
+from replicas import run_replicas, selected
 
 SCRIPT = "replicated_frameworks.py"
 BATCH = 12
@@ -27,6 +27,7 @@ ON_ONE_HOST = [
     )
     if name in CASES
 ]
+ON_EVERY_STACK = {"estimator_resumes", "keras_whole_passes", "monitored_session_resumes"} & {*CASES}
 
 
 class Job(NamedTuple):
@@ -35,14 +36,15 @@ class Job(NamedTuple):
 
 
 @pytest.fixture(scope="module")
-def plain(tmp_path_factory):
+def plain(request, tmp_path_factory):
     directory, env = tmp_path_factory.mktemp("plain"), {"BATCH": BATCH, "BASELINE": 1}
-    return Job(run_replicas(SCRIPT, directory, None, env, EXACT), directory)
+    return Job(run_replicas(SCRIPT, directory, None, env, selected(request, EXACT)), directory)
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    directory, cases = tmp_path_factory.mktemp("job"), CASES + [f"{n}@shared" for n in ON_ONE_HOST]
+def job(request, tmp_path_factory):
+    directory, cases = tmp_path_factory.mktemp("job"), selected(request, CASES)
+    cases += [f"{name}@shared" for name in ON_ONE_HOST if name in cases]
     return Job(run_replicas(SCRIPT, directory, 2, {"BATCH": BATCH // 2}, cases), directory)
 
 
@@ -70,7 +72,7 @@ def events(directory):
     return {key: sorted(values) for key, values in found.items()}
 
 
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("name", marked(EXACT, ON_EVERY_STACK))
 def test_every_rank_equals_one_process_though_only_the_first_has_files(name, job, plain):
     for rank in job.ranks:
         assert_same(rank.value(name), plain.ranks[0].value(name))
