@@ -49,6 +49,8 @@ def forked():
         def run(*words, ranks=None, launcher=(), **how):
             if ranks:
                 launcher = [*launching.mpirun(ranks), *_QUICK_MPI]
+            # Forks share one seed. Without the variable, replicate mode would start Python anew.
+            how["env"] = {"PYTHONHASHSEED": 0, **how.get("env", {})}
             client = [sys.executable, "-S", program, "ask", address]
             return launching.execute([*launcher, *client, *words], **how)
 
