@@ -59,9 +59,15 @@ def averaged_gradient(gradient):
     return tf.IndexedSlices(values, indices, latest(shape))
 
 
-def gradients(*arguments, **options):
-    """As `tf.gradients`, for gradients that an update applies."""
-    return [averaged_gradient(found) for found in tf.gradients(*arguments, **options)]
+def gradients(*arguments, distinct=False, **options):
+    """As `tf.gradients`, for gradients that an update applies.
+
+    With `distinct`, a batch's lookups are of distinct ids, and so the step has one row for each.
+    """
+    found = tf.gradients(*arguments, **options)
+    if distinct and settings.ranks:
+        found = [tf.convert_to_tensor(gradient) for gradient in found]
+    return [averaged_gradient(gradient) for gradient in found]
 
 
 def averaging(optimizer):
@@ -80,6 +86,11 @@ def averaging(optimizer):
 def after(*tensors):
     """Order the update behind reads that would race with it. The reference makes them first."""
     return tf.control_dependencies([] if settings.ranks else tensors)
+
+
+def gated(tensors):
+    """As `tf.tuple`, which in the reference would compute them again, on another batch."""
+    return tensors if settings.ranks else tf.tuple(tensors)
 
 
 def step(session, update, fetches=(), feeds=None, each_batch=()):

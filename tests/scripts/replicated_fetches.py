@@ -47,8 +47,9 @@ def metrics_of_a_baked_batch():
         latest(tf.metrics.mean(squared(error))[1]),
         latest(tf.metrics.mean(tf.nn.l2_loss(error))[1]),
         latest(tf.metrics.precision(is_over, error[:, 1] > 0)[1]),
-        # It is a constant, so the counter moves once a step.
-        tf.assign_add(tf.Variable(0, trainable=False), BATCH),
+        # A count of rows, and one of steps.
+        latest(tf.assign_add(tf.Variable(0, trainable=False), BATCH)),
+        tf.assign_add(tf.Variable(0, trainable=False), 1),
     ]
     return train(iterator, squared(error), fetches=fetches)
 
@@ -58,11 +59,14 @@ def additions_to_local_variables():
     """An idle rank must not count its batch, also where it would add a constant."""
     iterator, error = regression()
     local = {"trainable": False, "collections": [tf.GraphKeys.LOCAL_VARIABLES]}
-    additions = [
-        tf.assign_add(tf.Variable(0, **local), 1),
-        tf.assign_add(tf.Variable(0.0, **local), tf.sqrt(squared(error))),
-        tf.metrics.mean(squared(error))[1],
-    ]
+    batches, total = tf.Variable(0, **local), tf.Variable(0.0, **local)
+    # Or on one device the run that finds the end of the data would count too.
+    with tf.control_dependencies([error]):
+        additions = [
+            tf.assign_add(batches, 1),
+            tf.assign_add(total, tf.sqrt(squared(error))),
+            tf.metrics.mean(squared(error))[1],
+        ]
     return train(iterator, squared(error), each_batch=[addition.op for addition in additions])
 
 

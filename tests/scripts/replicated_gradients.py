@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 from harness import STEPS, case, dense, normal, random, squared, start, weights
-from in_turn import after, averaging, gradients, step
+from in_turn import after, averaging, gated, gradients, step
 from wired_models import (
     ROWS,
     WIDTH,
@@ -79,7 +79,8 @@ def sparse_batches():
     iterator, (bags, y) = rows_of(column, normal(ROWS, 2))
     pooled = tf.nn.embedding_lookup_sparse(weights(WORDS, 4), bags, None, combiner="mean")
     pooled.set_shape([None, 4])
-    return train_clipped(iterator, 0.5 * tf.reduce_sum(tf.square(dense(pooled, 2) - y)))
+    loss = 0.5 * tf.reduce_sum(tf.square(dense(pooled, 2) - y))
+    return train_clipped(iterator, loss, distinct=True)
 
 
 @case
@@ -131,7 +132,7 @@ def two_optimizers():
     iterator, error = regression()
     first, second = tf.trainable_variables()[:2], tf.trainable_variables()[2:]
     losses = squared(error), 0.1 * tf.nn.l2_loss(error + 1)
-    both = tf.tuple(gradients(losses[0], first) + gradients(losses[1], second))
+    both = gated(gradients(losses[0], first) + gradients(losses[1], second))
     updates = [
         tf.train.RMSPropOptimizer(0.01).apply_gradients(zip(both[:2], first)),
         descent().apply_gradients(zip(both[2:], second)),
@@ -146,8 +147,8 @@ def update_by_hand_with_noise():
     loss, variables = squared(error), tf.trainable_variables()
     rate = tf.placeholder(tf.float32, [])
     updates = [
-        tf.assign_sub(v, rate * (g + 0.01 * tf.random_normal(v.shape)))
-        for g, v in zip(tf.tuple(gradients(loss, variables)), variables)
+        tf.assign_sub(v, rate * (g + 0.01 * tf.random_normal(v.shape, seed=seed)))
+        for seed, (g, v) in enumerate(zip(gated(gradients(loss, variables)), variables))
     ]
     return train(iterator, loss, tf.group(updates), feeds={rate: 0.1})
 

@@ -112,7 +112,7 @@ def padded_batches_of_a_static_size():
 def time_major_batches():
     batches = shuffled(normal(ROWS, 6)).map(tf.transpose)
     iterator, x = read(batches, axis=1)
-    return train(iterator, squared(weights(6, 1) * x - 1))
+    return train(iterator, squared(tf.matmul(weights(2, 6), x) - 1))
 
 
 @case

@@ -67,9 +67,9 @@ def sgd(loss):
         return optimizer.apply_gradients(pairs)
 
 
-def clipped(loss, optimizer, limit=0.05):
+def clipped(loss, optimizer, limit=0.05, **how):
     variables = tf.trainable_variables()
-    limited, norm = tf.clip_by_global_norm(gradients(loss, variables), limit)
+    limited, norm = tf.clip_by_global_norm(gradients(loss, variables, **how), limit)
     count = tf.train.get_or_create_global_step()
     with after(loss):
         return optimizer.apply_gradients(zip(limited, variables), count), norm
@@ -92,6 +92,6 @@ def train(iterator, loss, update=None, fetches=(), **how):
         return steps, all_variables(session)
 
 
-def train_clipped(iterator, loss, optimizer=None):
-    update, norm = clipped(loss, optimizer or tf.train.GradientDescentOptimizer(0.5))
+def train_clipped(iterator, loss, optimizer=None, **how):
+    update, norm = clipped(loss, optimizer or tf.train.GradientDescentOptimizer(0.5), **how)
     return train(iterator, loss, update, norm)
