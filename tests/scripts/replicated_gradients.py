@@ -31,7 +31,7 @@ def compute_clip_apply():
 
 @case
 def small_table():
-    iterator, *lookup = lookups(name="small")
+    iterator, *lookup = lookups()
     return train_clipped(iterator, squared(embedded(*lookup)))
 
 
@@ -44,7 +44,7 @@ def small_table_with_momentum():
 
 @case
 def large_table():
-    iterator, *lookup = lookups(words=500, name="large")
+    iterator, *lookup = lookups(words=500)
     return train_clipped(iterator, squared(embedded(*lookup)), tf.train.AdagradOptimizer(0.5))
 
 
@@ -64,7 +64,7 @@ def table_tied_to_the_output():
 
 @case
 def rows_clipped_by_value():
-    iterator, table, ids, y = lookups(name="clipped_by_value")
+    iterator, table, ids, y = lookups()
     loss = squared(embedded(table, ids, y))
     (rows,) = gradients(loss, table)
     rows = tf.IndexedSlices(tf.clip_by_value(rows.values, -0.01, 0.01), rows.indices)

@@ -37,11 +37,11 @@ def regression(baked=False):
     return iterator, dense(dense(x, 6), 2) - y
 
 
-def lookups(words=WORDS, baked=False, name=None):
+def lookups(words=WORDS, baked=False):
     """Ids repeat within a batch, and some rows of a large table are never looked up."""
     columns = random.randint(min(words, 40), size=(ROWS, 3)), normal(ROWS, 2)
     iterator, (ids, y) = rows_of(*columns, baked=baked)
-    return iterator, weights(words, 4, name=name), ids, y
+    return iterator, weights(words, 4), ids, y
 
 
 def embedded(table, ids, y):

@@ -65,7 +65,6 @@ def test_three_ranks_equal_three_batches_in_turn(three, reference, name):
 
 def test_every_step_on_two_ranks_is_replicated_with_no_warning(two):
     two.assert_replicated_in_silence()
-    assert set(two.outcome.report["sharding"].values()) == {"batch"}
 
 
 def test_every_step_on_three_ranks_is_replicated_with_no_warning(three):
@@ -132,8 +131,9 @@ def test_noise_on_gradients_agrees_and_is_new_in_each_step(two):
 
 
 def test_sparse_or_dense_is_chosen_by_size(two):
-    ways = two.outcome.report["sparse_exchange"]
+    cases = two.replicas[0].cases
 
-    assert (ways["small"], ways["large"]) == ("dense", "sparse")
+    assert cases["small_table"]["ways"] == {"batch", "dense"}
+    assert cases["large_table"]["ways"] == {"batch", "sparse"}
     # Its rows must reach the clipping unmerged, however small the table.
-    assert ways["clipped_by_value"] == "sparse"
+    assert cases["rows_clipped_by_value"]["ways"] == {"batch", "sparse"}
