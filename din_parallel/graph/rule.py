@@ -64,6 +64,8 @@ class Rule(NamedTuple):
     repeats: bool = False
     distinct: bool = False  # The indices that it gives hold no duplicate.
     unpacks_sparse: bool = False
+    unpacks_ragged: bool = False
+    segment_ids: int | None = None  # The input that says to which row each entry belongs.
     keeps_sizes: bool = False  # Its results are at most as long as its inputs, and often nearly.
     measures: bool = False  # It reads only its inputs' shapes.
     gives_shape: bool = False  # Its one result is the shape of its one input.

@@ -36,12 +36,13 @@ class Aggregations:
         layouts: Mapping[str, Layout],
         dependence: Dependence,
         rows: int | None,
+        has_static_rows: bool,
     ) -> None:
         self._subgraph = subgraph
         self._shapes = shapes
         self._layouts = layouts
         self._dependence = dependence
-        self._rows = rows
+        self._rows, self._has_static_rows = rows, has_static_rows
         self._found = {name: self._of_feed(name) for name in subgraph.feeds}
         for block in subgraph.derived(Flow).blocks:
             for node in block.nodes:
@@ -89,16 +90,29 @@ class Aggregations:
         return dims.has_batch(size) and dims.quotient(size, dims.BATCH) is not None
 
     def _over_rows(self, node: Node, tensor: str) -> str:
-        signature, shape = self._shapes.signatures[node.name], self._shapes[tensor].shape
-        # After an op that mixes rows the partitioner has them whole, and only sizes show them.
-        has_lost_rows = _is_fixed(shape) and self._rows not in (shape or ())
-        reduces = has_lost_rows and node.rule.reduces
+        signature = self._shapes.signatures[node.name]
+        reduces = node.rule.reduces and self._loses_rows(node)
         if not reduces and not isinstance(self._layouts.get(tensor), Partial):
             return ROWS
         reduction = node.rule.reduces or (signature.reduction if signature else SUM)
         if reduction is None:
             return ROWS  # It picks some rows, which the partitioner pads with zeros and sums.
         return reduction if reduction in COMBINED else self._otherwise(tensor)
+
+    def _loses_rows(self, node: Node) -> bool:
+        """After an op that mixes rows the partitioner has them whole, and only sizes show them."""
+        before, after = (self._shapes[t].shape for t in (node.inputs[0], node.outputs[0]))
+        if after is None or not _is_fixed(after) or self._rows in after[:-1]:
+            return False
+        if not self._rows or self._rows not in after:
+            return True
+        # A layer may have as many channels as the batch has rows.
+        axes = self._shapes[node.inputs[1]].value or ()
+        if not before or not {0, -len(before)}.intersection(axes):
+            return False
+        if isinstance(before[0], int):
+            return not before[0] % self._rows
+        return dims.has_batch(before[0]) or not self._has_static_rows
 
     def _of_totals(self, node: Node, inputs: Sequence[str]) -> str | None:
         """Return it for an op that keeps a sum a sum, or an extreme an extreme."""

@@ -20,6 +20,7 @@ from din_parallel.graph.replicated import USE_SPLIT_MODE
 from din_parallel.graph.replicated.aggregation import Aggregations
 from din_parallel.graph.replicated.dependence import Dependence
 from din_parallel.graph.replicated.rows import RowCounter
+from din_parallel.graph.replicated.scaling import with_scaled_gradients
 from din_parallel.graph.replicated.slices import Slices, find_slices
 from din_parallel.graph.replicated.stores import Stores, require_lockstep, writes
 from din_parallel.graph.shapes import Shapes
@@ -64,13 +65,18 @@ class Analysis:
         self.effects = Effects(step)
         put_reads_first(step, self.effects)
         self.flow = step.derived(Flow)
-        self.derivations = derivations_in(step)
         self.counter, self.shapes, layouts = self._find_rows(feeds, counters)
         rows = self.counter.rows(feeds)
         own = {*own_feeds, *self.counter.axes, *self.counter.sparse}
-        self.dependence = Dependence(step, self.effects, self.derivations, own)
-        self.aggregations = Aggregations(step, self.shapes, layouts, self.dependence, rows)
         self.writers = [node for node in self.effects.writers if writes(node)]
+        derived = derivations_in(step)
+        self.dependence = Dependence(step, self.effects, self.writers, derived, own)
+        self.derivations = [with_scaled_gradients(step, self.dependence, d) for d in derived]
+        if self.derivations != derived:
+            self.dependence = Dependence(step, self.effects, self.writers, self.derivations, own)
+        self.aggregations = Aggregations(
+            step, self.shapes, layouts, self.dependence, rows, self.counter.is_static(step)
+        )
         self.reductions = list(self._find_reductions())
         self.stores = Stores(
             step, self.effects, self.writers, self.dependence, self.aggregations, rows

@@ -20,12 +20,13 @@ class Dependence:
         self,
         subgraph: Subgraph,
         effects: Effects,
+        writers: Sequence[Node],
         derivations: Sequence[Derivation],
         own_feeds: Collection[str],
     ) -> None:
         self._subgraph = subgraph
         self._flow = flow = subgraph.derived(Flow)
-        self._writers = {node.name for node in effects.writers}
+        self._writers = {node.name for node in writers}
         self._backward = {name for derivation in derivations for name in derivation.made}
         # Each tensor of a variable's gradient, with the call of `tf.gradients` that returned it.
         self._gradients = {
@@ -36,6 +37,7 @@ class Dependence:
             if gradient.variable and producer_name(tensor) in subgraph.nodes
         }
         results = subgraph.producers(self._gradients)
+        self._from_gradients = subgraph.descendants(results, by_controls=False)
         # The work on one batch: all that goes into the gradients.
         self.per_batch = self._ancestors(results, stops=self._writers)
         guards = (flow.guard(name) for name in (*self._writers, *results))
@@ -88,8 +90,15 @@ class Dependence:
             name = pending.pop()
             if name not in found and name not in stops:
                 found.add(name)
-                pending += self._subgraph.predecessors(self._subgraph.nodes[name])
+                node = self._subgraph.nodes[name]
+                pending += self._subgraph.producers(node.inputs)
+                pending += [other for other in node.controls if not self._only_orders(other)]
         return found
+
+    def _only_orders(self, control: str) -> bool:
+        """To wait for a gradient is not to use it. In loops and branches such edges mean more."""
+        is_plain = not self._flow.frame(control) and not self._flow.guard(control)
+        return is_plain and control in self._from_gradients
 
     def _visit(self, node: Node) -> bool:
         """Return whether this has found more."""
