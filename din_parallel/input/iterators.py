@@ -24,6 +24,7 @@ from din_parallel.input.reads import USE_SPLIT_MODE, Handle, Reads
 from din_parallel.input.settings import Session, Settings, as_array, digest
 from din_parallel.input.sharding import Sharding, Tally
 from din_parallel.input.traits import Trait, traits_of
+from din_parallel.runtime import python_rng
 from din_parallel.runtime.group import portable
 
 __all__ = ["Access", "Iterators", "Read"]
@@ -242,9 +243,24 @@ class Iterators:
     def _share(self, reader: str, current: Pass, run: int) -> None:
         history = self._histories[current.pipeline.name]
         history.tally = Tally(None if current.settings.is_fed else history.tally.per_pass)
+        self._align_python(current, has_begun=current.own_count > 0)
         with self._starting:
             current.share(reader, run, history.tally)
         self._sharding.stats.tallies.setdefault(reader, []).append(history.tally)
+
+    def _align_python(self, current: Pass, has_begun: bool) -> None:
+        """Give all ranks rank 0's place in NumPy's and Python's random numbers. Collective.
+
+        Python in a pipeline leaves them apart, since each rank has read up to its own batches.
+        While such a stream runs, they must stay so.
+        """
+        if self._sharding.automatic and self._group.size > 1 and current.calls_python:
+            others = (other for other in self._passes.values() if other and other is not current)
+            is_running = has_begun or any(p.calls_python and p.is_running for p in others)
+            own = is_running, python_rng.state()
+            running, states = zip(*self._group.allgather("Python's random numbers", own))
+            if self._group.rank and not any(running):
+                python_rng.restore(states[0])
 
     def _source(self, reads: Reads, feeds: Mapping[str, Any]) -> dealing.Source:
         shared = [current for current in self._passes_of(reads, feeds) if current.is_shared]
@@ -258,6 +274,7 @@ class Iterators:
         # Of several iterators, any may be the one that has ended.
         if len(passes) == 1:
             passes[0].note_end()
+            self._align_python(passes[0], has_begun=False)
 
     def _refuse_unknown(self, node: Node, feeds: Mapping[str, Any]) -> None:
         problem = "reads input that is not from a plain tf.data iterator, and cannot be sharded"

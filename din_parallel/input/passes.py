@@ -60,6 +60,8 @@ class Pass:
         # The batches that all ranks have taken, and how many of them a step reads on a rank.
         self._position, self._run = 0, 1
         self._steps = self._compared = 0
+        self._has_ended = False
+        self.calls_python = any(dataset.calls_python for dataset in pipeline.datasets)
         # It is false once a rank has read a shared pass alone, or has met an error.
         self.is_in_order = True
         # The batches that were read for a step that failed, by the tensors that they are made of.
@@ -68,6 +70,11 @@ class Pass:
     @property
     def is_shared(self) -> bool:
         return self._progress is not None
+
+    @property
+    def is_running(self) -> bool:
+        """Whether training reads it."""
+        return self.is_shared and not self._has_ended
 
     @property
     def is_by_host(self) -> bool:
@@ -129,6 +136,7 @@ class Pass:
         self._position += batches
 
     def note_end(self) -> None:
+        self._has_ended = True
         if self._progress:
             self._progress.end(self._position)
 

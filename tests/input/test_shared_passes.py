@@ -1,6 +1,7 @@
 """What happens around the steps of a pass: other runs, errors, unequal shares and the count."""
 
 import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from thread_ranks import (
     rows,
     until_the_end,
 )
+
+from din_parallel.runtime import python_rng
 
 pytestmark = pytest.mark.every_stack
 
@@ -227,6 +230,29 @@ def test_a_late_difference_between_generators_is_refused():
         return rank.steps(one_shot(generated([*range(90), rank.rank])))
 
     assert_refused(on_ranks(script), "different elements")
+
+
+def test_a_generator_that_draws_as_it_goes_can_be_started_again(monkeypatch):
+    # These stand for NumPy's global state, which ranks that are threads would share.
+    own = threading.local()
+    monkeypatch.setattr(python_rng, "state", lambda: own.random.get_state())
+    monkeypatch.setattr(python_rng, "restore", lambda state: own.random.set_state(state))
+
+    def script(rank):
+        random = own.random = np.random.RandomState(0)
+        draws = Dataset.from_generator(lambda: iter(lambda: random.randint(99), None), tf.int64, [])
+        iterator = tf.data.make_initializable_iterator(draws.batch(2))
+        batch, steps = iterator.get_next(), []
+        for _ in range(2):
+            rank.run(iterator.initializer)
+            steps += rank.steps(batch, most=2)
+        return steps
+
+    drawn = rows(in_turn(on_ranks(script)))
+
+    stream = np.random.RandomState(0).randint(99, size=2000).tolist()
+    assert drawn[:8] == stream[:8]
+    assert any(drawn[8:] == stream[start : start + 8] for start in range(1, len(stream)))
 
 
 def test_python_that_is_told_nothing_is_a_source_and_not_work():

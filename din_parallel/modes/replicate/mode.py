@@ -9,9 +9,10 @@ from din_parallel.compat import marks
 from din_parallel.errors import ToolkitError, UsageError
 from din_parallel.input.sharding import Sharding
 from din_parallel.modes.mode import Ending, Mode
-from din_parallel.modes.replicate import hooks, one_writer, python_rng, standard_input
+from din_parallel.modes.replicate import hooks, one_writer, standard_input
 from din_parallel.modes.replicate.merger import Merger
 from din_parallel.modes.replicate.report import ReplicaReport
+from din_parallel.runtime import python_rng
 from din_parallel.runtime.collectives import Collectives
 from din_parallel.runtime.group import START, Group
 from din_parallel.runtime.memory import peak_memory_bytes

@@ -19,7 +19,7 @@ def state() -> Any:
 
 def adopt(shared: Any, seed: int) -> None:
     """Take over another rank's `state`. Generators made without a seed will follow `seed`."""
-    _restore(shared)
+    restore(shared)
     entropy = random.Random(seed)
     # The workers of a pool reseed so as to differ from one another.
     os.register_at_fork(after_in_child=entropy.seed)
@@ -35,9 +35,9 @@ def undisturbed() -> Iterator[None]:
     try:
         yield
     finally:
-        _restore(before)
+        restore(before)
 
 
-def _restore(earlier: Any) -> None:
+def restore(earlier: Any) -> None:
     random.setstate(earlier[0])
     np.random.set_state(earlier[1])
