@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections import Counter
 from typing import Any, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -21,7 +22,7 @@ from din_parallel.input.dealing import Read
 from din_parallel.input.passes import Access, Pass
 from din_parallel.input.pipeline import Pipeline, is_unseeded_sampler
 from din_parallel.input.reads import USE_SPLIT_MODE, Handle, Reads
-from din_parallel.input.settings import Session, Settings, as_array, digest
+from din_parallel.input.settings import Chance, Session, Settings, as_array, digest
 from din_parallel.input.sharding import Sharding, Tally
 from din_parallel.input.traits import Trait, traits_of
 from din_parallel.runtime import python_rng
@@ -38,7 +39,6 @@ class _History:
 
     def __init__(self, initialiser: tf.Operation) -> None:
         self.pipeline = Pipeline(initialiser)
-        self.passes = 0
         self.tally = Tally()
         self.constants: dict[object, Any] = {}
 
@@ -51,6 +51,7 @@ class Iterators:
         self._session = session
         self._name = name
         self._histories: dict[str, _History] = {}
+        self._starts: Counter[str] = Counter()
         # By the name of the iterator. None stands for one whose position has been restored.
         self._passes: dict[str, Pass | None] = {}
         self._handles: dict[bytes, tf.Operation] = {}
@@ -80,10 +81,11 @@ class Iterators:
     def after_local_run(
         self, reads: Reads, feeds: Mapping[str, Any], values: Sequence[Any]
     ) -> None:
+        chance = self._chance(reads.initialisers[0][0]) if reads.initialisers else None
         for initialiser, handle in reads.initialisers:
             iterator = self._iterator(handle, feeds)
-            if iterator is not None:
-                self._passes[iterator.name] = self._new_pass(initialiser, feeds)
+            if iterator is not None and chance:
+                self._passes[iterator.name] = self._new_pass(initialiser, feeds, chance)
         for handle in reads.restored:
             iterator = self._iterator(handle, feeds)
             if iterator is not None:
@@ -301,7 +303,7 @@ class Iterators:
         if name not in self._passes and traits_of(iterator.type) & Trait.ONE_SHOT:
             with self._starting:
                 if name not in self._passes:
-                    self._passes[name] = self._new_pass(iterator, {})
+                    self._passes[name] = self._new_pass(iterator, {}, self._chance(iterator))
         return self._passes.get(name)
 
     def _iterator(self, handle: Handle, feeds: Mapping[str, Any]) -> tf.Operation | None:
@@ -309,14 +311,19 @@ class Iterators:
             return self._handles.get(as_array(feeds[handle.fed]).item())
         return handle.owner
 
-    def _new_pass(self, initialiser: tf.Operation, feeds: Mapping[str, Any]) -> Pass:
+    def _chance(self, initialiser: tf.Operation) -> Chance:
+        name = initialiser.name
+        self._starts[name] += 1
+        return Chance(functools.partial(self._group.seed, self._name, name, self._starts[name]), {})
+
+    def _new_pass(
+        self, initialiser: tf.Operation, feeds: Mapping[str, Any], chance: Chance
+    ) -> Pass:
         if initialiser.name not in self._histories:
             self._histories[initialiser.name] = _History(initialiser)
         history = self._histories[initialiser.name]
-        history.passes += 1
         pipeline = history.pipeline
-        seed = functools.partial(self._group.seed, self._name, pipeline.name, history.passes)
-        settings = Settings(pipeline, self._session, feeds, seed, history.constants)
+        settings = Settings(pipeline, self._session, feeds, chance, history.constants)
         if self._group.size > 1:
             settings.learn_draws()
         return Pass(self._sharding, self._session, pipeline, settings)

@@ -60,15 +60,24 @@ class _Functions(NamedTuple):
     paths: list[str]
 
 
+class Chance(NamedTuple):
+    """The passes that one run starts share this, as two parts of one shuffle must."""
+
+    # Gives each rank the same number for a name.
+    seed: Callable[[object], int]
+    # The results of the random ops that the run has executed.
+    drawn: dict[str, list[np.ndarray]]
+
+
 class Settings:
-    """The arguments of one pass's datasets. `seed` gives each rank the same number for a name."""
+    """The arguments of one pass's datasets."""
 
     def __init__(
         self,
         pipeline: Pipeline,
         session: Session,
         given: Mapping[str, Any],
-        seed: Callable[[object], int],
+        chance: Chance,
         cache: dict[object, Any],
     ) -> None:
         self._pipeline = pipeline
@@ -77,9 +86,9 @@ class Settings:
         self._cache = cache
         self.feeds = dict(given)
         self.is_fed = bool(given)
-        self._seed = seed
+        self._chance = chance
         # The seed for the random ops in functions, and whether it replaces their own too.
-        self.seed, self.overrules = seed("functions"), False
+        self.seed, self.overrules = chance.seed(("functions", pipeline.name)), False
         self._drawn: dict[str, list[str]] = {}
 
     def learn_draws(self) -> None:
@@ -116,8 +125,7 @@ class Settings:
         for dataset in datasets:
             for name, tensor, _ in dataset.settings:
                 if name == "seed2" and not any(self.number(dataset, s) for s in ("seed", "seed2")):
-                    place = self._pipeline.datasets.index(dataset)
-                    self.feeds[tensor] = np.array(self._seed(place), np.int64)
+                    self.feeds[tensor] = np.array(self._chance.seed(tensor), np.int64)
                 elif name == "cycle_length" and self.number(dataset, name) == AUTOTUNE:
                     self.feeds[tensor] = np.array(len(os.sched_getaffinity(os.getpid())), np.int64)
         for dataset in self._pipeline.datasets:
@@ -196,13 +204,15 @@ class Settings:
         pipeline = self._pipeline
         twin = tf.GraphDef(node=[pipeline.node(name)])
         node = twin.node[0]
-        node.name = f"{pipeline.scope}/draws/{name}"
+        node.name = f"din_parallel_input/draws/{name}"
         if is_unseeded_sampler(node):
-            set_attr(node, "seed2", self._seed(("draw", len(self._drawn))))
+            set_attr(node, "seed2", self._chance.seed(name))
         outputs = range(len(functions.signature(node.op, pipeline.graph).output_arg))
         self._drawn[name] = [f"{name}:{index}" for index in outputs]
-        values = self.run(twin, [f"{node.name}:{index}" for index in outputs])
-        self.feeds = {**dict(zip(self._drawn[name], values)), **self.feeds}
+        drawn = self._chance.drawn
+        if name not in drawn:
+            drawn[name] = self.run(twin, [f"{node.name}:{index}" for index in outputs])
+        self.feeds = {**dict(zip(self._drawn[name], drawn[name])), **self.feeds}
 
     def _summary(self, tensor: str) -> _Summary:
         if tensor in self.feeds or not self._pipeline.is_constant(tensor):

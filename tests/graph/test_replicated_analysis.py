@@ -130,7 +130,7 @@ def test_a_gradient_is_averaged_before_it_is_clipped_though_another_waits_for_th
 @pytest.mark.parametrize("rows", [None, BATCH])
 def test_statistics_of_as_many_channels_as_rows_are_averaged(rows):
     x, feeds = fed(rows)
-    unknown = tf.reshape(tf.py_func(np.tanh, [x], tf.float32), [rows or -1, 3])
+    unknown = tf.reshape(tf.py_func(lambda rows: rows, [x], tf.float32), [rows or -1, 3])
     hidden = layer(tf.concat([unknown, x], 0), BATCH)
     of_channels, of_rows = tf.reduce_mean(hidden, 0), tf.reduce_mean(layer(unknown, BATCH), 1)
     update = applied(tf.gradients(hidden, tf.trainable_variables()))

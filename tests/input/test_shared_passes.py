@@ -46,6 +46,22 @@ HOLDOUTS = {
 }
 
 
+@pytest.mark.parametrize("name", ["unseeded shuffle", "unseeded op"])
+def test_two_parts_of_one_shuffle_stay_apart_if_one_run_starts_both(name):
+    def script(rank):
+        shuffled = HOLDOUTS[name]()
+        parts = [shuffled.take(8), shuffled.skip(8)]
+        held, trained = (tf.data.make_initializable_iterator(part.batch(8)) for part in parts)
+        rank.run(trained.initializer)
+        rank.run([held.initializer, trained.initializer])
+        return rank.steps(trained.get_next()), rank.run(held.get_next())
+
+    steps, held = zip(*on_ranks(script))
+
+    assert held[0] == held[1]
+    assert sorted(held[0] + rows(in_turn(steps))) == ALL
+
+
 @pytest.mark.parametrize("readers", [{0, 1}, {0}])
 @pytest.mark.parametrize("name", HOLDOUTS)
 def test_batches_taken_before_training_are_not_trained_on(name, readers):
