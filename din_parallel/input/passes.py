@@ -184,6 +184,8 @@ class Pass:
         if not is_alike:
             problem = "shards data that differ between the ranks, so the shards would overlap"
             raise Unsplittable(reader, problem, f"Shard once. {_SEED_IT}")
+        # A shard inside a function may follow a shuffle there.
+        has_changed |= self.settings.agree_on_inner_seeds(self._group, self._shards)
         if has_read and has_changed:
             raise _read_too_early(reader)
         self._is_checked = not are_certain(earlier)

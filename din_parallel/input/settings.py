@@ -173,6 +173,13 @@ class Settings:
             (self.feeds, self.seed), self.overrules = before, False
         return all(are_alike), any(have_changed) or self.overrules
 
+    def agree_on_inner_seeds(self, group: Group, datasets: Sequence[Dataset]) -> bool:
+        """Overrule the seeds in these datasets' functions if they differ, and say so. Collective."""
+        own = [self.summary_of_functions(dataset).seeds for dataset in datasets]
+        differ = any(other != own for other in group.allgather(TOPIC, own))
+        self.overrules |= differ
+        return differ
+
     def summary_of_functions(self, dataset: Dataset) -> _Functions:
         if dataset not in self._cache:
             seeds = [(node.attr["seed"].i, node.attr["seed2"].i) for node in dataset.samplers]

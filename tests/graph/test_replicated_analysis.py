@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 from din_parallel.compat import marks
 from din_parallel.graph.replicated.aggregation import MEAN, ROWS
-from din_parallel.graph.replicated.analysis import Analysis
+from din_parallel.graph.replicated.analysis import Analysis, fetches_gradients
 from din_parallel.graph.replicated.rows import find_rows, row_counters
 from din_parallel.graph.subgraph import Subgraph
 
@@ -88,9 +88,8 @@ def test_the_parts_of_a_sparse_matrix_are_not_rows():
 @pytest.mark.parametrize("columns", [1, 2])
 def test_the_values_of_a_ragged_batch_are_not_rows(columns):
     def batch(lengths):
-        return (tf.RaggedTensor.from_row_lengths(entries(lengths)[:, 1], lengths), lengths)[
-            :columns
-        ]
+        ragged = tf.RaggedTensor.from_row_lengths(entries(lengths)[:, 1], tf.to_int64(lengths))
+        return (ragged, lengths)[:columns]
 
     assert counted_rows(batch, lambda ragged, *_: ragged.to_tensor()) == BATCH
 
@@ -125,6 +124,20 @@ def test_a_gradient_is_averaged_before_it_is_clipped_though_another_waits_for_th
         late = tf.gradients(loss, second)
 
     assert averaged(analysed(applied(clipped + late), feeds)) == [t.name for t in early + late]
+
+
+def test_a_clipped_gradient_is_a_gradient_to_fetch_and_its_norm_is_not(graph):
+    x, _ = fed()
+    outputs = layer(x, 2)
+    gradients = tf.gradients(tf.square(outputs), tf.trainable_variables())
+    clipped, norm = tf.clip_by_global_norm(gradients, 1.0)
+
+    found = [
+        fetches_gradients(Subgraph(graph, [tensor.name], [], [x.name]))
+        for tensor in (*gradients, *clipped, norm, outputs)
+    ]
+
+    assert found == [True, True, False, False]
 
 
 @pytest.mark.parametrize("rows", [None, BATCH])

@@ -126,5 +126,16 @@ def state_of_own_rows():
         return session.run([state, tf.trainable_variables()])
 
 
+@case
+def fed_state():
+    x, state = batch(), tf.zeros([4, 2], name="carried")
+    y = dense(x, 2) + 0.5 * state
+    update, carried = sgd(squared(y)), np.zeros([4, 2])
+    with start() as session:
+        for _ in range(2):
+            carried = session.run([update, y], {state: carried})[1]
+    return carried
+
+
 if __name__ == "__main__":
     main()

@@ -22,7 +22,7 @@ from din_parallel.graph.replicated.dependence import Dependence
 from din_parallel.graph.replicated.rows import RowCounter
 from din_parallel.graph.replicated.scaling import with_scaled_gradients
 from din_parallel.graph.replicated.slices import Slices, find_slices
-from din_parallel.graph.replicated.stores import Stores, require_lockstep, writes
+from din_parallel.graph.replicated.stores import Stores, require_lockstep, variable_shape, writes
 from din_parallel.graph.shapes import Shapes
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, producer_name
 
@@ -49,6 +49,22 @@ def derivations_in(subgraph: Subgraph) -> list[Derivation]:
         for derivation in marks.of(subgraph.graph).derivations
         if any(producer_name(g.values) in subgraph.nodes for g in derivation.gradients)
     ]
+
+
+def fetches_gradients(subgraph: Subgraph) -> bool:
+    """Return whether it fetches a variable's gradient, as it is or after clipping or the like."""
+    gradients = [
+        gradient
+        for derivation in derivations_in(subgraph)
+        for gradient in derivation.gradients
+        if gradient.variable and producer_name(gradient.values) in subgraph.nodes
+    ]
+    later = subgraph.descendants(subgraph.producers(g.values for g in gradients), by_controls=False)
+    shapes = [subgraph.static_shape(t) for t in subgraph.fetches if producer_name(t) in later]
+    # A scalar is more likely a norm, fetched for a log.
+    wanted = filter(None, (variable_shape(subgraph, g.variable) for g in gradients))
+    is_plain = any(t in subgraph.fetches for g in gradients for t in (g.values, g.indices))
+    return is_plain or any(shape in shapes for shape in wanted)
 
 
 class Analysis:

@@ -14,7 +14,7 @@ from din_parallel.engine.route import Route
 from din_parallel.errors import docs_page
 from din_parallel.graph import rng
 from din_parallel.graph.batch import Feeds
-from din_parallel.graph.replicated.analysis import Analysis, derivations_in
+from din_parallel.graph.replicated.analysis import Analysis, derivations_in, fetches_gradients
 from din_parallel.graph.replicated.merging import Roles, find_roles
 from din_parallel.graph.replicated.rewrite import Recipe, ReplicaPlan, own_stream, rewrite
 from din_parallel.graph.replicated.rows import RowCounter, row_counters
@@ -65,9 +65,8 @@ class Planning:
         self.route = route
         self.reads = Reads(subgraph)
         self.trains = route.trains or any(node.rule.optimizer for node in effects.writers)
-        derived = (g for call in marks.of(subgraph.graph).derivations for g in call.gradients)
         # The script may apply these in Python.
-        self.fetches_gradients = any(g.variable and g.values in subgraph.fetches for g in derived)
+        self.fetches_gradients = fetches_gradients(subgraph)
         self.calls_python = any(node.rule.calls_python for node in subgraph)
         self.saves = any(node.rule.saves for node in subgraph)
         self.uses = effects.reads | effects.writes
@@ -141,6 +140,7 @@ class Planner:
             suspects = by_row if may_be_loaded else set(by_row) - differing
             alike = [name for name in suspects if len(np.unique(feeds[name])) > 1]
             _require_wired_input(planning, alike if batch else fed)
+            warnings.of_fed_state(self._mode.notices, [n for n in by_row if feeds[n].ndim > 1])
         counters = [
             c._replace(axes={**c.axes, **{name: 0 for name in by_row if name not in c.axes}})
             for c in counters

@@ -59,3 +59,10 @@ def test_each_rank_keeps_the_state_of_its_own_rows(replicas):
     np.testing.assert_equal(weights, other_weights)
     assert np.abs(state - other_state).max() > 0.1
     assert "holds state for each row" in replicas[0].outcome.stderr
+
+
+def test_a_state_that_is_fed_back_gets_a_warning(replicas):
+    first, second = (replica.value("fed_state") for replica in replicas)
+
+    assert np.abs(first - second).max() > 0.1
+    assert "carried:0 is fed for each row" in replicas[0].outcome.stderr
