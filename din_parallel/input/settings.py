@@ -174,7 +174,7 @@ class Settings:
         return all(are_alike), any(have_changed) or self.overrules
 
     def agree_on_inner_seeds(self, group: Group, datasets: Sequence[Dataset]) -> bool:
-        """Overrule the seeds in these datasets' functions if they differ, and say so. Collective."""
+        """Return whether their functions' seeds differ, and overrule them if so. Collective."""
         own = [self.summary_of_functions(dataset).seeds for dataset in datasets]
         differ = any(other != own for other in group.allgather(TOPIC, own))
         self.overrules |= differ
