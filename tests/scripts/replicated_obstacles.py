@@ -6,6 +6,8 @@ import numpy as np
 import tensorflow as tf
 from harness import case, dense, floats, main, normal, rank, sgd, squared, start, weights
 
+import din_parallel
+
 
 def batch(dataset=None):
     dataset = dataset or tf.data.Dataset.from_tensor_slices(normal(32, 3)).batch(4)
@@ -114,10 +116,9 @@ def drift_before_a_save():
     tf.train.Saver().save(session, "./drifted")
 
 
-@case
-def state_of_own_rows():
-    x, state = batch(), tf.Variable(tf.zeros([4, 2]), trainable=False)
-    y = dense(x, 2) + 0.5 * state
+def with_state_variable(x, weight):
+    state = tf.Variable(tf.zeros([4, 2]), trainable=False, name="state")
+    y = dense(x, 2) + weight * state if weight else dense(x, 2)
     with tf.control_dependencies([sgd(squared(y))]):
         update = tf.assign(state, y)
     with start() as session:
@@ -127,14 +128,41 @@ def state_of_own_rows():
 
 
 @case
-def fed_state():
+def state_of_dealt_batches():
+    with_state_variable(batch(), 0.5)
+
+
+@case
+def record_of_own_rows():
+    return with_state_variable(batch(), 0)
+
+
+def with_fed_array(first, following):
     x, state = batch(), tf.zeros([4, 2], name="carried")
     y = dense(x, 2) + 0.5 * state
-    update, carried = sgd(squared(y)), np.zeros([4, 2])
+    update, fed = sgd(squared(y)), first
     with start() as session:
-        for _ in range(2):
-            carried = session.run([update, y], {state: carried})[1]
-    return carried
+        for _ in range(3):
+            fed = following(session.run([update, y], {state: fed})[1])
+        return fed, session.run(tf.trainable_variables())
+
+
+@case
+def state_fed_back():
+    with_fed_array(np.zeros([4, 2]), lambda y: 0.9 * y)
+
+
+@case
+def noise_of_each_rank():
+    draw = np.random.RandomState(rank()).normal
+    return with_fed_array(draw(size=[4, 2]), lambda y: draw(size=y.shape))
+
+
+@case
+def state_of_own_shard():
+    din_parallel.init()  # This holds for the rest of the process, so the case comes last.
+    sequences = din_parallel.shard(tf.data.Dataset.from_tensor_slices(normal(32, 3)))
+    return with_state_variable(batch(sequences.batch(4)), 0.5)
 
 
 if __name__ == "__main__":

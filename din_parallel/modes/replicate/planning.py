@@ -21,10 +21,10 @@ from din_parallel.graph.replicated.rows import RowCounter, row_counters
 from din_parallel.graph.replicated.stores import variable_shape
 from din_parallel.graph.starts import find_starts
 from din_parallel.graph.subgraph import Unsplittable, producer_name
-from din_parallel.input.iterators import Iterators
+from din_parallel.input.iterators import Access, Iterators
 from din_parallel.input.reads import Reads
 from din_parallel.input.settings import digest
-from din_parallel.modes.replicate import fetches, warnings
+from din_parallel.modes.replicate import carried_state, fetches, warnings
 from din_parallel.modes.replicate.mode import ReplicateMode
 from din_parallel.modes.replicate.optimizers import options_of
 from din_parallel.modes.replicate.step_test import ReplicaStepTest
@@ -140,12 +140,15 @@ class Planner:
             suspects = by_row if may_be_loaded else set(by_row) - differing
             alike = [name for name in suspects if len(np.unique(feeds[name])) > 1]
             _require_wired_input(planning, alike if batch else fed)
-            warnings.of_fed_state(self._mode.notices, [n for n in by_row if feeds[n].ndim > 1])
         counters = [
             c._replace(axes={**c.axes, **{name: 0 for name in by_row if name not in c.axes}})
             for c in counters
         ]
-        return Analysis(body, feeds, counters, {*batch, *differing})
+        analysis = Analysis(body, feeds, counters, {*batch, *differing})
+        is_dealt = self._iterators.access(planning.reads, feeds) is Access.DEALT
+        if is_dealt or (self._mode.job.explains and self._mode.sharding.automatic):
+            carried_state.refuse_variables(analysis)
+        return analysis
 
     def _propose(self, analysis: Analysis) -> Dict[str, bool]:
         """A sum moves twice the table. A gather moves the rows of all ranks."""

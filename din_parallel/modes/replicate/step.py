@@ -13,9 +13,10 @@ from din_parallel.engine.variables import as_array
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Share
 from din_parallel.graph.replicated.rewrite import Factors
-from din_parallel.input.iterators import Iterators, Read
+from din_parallel.input.iterators import Access, Iterators, Read
 from din_parallel.input.settings import digest
 from din_parallel.modes.replicate import fetches
+from din_parallel.modes.replicate.carried_state import FedState
 from din_parallel.modes.replicate.local_sgd import LocalSgd
 from din_parallel.modes.replicate.mode import ReplicateMode
 from din_parallel.modes.replicate.planning import Planner, Planning, Prepared
@@ -61,6 +62,7 @@ class Stepper:
         self._iterators = iterators
         self._planner = planner
         self._local_sgd = LocalSgd(mode, state, sync) if mode.merger else None
+        self._fed_state = FedState()
         # For each set of gradients: the rows of the runs since its last update, and its updates.
         self._accumulated: Dict[Tuple[str, ...], List[int]] = defaultdict(list)
         self._updates: Dict[Tuple[str, ...], int] = defaultdict(int)
@@ -117,6 +119,7 @@ class Stepper:
                     iterators.share(reads, run.feeds)
                 read = iterators.read(reads, run.feeds)
         prepared = planning.prepared
+        is_dealt = fed and is_step and iterators.access(reads, run.feeds) is Access.DEALT
         # Plain tuples are much quicker to pickle.
         own = (
             read.status,
@@ -124,9 +127,10 @@ class Stepper:
             prepared and prepared.checksum,
             self._sync.pending(prepared.shared_variables if prepared else planning.uses)[:2],
             iterators.position(reads, run.feeds) if reads.nodes else 0,
+            self._fed_state.describe(fed) if is_dealt else {},
         )
         topic = "a training step" if planning.trains else "a run that reads the training input"
-        statuses, sizes, checksums, requests, positions = map(
+        statuses, sizes, checksums, requests, positions, fed_arrays = map(
             list, zip(*group.allgather(topic, own))
         )
         counts = self._local_sgd.batch_counts(planning, run) if self._local_sgd else None
@@ -138,6 +142,7 @@ class Stepper:
                 self._mode.verification.check_input(
                     iterators.check_stream(reads, run.feeds, batches)
                 )
+        self._fed_state.check(fed_arrays)
         feeds, is_idle = [{**fed, **batch} for batch in batches], not batches
         if counts or any(status is not None for status in statuses):
             sizes = group.allgather(topic, None if is_idle else self._size(planning, feeds[0]))
@@ -241,6 +246,7 @@ class Stepper:
             self._recover(planning, prepared)
             raise error
         values = fetches.combine(prepared.fetches, outcome.values, offers, weights)
+        self._fed_state.note_fetches(prepared.fetches, values)
         if prepared.test:
             prepared.test.judge(before, given.feeds[0], weights, values)
         if prepared.roles and self._local_sgd:

@@ -1,22 +1,12 @@
 """Warns of what a step gives the script or a checkpoint that is only one rank's."""
 
-from typing import Optional, Sequence
+from typing import Optional
 
 from din_parallel.engine.blame import source_line
 from din_parallel.graph.replicated.aggregation import LOCAL
 from din_parallel.graph.replicated.analysis import Analysis
 from din_parallel.graph.replicated.merging import Roles
 from din_parallel.notices import Notices
-
-
-def of_fed_state(notices: Notices, feeds: Sequence[str]) -> None:
-    for name in sorted(feeds):
-        notices.warn_once(
-            f"{name} is fed for each row of a wired batch. If it is a state that the step before "
-            "has returned, every rank carries its own, which is not that of the stream's previous "
-            "batch. Split mode has no such limit.",
-            topic="fed state",
-        )
 
 
 def give(notices: Notices, analysis: Analysis, roles: Optional[Roles]) -> None:

@@ -26,6 +26,8 @@ def replicas(directory):
         ("gradient_by_hand", "a gradient that the ranks have not reduced"),
         ("gradient_of_an_intermediate", "a gradient that the ranks have not reduced"),
         ("update_chosen_by_own_rows", "each rank would choose by its own rows"),
+        ("state_of_dealt_batches", "'state'.*carries state from each batch to the next"),
+        ("state_fed_back", "'carried'.*fed from the rank's own last batch"),
         ("data_differ_between_ranks", "different data or files on different ranks"),
         ("cache_in_a_file", "cached in a file"),
         ("restored_position", "after restoring its position"),
@@ -51,18 +53,10 @@ def test_replicas_that_differ_are_not_saved(replicas, directory):
     assert list(directory.glob("position*")) and not list(directory.glob("drifted*"))
 
 
-def test_each_rank_keeps_the_state_of_its_own_rows(replicas):
-    (state, weights), (other_state, other_weights) = (
-        replica.value("state_of_own_rows") for replica in replicas
-    )
+@pytest.mark.parametrize("name", ["record_of_own_rows", "state_of_own_shard", "noise_of_each_rank"])
+def test_each_rank_keeps_what_belongs_to_its_own_rows(replicas, name):
+    (state, weights), (other_state, other_weights) = (replica.value(name) for replica in replicas)
 
     np.testing.assert_equal(weights, other_weights)
     assert np.abs(state - other_state).max() > 0.1
     assert "holds state for each row" in replicas[0].outcome.stderr
-
-
-def test_a_state_that_is_fed_back_gets_a_warning(replicas):
-    first, second = (replica.value("fed_state") for replica in replicas)
-
-    assert np.abs(first - second).max() > 0.1
-    assert "carried:0 is fed for each row" in replicas[0].outcome.stderr
