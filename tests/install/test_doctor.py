@@ -12,7 +12,7 @@ from launching import DIN_PARALLEL, write, write_program
 # Enough of each library for the checks that come before the one under test, and quick to load.
 TENSORFLOW = """
     from unittest.mock import MagicMock
-    __version__ = "2.15.1"
+    __version__ = "1.15.5"
     test, sysconfig, config, compat = (MagicMock() for _ in range(4))
     test.is_built_with_cuda.return_value = True
     sysconfig.get_compile_flags.return_value = []
@@ -30,6 +30,9 @@ def shadow(directory, **sources):
     sources = {"tensorflow": TENSORFLOW, "horovod": HOROVOD, **sources}
     write(directory / "horovod/__init__.py", "__version__ = '0.28.1'")
     write(directory / "horovod/tensorflow.py", sources.pop("horovod"))
+    write(directory / "tensorflow/__init__.py", sources.pop("tensorflow"))
+    # As in TensorFlow 1, which needs no patches for its names. A mock would lack their targets.
+    (directory / "tensorflow/contrib").mkdir()
     for name, source in sources.items():
         write(directory / f"{name}.py", source)
     return {"PYTHONPATH": directory}
