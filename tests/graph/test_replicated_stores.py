@@ -8,7 +8,7 @@ from din_parallel.compat import marks
 from din_parallel.graph.replicated.aggregation import MEAN, SUM
 from din_parallel.graph.replicated.analysis import Analysis
 from din_parallel.graph.replicated.rows import row_counters
-from din_parallel.graph.subgraph import Subgraph
+from din_parallel.graph.subgraph import Subgraph, Unsplittable
 
 ROWS = 4
 
@@ -63,6 +63,23 @@ def schedule_by_rows(losses, weights, gradient):
     return seen.assign_add(float(ROWS)), weights.assign_sub(gradient / (1 + seen))
 
 
+def running_mean_of_a_static_batch(losses, weights, gradient):
+    total, count, seen = map(variable, ["total", "count", "seen"])
+    return (
+        total.assign_add(tf.reduce_sum(losses)),
+        count.assign_add(tf.cast(tf.shape(losses)[0], tf.float32)),
+        seen.assign_add(float(ROWS)),
+        weights.assign_sub(gradient / (1 + seen)),
+        weights.assign_sub(tf.reduce_sum(weights - total / tf.maximum(count, 1.0)) * gradient),
+    )
+
+
+def gradients_over_runs(losses, weights, gradient, amount=1.0):
+    held, count = variable("held", shape=[3]), variable("count")
+    tf.train.GradientDescentOptimizer(0.1).apply_gradients([(held / count, weights)])
+    return held.assign_add(gradient), count.assign_add(amount)
+
+
 def averages_beside_a_count(losses, weights, gradient):
     mean, shadow = variable("average", local=True), variable("shadow", shape=[3])
     return (
@@ -82,8 +99,18 @@ def averages_beside_a_count(losses, weights, gradient):
         (written_with_assign, {"total": SUM}),
         (local_sum_of_gradients, {}),
         (schedule_by_rows, {}),
+        (running_mean_of_a_static_batch, {"total": SUM, "count": SUM}),
+        (gradients_over_runs, {}),
         (averages_beside_a_count, {"average": MEAN, "count": SUM}),
     ],
 )
 def test_only_counts_of_the_batches_are_added_up(updates_of, expected):
     assert stored(updates_of) == expected
+
+
+def test_averaged_gradients_are_not_divided_by_a_count_of_all_the_batches():
+    def gradients_over_tokens(losses, weights, gradient):
+        return gradients_over_runs(losses, weights, gradient, tf.reduce_sum(tf.sign(losses)))
+
+    with pytest.raises(Unsplittable, match="count, which scales accumulated gradients"):
+        stored(gradients_over_tokens)

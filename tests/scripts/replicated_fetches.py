@@ -42,6 +42,7 @@ def metrics_of_a_baked_batch():
         averaged(tf.cast(count(is_over), tf.float32) / BATCH),
         averaged(tf.reduce_sum(tf.cast(is_over, tf.float32)) * (100 / BATCH)),
         added(count(is_over) * 3),
+        added(tf.shape(error)[0]),
         latest(tf.metrics.accuracy(is_over, error[:, 1] > 0)[1]),
         latest(tf.metrics.mean(error, weights=0.5)[1]),
         latest(tf.metrics.mean(squared(error))[1]),

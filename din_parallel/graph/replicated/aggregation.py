@@ -53,7 +53,7 @@ class Aggregations:
     def of(self, tensor: str, user: str | None = None) -> str:
         """Return it as an op gets the tensor, or else as it is fetched."""
         if not self._dependence.differs(tensor, user):
-            return SAME
+            return SUM if user is None and self._is_static_row_count(tensor) else SAME
         found = self._found.get(tensor, ROWS)
         if found in (ROWS, LOCAL) and self._shapes[tensor].shape == ():
             return self._otherwise(tensor)
@@ -139,6 +139,16 @@ class Aggregations:
         if node and (node.rule.casts or node.rule.identity):
             return self._is_row_count(node.inputs[0])
         return bool(self._shapes[tensor].value)
+
+    def _is_static_row_count(self, tensor: str) -> bool:
+        """TensorFlow makes `tf.shape(x)[0]` a constant if the batch size is static."""
+        node = self._subgraph.producer(tensor)
+        if node and (node.rule.casts or node.rule.identity):
+            return self._is_static_row_count(node.inputs[0])
+        info = self._shapes[tensor]
+        is_rows = info.shape == () and info.value in ((self._rows,), (dims.BATCH,))
+        is_constant = tensor not in self._subgraph.feeds and self._has_static_rows
+        return is_rows and is_constant and self._rows != 1
 
     def _is_zero(self, tensor: str) -> bool:
         """Python's `sum` starts from one."""

@@ -29,17 +29,19 @@ class Dependence:
         self._writers = {node.name for node in writers}
         self._backward = {name for derivation in derivations for name in derivation.made}
         # Each tensor of a variable's gradient, with the call of `tf.gradients` that returned it.
-        self._gradients = {
+        self.gradients = {
             tensor: derivation
             for derivation in derivations
             for gradient in derivation.gradients
             for tensor in gradient.tensors
             if gradient.variable and producer_name(tensor) in subgraph.nodes
         }
-        results = subgraph.producers(self._gradients)
+        results = subgraph.producers(self.gradients)
         self._from_gradients = subgraph.descendants(results, by_controls=False)
-        # The work on one batch: all that goes into the gradients.
-        self.per_batch = self._ancestors(results, stops=self._writers)
+        losses = (loss for derivation in self.gradients.values() for loss in derivation.losses)
+        computed = [loss for loss in set(losses) if producer_name(loss) in subgraph.nodes]
+        # The work on one batch: all that goes into the gradients, or into their losses.
+        self.per_batch = self._ancestors([*results, *subgraph.producers(computed)], self._writers)
         guards = (flow.guard(name) for name in (*self._writers, *results))
         predicates = subgraph.producers(p for guard in guards for p, _ in guard)
         # All ranks must take the same branches around their exchanges, so they draw those alike.
@@ -65,7 +67,7 @@ class Dependence:
 
     def is_averaged(self, tensor: str, user: str | None) -> bool:
         """A gradient that goes into another, as in a gradient penalty, stays the rank's own."""
-        derivation = self._gradients.get(tensor)
+        derivation = self.gradients.get(tensor)
         return bool(derivation and user not in derivation.made and user not in self.per_batch)
 
     def holds_own_gradient(self, tensor: str) -> bool:

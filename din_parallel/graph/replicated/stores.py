@@ -10,9 +10,9 @@ from din_parallel.graph import functions
 from din_parallel.graph.effects import Effects
 from din_parallel.graph.flow import Flow
 from din_parallel.graph.ops import rule_of
-from din_parallel.graph.replicated import USE_SPLIT_MODE
+from din_parallel.graph.replicated import USE_SPLIT_MODE, counters
 from din_parallel.graph.replicated.aggregation import COMBINED, ROWS, SAME, SUM, Aggregations
-from din_parallel.graph.replicated.counters import Addition, counted_per_batch
+from din_parallel.graph.replicated.counters import Addition
 from din_parallel.graph.replicated.dependence import Dependence
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable
 
@@ -72,8 +72,7 @@ class Stores:
         self._dependence = dependence
         self._aggregations = aggregations
         self._rows = rows
-        trainable = subgraph.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
-        self._trainable = {variable.op.name for variable in trainable}
+        self._trainable = counters.trainable_variables(subgraph.graph)
         for node in subgraph:
             self._check(node)
         variables = {node.name: min(effects.written_by([node])) for node in writers}
@@ -86,7 +85,8 @@ class Stores:
                 tensor = subgraph.nodes[increment.node].inputs[increment.position]
                 how = self._aggregation(increment)
                 additions.append(Addition(node.name, variables[node.name], tensor, how))
-        self._counters = counted_per_batch(subgraph, additions)
+        counters.refuse_counted_gradients(subgraph, additions, dependence.gradients)
+        self._counters = counters.counted_per_batch(subgraph, additions)
         for node in writers:
             self._check_writer(node, variables[node.name])
 

@@ -3,8 +3,8 @@
 from typing import Optional
 
 from din_parallel.engine.blame import source_line
-from din_parallel.graph.replicated.aggregation import LOCAL
-from din_parallel.graph.replicated.analysis import Analysis
+from din_parallel.graph.replicated.aggregation import LOCAL, SUM
+from din_parallel.graph.replicated.analysis import Analysis, fetches_gradients
 from din_parallel.graph.replicated.merging import Roles
 from din_parallel.notices import Notices
 
@@ -21,6 +21,12 @@ def give(notices: Notices, analysis: Analysis, roles: Optional[Roles]) -> None:
                 "not a plain count of rows, and so gets its value for rank 0's batch. Training is "
                 "not affected.",
                 topic="own fetch",
+            )
+        if analysis.aggregations.of(tensor) == SUM and fetches_gradients(subgraph):
+            notices.warn_once(
+                f"the script fetches a gradient, which is averaged over the ranks, and {tensor}, "
+                "which is added up over them. Do not divide the one by the other.",
+                topic="gradient beside a sum",
             )
         variable = analysis.effects.variable_read_by(tensor)
         if roles and variable in roles.model - roles.once_a_step:
