@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from din_parallel.compat.graph_internals import functions_of, op_def
 from din_parallel.graph.ops import rule_of
 
 
@@ -17,22 +18,22 @@ def called_by(node: tf.NodeDef, graph: tf.Graph) -> dict[str, Any]:
         caller = pending.pop()
         attached = (f.name for _, a in sorted(caller.attr.items()) for f in (a.func, *a.list.func))
         for name in (caller.op, *attached):
-            if name in graph._functions and name not in found:
-                found[name] = graph._functions[name].definition
+            if name in functions_of(graph) and name not in found:
+                found[name] = functions_of(graph)[name].definition
                 pending += found[name].node_def
     return found
 
 
 def signature(op: str, graph: tf.Graph) -> Any:
     """The `OpDef` of a type of op, which may be a function."""
-    if op in graph._functions:
-        return graph._functions[op].definition.signature
-    return (getattr(graph, "op_def_for_type", None) or graph._get_op_def)(op)
+    if op in functions_of(graph):
+        return functions_of(graph)[op].definition.signature
+    return op_def(graph, op)
 
 
 def inlined(name: str, graph: tf.Graph, scope: str) -> tuple[list[tf.NodeDef], list[str]]:
     """The body of a function that takes no arguments, as nodes of a graph, and its results."""
-    function = graph._functions[name].definition
+    function = functions_of(graph)[name].definition
     nodes = {node.name: node for node in function.node_def}
 
     def tensor(source: str) -> str:
@@ -59,7 +60,7 @@ def inlined(name: str, graph: tf.Graph, scope: str) -> tuple[list[tf.NodeDef], l
 
 def calls_any(operation: tf.Operation, op_def: Any = None) -> bool:
     """Give `op_def` if it is at hand: TensorFlow 2 parses it anew each time."""
-    return operation.type in operation.graph._functions or any(
+    return operation.type in functions_of(operation.graph) or any(
         "func" in attr.type for attr in (op_def or operation.op_def).attr
     )
 
@@ -77,7 +78,7 @@ def is_pure(operation: tf.Operation) -> bool:
 def is_elementwise(operation: tf.Operation) -> bool:
     """Whether it is a plain call of a function such as `swish`."""
     graph = operation.graph
-    if not rule_of(operation.type).calls and operation.type not in graph._functions:
+    if not rule_of(operation.type).calls and operation.type not in functions_of(graph):
         return False
     return len(operation.outputs) == 1 and all(
         rule_of(node.op).elementwise

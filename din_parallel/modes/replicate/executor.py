@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.compat import marks
+from din_parallel.compat.graph_internals import creation_order
 from din_parallel.compat.seam import Run
 from din_parallel.config import Options
 from din_parallel.engine import sync
@@ -173,7 +174,7 @@ class ReplicateExecutor(Executor):
     def _with_chiefs_checkpoint(self, planning: Planning, run: Run) -> Run:
         """Return the run, fed what rank 0 reads. The other hosts need not have the files."""
         replica = self.state.replica
-        nodes = sorted(planning.restores, key=lambda node: node.operation._id)
+        nodes = sorted(planning.restores, key=lambda node: creation_order(node.operation))
         tensors = [tensor for node in nodes for tensor in node.outputs]
         values = self._group.from_chief(
             "a restore", lambda: [*map(as_array, replica.evaluate(tensors, [], run.feeds))]

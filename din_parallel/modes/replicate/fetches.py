@@ -8,6 +8,7 @@ from typing import Any, Dict, List, NamedTuple, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from din_parallel.compat.graph_internals import creation_order
 from din_parallel.engine.variables import as_array
 from din_parallel.graph.replicated.aggregation import COMBINED, EXTREMES, ROWS, SAME, SUM
 from din_parallel.graph.replicated.analysis import Analysis
@@ -28,7 +29,9 @@ def describe(analysis: Analysis) -> List[Fetch]:
     fetches = []
     graph, tensors = analysis.subgraph.graph, analysis.subgraph.fetches
     # Twins are told apart by the order in which they were built.
-    order = sorted(enumerate(tensors), key=lambda pair: graph.get_tensor_by_name(pair[1]).op._id)
+    order = sorted(
+        enumerate(tensors), key=lambda pair: creation_order(graph.get_tensor_by_name(pair[1]).op)
+    )
     for position, tensor in order:
         code = codes.get(tensor, 0)
         seen[code] += 1
