@@ -76,7 +76,7 @@ def _peers_with_files(mode: ReplicateMode, files: Sequence[Any]) -> Sequence[int
         peers = parts.neighbours if found.own else peers
     # Hosts list a directory in different orders. Sorting here would part files from labels.
     topic, listing = "the sharding of files", zlib.crc32(b"\0".join(map(os.fsencode, files)))
-    listings = group.allgather(topic, listing) if group.all_at(topic) else None
+    listings = group.allgather(topic, listing) if group.all_with_chief(topic) else None
     if listings and any(listings[peer] != listing for peer in peers):
         raise UsageError(
             "the ranks have different lists of files, so their shards would overlap. Give every "
@@ -87,7 +87,10 @@ def _peers_with_files(mode: ReplicateMode, files: Sequence[Any]) -> Sequence[int
 
 def _require_same_rows(mode: ReplicateMode, data: Any, count: int) -> None:
     group, parts, topic = mode.group, mode.sharding.host_parts, "the sharding of rows"
-    if group.all_at(topic) and len(set(group.allgather(topic, (count, _checksum(data))))) > 1:
+    if (
+        group.all_with_chief(topic)
+        and len(set(group.allgather(topic, (count, _checksum(data))))) > 1
+    ):
         advice = "Give every rank the same rows in the same order, and shuffle after the shard."
         if parts:
             advice = (

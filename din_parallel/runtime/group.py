@@ -92,6 +92,11 @@ class Group:
         may_wait = self.in_lockstep or priority > Priority.OPTIONAL
         return may_wait and self._allgather(topic, None, priority) is not None
 
+    def all_with_chief(self, topic: str) -> bool:
+        """As `all_at`, but the others wait here while rank 0 does optional things by itself."""
+        waits = self.rank > 0 and self.in_lockstep
+        return self.all_at(topic, Priority.PREFERRED if waits else Priority.OPTIONAL)
+
     def broadcast(self, value: T) -> T:
         """Return rank 0's value, of any size. Call it after an allgather, in the same turn."""
         result: T = self._rendezvous().broadcast(value)

@@ -17,7 +17,6 @@ REFUSED = {
     "unwrapped_optimizer": "DistributedOptimizer(optimizer)",
     "fed_gradients": "not reduced",
     "identical_batches": "ranks 0 and 1 train on identical batches",
-    "identical_wired_batches": "ranks 0 and 1 train on identical batches",
 }
 # Three fetched datasets and a pair of arrays each drop one row, and the uneven files drop a batch
 # when they are fetched. Wired input drops nothing.

@@ -40,6 +40,12 @@ def test_equal_rows_are_sharded_however_they_are_stored(ranks):
     assert ranks[0].cases["columns_of_one_table"]["dropped"] == 1
 
 
+def test_the_others_wait_for_the_chief_before_they_compare_their_rows(ranks):
+    shards = [rank.value("arrays_after_the_chief_has_looked_for_a_checkpoint") for rank in ranks]
+
+    assert shards == [[[0, 2], [4, 6]], [[1, 3], [5, 7]]]
+
+
 @pytest.mark.parametrize(
     "name, reason",
     [

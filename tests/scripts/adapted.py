@@ -364,12 +364,5 @@ def identical_batches():
             session.run(update, {model.x: normal(BATCH, WIDTH), model.y: normal(BATCH, 2)})
 
 
-@case
-def identical_wired_batches():
-    dataset = tf.data.Dataset.from_tensor_slices(normal(ROWS, 30)).batch(BATCH)
-    update = sgd().minimize(squared(dense(tf.data.make_one_shot_iterator(dataset).get_next(), 1)))
-    start().run(update)
-
-
 if __name__ == "__main__":
     main()

@@ -74,6 +74,13 @@ def columns_of_one_table():
 
 
 @case
+def arrays_after_the_chief_has_looked_for_a_checkpoint():
+    if dp.is_chief():
+        tf.train.latest_checkpoint(".")
+    return [dp.shard(list(range(start, start + 4))) for start in (0, 4)]
+
+
+@case
 def skipped_after_the_shard():
     return uses(dp.shard(numbers()).skip(5))
 

@@ -2,7 +2,9 @@
 
 import builtins
 import functools
+import inspect
 import sys
+import traceback
 from typing import Any, Callable, Iterator
 
 import wrapt
@@ -22,7 +24,8 @@ def _shared(group: Group, read: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(read)
     def read_on_rank_0(*given: Any, **named: Any) -> Any:
         action = functools.partial(read, *given, **named)
-        if group.all_at(_TOPIC):
+        # Rank 0 may ask a question of its own first, whose answer is not for the others.
+        if group.all_with_chief(f"{_TOPIC} {given!r} on line {_calling_line()}"):
             return group.from_chief(_TOPIC, action)
         if group.rank:
             group.notices.refuse(
@@ -34,6 +37,11 @@ def _shared(group: Group, read: Callable[..., Any]) -> Callable[..., Any]:
             return action()
 
     return read_on_rank_0
+
+
+def _calling_line() -> int:
+    frames = traceback.walk_stack(inspect.currentframe())
+    return next(line for frame, line in frames if frame.f_globals is not globals())
 
 
 class _SharedStream(wrapt.ObjectProxy):

@@ -140,6 +140,7 @@ LAUNCHERS = {
 def test_every_rank_gets_what_is_typed(tmp_path, launcher):
     start, launch = LAUNCHERS[launcher]
     body = """
+        RANK or input("Only rank 0 asks this. ")
         seen = [input("Continue? "), sys.stdin.readline(), next(iter(sys.stdin)), sys.stdin.read()]
         try:
             input()
@@ -147,7 +148,9 @@ def test_every_rank_gets_what_is_typed(tmp_path, launcher):
             tell(seen)
         """
 
-    outcome = launch(script(tmp_path, body, "", start), stdin="yes\n2\n3\nthe\nrest").succeeded()
+    outcome = launch(
+        script(tmp_path, body, "", start), stdin="no\nyes\n2\n3\nthe\nrest"
+    ).succeeded()
 
     assert told(tmp_path) == [["yes", "2\n", "3\n", "the\nrest"]] * 2
     assert "Continue? " in outcome.stdout
