@@ -25,7 +25,8 @@ class Checks:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._uncompared: dict[int, bytes] = collections.defaultdict(bytes)
-        self._first_steps: list[frozenset[object]] = []
+        # For each of the first steps, the digests that all ranks' batches had in common.
+        self._first_steps: list[list[str | None]] = []
 
     def are_equal(self, peers: Sequence[int], value: object) -> bool:
         """Return whether every rank has the same value as its peers."""
@@ -57,14 +58,19 @@ class Checks:
             )
 
     def require_different_batches(self, reader: str, batches: Sequence[Feeds]) -> None:
-        """A `py_func` that ignores its element may give each rank the same next batch."""
+        """A `py_func` with a state of its own may give each rank the same next rows."""
         steps = self._first_steps
         if len(steps) < _TELLING_STEPS:
-            own = tuple(digest(value) for batch in batches[:1] for value in batch.values())
-            steps.append(frozenset(self._group.allgather(_TOPIC, own)))
-            if len(set(steps)) == _TELLING_STEPS and all(len(step) == 1 for step in steps):
+            columns = [value for batch in batches[:1] for value in batch.values()]
+            digests = [digest(column) for column in columns]
+            # A column of one value may well be equal, as the labels of sorted data are.
+            varied = (d if len(np.unique(c)) > 1 else None for c, d in zip(columns, digests))
+            everyones = self._group.allgather(_TOPIC, [" ".join(digests), *varied])
+            steps.append([same[0] if len(set(same)) == 1 else None for same in zip(*everyones)])
+            if any(len({*column} - {None}) == _TELLING_STEPS for column in zip(*steps)):
                 raise Unsplittable(
                     reader,
-                    "gets the same batch on all ranks, from a `py_func` that ignores its element",
-                    f"Use `Dataset.from_generator`. {USE_SPLIT_MODE}",
+                    "gets the same values on all ranks, from a `py_func` that ignores its element",
+                    "Use `Dataset.from_generator` for a loader, and `np.random`'s own functions "
+                    f"for random numbers. {USE_SPLIT_MODE}",
                 )

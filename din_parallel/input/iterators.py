@@ -7,10 +7,11 @@ reads. Any other run is made as written, between `before_local_run` and `after_l
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections import Counter
-from typing import Any, Mapping, Sequence
+from typing import Any, ContextManager, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -22,7 +23,7 @@ from din_parallel.input.dealing import Read
 from din_parallel.input.passes import Access, Pass
 from din_parallel.input.pipeline import Pipeline, is_unseeded_sampler
 from din_parallel.input.reads import USE_SPLIT_MODE, Handle, Reads
-from din_parallel.input.settings import Chance, Session, Settings, as_array, digest
+from din_parallel.input.settings import Seeds, Session, Settings, as_array, digest
 from din_parallel.input.sharding import Sharding, Tally
 from din_parallel.input.traits import Trait, traits_of
 from din_parallel.runtime import python_rng
@@ -75,17 +76,17 @@ class Iterators:
             if current:
                 with self._starting:
                     current.is_in_order &= not current.is_shared
-                    if current.before_read(node.name, not handle.is_conditional, may_meet=True):
+                    if current.before_read(node.name, not handle.is_conditional, may_agree=True):
                         unchecked.append((current, node.name))
 
     def after_local_run(
         self, reads: Reads, feeds: Mapping[str, Any], values: Sequence[Any]
     ) -> None:
-        chance = self._chance(reads.initialisers[0][0]) if reads.initialisers else None
+        seeds = self._seeds(reads.initialisers[0][0]) if reads.initialisers else None
         for initialiser, handle in reads.initialisers:
             iterator = self._iterator(handle, feeds)
-            if iterator is not None and chance:
-                self._passes[iterator.name] = self._new_pass(initialiser, feeds, chance)
+            if iterator is not None and seeds:
+                self._passes[iterator.name] = self._new_pass(initialiser, feeds, seeds)
         for handle in reads.restored:
             iterator = self._iterator(handle, feeds)
             if iterator is not None:
@@ -119,12 +120,16 @@ class Iterators:
         passes = self._passes_of(reads, feeds)
         if any(p.access is Access.SHARDED and not p.is_shared for p in passes):
             return Read(None, _NOT_SHARED)
+        draws: ContextManager[None] = contextlib.nullcontext()
+        if self._sharding.automatic and any(current.starts_own_python for current in passes):
+            draws = python_rng.apart_if_drawn(self._group.rank)
         try:
             for current in passes:
                 current.before_read(reads.nodes[0].name)
             if passes and passes[0].unread.get(tuple(tensors)):
                 return Read(passes[0].unread[tuple(tensors)].pop(0))
-            values = self._session.fetch(tensors, [], feeds) if tensors else []
+            with draws:
+                values = self._session.fetch(tensors, [], feeds) if tensors else []
         except tf.errors.OpError as error:
             return Read(None, portable(error))
         return Read(dict(zip(tensors, map(as_array, values))))
@@ -303,7 +308,7 @@ class Iterators:
         if name not in self._passes and traits_of(iterator.type) & Trait.ONE_SHOT:
             with self._starting:
                 if name not in self._passes:
-                    self._passes[name] = self._new_pass(iterator, {}, self._chance(iterator))
+                    self._passes[name] = self._new_pass(iterator, {}, self._seeds(iterator))
         return self._passes.get(name)
 
     def _iterator(self, handle: Handle, feeds: Mapping[str, Any]) -> tf.Operation | None:
@@ -311,19 +316,17 @@ class Iterators:
             return self._handles.get(as_array(feeds[handle.fed]).item())
         return handle.owner
 
-    def _chance(self, initialiser: tf.Operation) -> Chance:
+    def _seeds(self, initialiser: tf.Operation) -> Seeds:
         name = initialiser.name
         self._starts[name] += 1
-        return Chance(functools.partial(self._group.seed, self._name, name, self._starts[name]), {})
+        return Seeds(functools.partial(self._group.seed, self._name, name, self._starts[name]), {})
 
-    def _new_pass(
-        self, initialiser: tf.Operation, feeds: Mapping[str, Any], chance: Chance
-    ) -> Pass:
+    def _new_pass(self, initialiser: tf.Operation, feeds: Mapping[str, Any], seeds: Seeds) -> Pass:
         if initialiser.name not in self._histories:
             self._histories[initialiser.name] = _History(initialiser)
         history = self._histories[initialiser.name]
         pipeline = history.pipeline
-        settings = Settings(pipeline, self._session, feeds, chance, history.constants)
+        settings = Settings(pipeline, self._session, feeds, seeds, history.constants)
         if self._group.size > 1:
             settings.learn_draws()
         return Pass(self._sharding, self._session, pipeline, settings)

@@ -77,17 +77,25 @@ class Pass:
         return self.is_shared and not self._has_ended
 
     @property
+    def starts_own_python(self) -> bool:
+        """Whether the next read is the first to run Python that sees only this rank's records."""
+        is_first = self.access is Access.DEALT and not self.own_count and self._group.size > 1
+        return (
+            is_first and self.calls_python and not any(d.calls_python for d in self._cut.skeleton)
+        )
+
+    @property
     def is_by_host(self) -> bool:
         return self.access is Access.DEALT and len(self._peers) < self._group.size
 
-    def before_read(self, reader: str, is_counted: bool = True, may_meet: bool = False) -> bool:
+    def before_read(self, reader: str, is_counted: bool = True, may_agree: bool = False) -> bool:
         """Count a read. Returns whether all ranks are making it, and should `poll` afterwards."""
         self.own_count += 1
         if self.is_shared or self.own_count > 1 or self._group.size == 1:
             return False
         hosts.check_undealt(self._sharding, self.pipeline, self.settings, evaluates=True)
-        may_meet = may_meet and self._may_be_sharded() and self.pipeline.contains(Trait.SHARDS)
-        if may_meet and self._group.all_at(TOPIC) and self._agree_on_shards(reader, False):
+        may_agree = may_agree and self._may_be_sharded() and self.pipeline.contains(Trait.SHARDS)
+        if may_agree and self._group.all_at(TOPIC) and self._agree_on_shards(reader, False):
             self._start_shards(None)
             return self._is_checked
         if not (is_counted and self._can_restart):
@@ -113,7 +121,7 @@ class Pass:
             self._start_dealt(reader, run, taken, progress.counted)
         elif group.size > 1:
             hosts.check_undealt(self._sharding, pipeline, self.settings, evaluates=False)
-            script_shards.refuse_skip(reader, pipeline, self.settings, self._shards)
+            script_shards.require_each_row_once(reader, pipeline, self.settings, self._shards)
             if self._starter.spare:
                 self._starter.pass_on()
             elif not self.own_count:

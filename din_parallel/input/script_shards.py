@@ -37,11 +37,23 @@ def before(pipeline: Pipeline, shards: Sequence[Dataset]) -> list[Dataset]:
     return [dataset for dataset in pipeline.datasets if dataset in earlier]
 
 
-def refuse_skip(
+def require_each_row_once(
     reader: str, pipeline: Pipeline, settings: Settings, shards: Sequence[Dataset]
 ) -> None:
-    for dataset in pipeline.datasets:
-        is_skip = dataset.has(Trait.SKIPS) and settings.number(dataset, "count")
-        if is_skip and not set(shards).isdisjoint(dataset.upstream()):
+    """Refuse what, coming after a shard, gives the job other rows than it would give one rank."""
+
+    def is_sharded(dataset: Dataset) -> bool:
+        return not set(shards).isdisjoint(dataset.upstream())
+
+    for dataset in filter(is_sharded, pipeline.datasets):
+        if dataset.has(Trait.SKIPS) and settings.number(dataset, "count"):
             problem = "skips elements after its shard, and each rank would skip that many"
             raise Unsplittable(reader, problem, "Call `skip` before `shard`.")
+        # After a `repeat`, a `take` only counts steps, and holds nothing out.
+        repeats = any(earlier.has(Trait.REPEATS) for earlier in dataset.upstream())
+        if dataset.has(Trait.TAKES) and settings.number(dataset, "count") > 0 and not repeats:
+            problem = "takes elements after its shard, and each rank would take that many"
+            raise Unsplittable(reader, problem, "Call `take` before `shard`.")
+        if dataset.has(Trait.CONCATENATES) and not all(map(is_sharded, dataset.inputs)):
+            problem = "joins a shard to data that every rank has whole"
+            raise Unsplittable(reader, problem, "Call `concatenate` before `shard`.")

@@ -60,7 +60,7 @@ class _Functions(NamedTuple):
     paths: list[str]
 
 
-class Chance(NamedTuple):
+class Seeds(NamedTuple):
     """The passes that one run starts share this, as two parts of one shuffle must."""
 
     # Gives each rank the same number for a name.
@@ -77,7 +77,7 @@ class Settings:
         pipeline: Pipeline,
         session: Session,
         given: Mapping[str, Any],
-        chance: Chance,
+        seeds: Seeds,
         cache: dict[object, Any],
     ) -> None:
         self._pipeline = pipeline
@@ -86,9 +86,9 @@ class Settings:
         self._cache = cache
         self.feeds = dict(given)
         self.is_fed = bool(given)
-        self._chance = chance
+        self._seeds = seeds
         # The seed for the random ops in functions, and whether it replaces their own too.
-        self.seed, self.overrules = chance.seed(("functions", pipeline.name)), False
+        self.seed, self.overrules = seeds.seed(("functions", pipeline.name)), False
         self._drawn: dict[str, list[str]] = {}
 
     def learn_draws(self) -> None:
@@ -125,7 +125,7 @@ class Settings:
         for dataset in datasets:
             for name, tensor, _ in dataset.settings:
                 if name == "seed2" and not any(self.number(dataset, s) for s in ("seed", "seed2")):
-                    self.feeds[tensor] = np.array(self._chance.seed(tensor), np.int64)
+                    self.feeds[tensor] = np.array(self._seeds.seed(tensor), np.int64)
                 elif name == "cycle_length" and self.number(dataset, name) == AUTOTUNE:
                     self.feeds[tensor] = np.array(len(os.sched_getaffinity(os.getpid())), np.int64)
         for dataset in self._pipeline.datasets:
@@ -213,10 +213,10 @@ class Settings:
         node = twin.node[0]
         node.name = f"din_parallel_input/draws/{name}"
         if is_unseeded_sampler(node):
-            set_attr(node, "seed2", self._chance.seed(name))
+            set_attr(node, "seed2", self._seeds.seed(name))
         outputs = range(len(functions.signature(node.op, pipeline.graph).output_arg))
         self._drawn[name] = [f"{name}:{index}" for index in outputs]
-        drawn = self._chance.drawn
+        drawn = self._seeds.drawn
         if name not in drawn:
             drawn[name] = self.run(twin, [f"{node.name}:{index}" for index in outputs])
         self.feeds = {**dict(zip(self._drawn[name], drawn[name])), **self.feeds}

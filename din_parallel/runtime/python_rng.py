@@ -1,16 +1,21 @@
 """Keeps Python's and NumPy's random numbers alike on all ranks.
 
 Otherwise a random split into training and test data would differ, and each rank would train on
-what another tests on.
+what another tests on. Python that works on a rank's own batch draws numbers of its own.
 """
 
 import contextlib
+import itertools
 import os
+import pickle
 import random
 import sys
+import zlib
 from typing import Any, Iterator
 
 import numpy as np
+
+_reseedings = itertools.count()
 
 
 def state() -> Any:
@@ -38,6 +43,35 @@ def undisturbed() -> Iterator[None]:
         restore(before)
 
 
+@contextlib.contextmanager
+def of_own_batch(rank: int) -> Iterator[None]:
+    """For a step's `py_func`, which must not draw the same negatives or noise for every batch."""
+    with undisturbed():
+        _reseed(rank)
+        yield
+
+
+@contextlib.contextmanager
+def apart_if_drawn(rank: int) -> Iterator[None]:
+    """For the first read of a pipeline whose `py_func`s run in the background from then on."""
+    shared = state()
+    if rank:
+        _reseed(rank)
+    before = pickle.dumps(state())
+    try:
+        yield
+    finally:
+        if rank and pickle.dumps(state()) == before:
+            restore(shared)
+
+
 def restore(earlier: Any) -> None:
     random.setstate(earlier[0])
     np.random.set_state(earlier[1])
+
+
+def _reseed(rank: int) -> None:
+    """The new numbers follow from the present state, so that a seeded script stays repeatable."""
+    number = next(_reseedings)
+    for module in (random, np.random):
+        module.seed(zlib.crc32(repr((rank, number, module.random())).encode()))

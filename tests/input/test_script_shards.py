@@ -80,6 +80,12 @@ def test_wired_input_gives_every_row_once(name):
     assert stats[0].passes == 1
 
 
+def test_a_take_may_count_the_steps_over_repeated_shards():
+    steps, _ = zip(*adapted(lambda r: shard(Dataset.range(24), r).repeat().take(24)))
+
+    assert sorted(rows(in_turn(steps))) == sorted(2 * ALL[:24])
+
+
 def fetched(rank, batch):
     return rows(until_the_end(lambda: rank.run(batch)))
 
@@ -105,6 +111,8 @@ def test_shards_that_each_rank_reads_at_its_own_pace_agree_too(scope):
         (lambda r: shard(numbers(), r).skip(4), "skips elements after its shard"),
         (lambda r: shard(Dataset.from_tensor_slices(ALL[:: 1 - 2 * r]), r), "data that differ"),
         (lambda r: shard(generated(ALL[:: 1 - 2 * r]), r), "different elements"),
+        (lambda r: shard(numbers(), r).take(20), "takes elements after its shard"),
+        (lambda r: shard(numbers(), r).concatenate(numbers()), "data that every rank has whole"),
         (lambda r: numbers().shard(3, r), "overlap or miss rows"),
     ],
 )

@@ -232,6 +232,12 @@ def counter():
             "different elements",
         ),
         (lambda rank: one_shot(Dataset.range(24).map(counter()).batch(2)), "ignores its element"),
+        (
+            lambda rank: one_shot(
+                Dataset.range(24).map(lambda x: (x, counter()(x))).batch(2),
+            ),
+            "ignores its element",
+        ),
         (lambda rank: one_shot(counted().cache("/nowhere/cache")), "cached in a file"),
         (from_a_queue, "not from a plain tf.data iterator"),
         (restored, "restoring its position"),

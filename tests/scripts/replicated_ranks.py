@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import tensorflow as tf
 from harness import case, squared, start, weights
 from in_turn import gradients, step
@@ -52,6 +53,37 @@ def rows_shuffled_within_records():
     tf.set_random_seed(None)
     blocks = tf.data.Dataset.range(32).batch(8).map(tf.random_shuffle)
     return rows_seen(blocks.unbatch().batch(4))
+
+
+def in_python(function, ids):
+    return tf.reshape(tf.py_func(function, [ids], tf.int64), tf.shape(ids))
+
+
+def negatives(ids):
+    return in_python(lambda ids: np.random.randint(1 << 40, size=np.shape(ids)), ids)
+
+
+@case
+def negatives_drawn_in_a_map():
+    np.random.seed(1)
+    return rows_seen(tf.data.Dataset.range(16).map(negatives).batch(2)), np.random.rand()
+
+
+@case
+def negatives_drawn_in_the_model():
+    np.random.seed(1)
+    iterator, ids = read(tf.data.Dataset.range(16).batch(2))
+    drawn = negatives(ids)
+    update = sgd(squared(weights(1) - tf.cast(drawn % 2, tf.float32)))
+    return first_steps(iterator, update, drawn)[0], np.random.rand()
+
+
+@case
+def decoder_that_draws_nothing():
+    np.random.seed(1)
+    iterator, ids = read(tf.data.Dataset.range(16).map(lambda i: in_python(abs, i)).batch(2))
+    first_steps(iterator, sgd(squared(weights(1) - tf.cast(in_python(abs, ids), tf.float32))), ())
+    return np.random.rand()
 
 
 @case

@@ -54,6 +54,8 @@ class Prepared(NamedTuple):
     checksum: int
     # For a step that the ranks take apart, to merge later.
     roles: Optional[Roles]
+    # Whether a `py_func` works on the batch, in a script that knows nothing of ranks.
+    has_own_python: bool
     test: Optional[ReplicaStepTest]
 
 
@@ -204,6 +206,12 @@ class Planner:
             )
         manifest = [*applying.manifest, *(f"a new value of {n}" for n in written), str(options)]
         own_streams = {rng.stream_name(name) for name in (*in_turn, *apart)}
+        per_batch = map(analysis.subgraph.nodes.__getitem__, analysis.dependence.per_batch)
+        has_own_python = (
+            group.size > 1
+            and mode.sharding.automatic
+            and any(n.rule.calls_python for n in per_batch)
+        )
         return Prepared(
             options,
             applying,
@@ -218,6 +226,7 @@ class Planner:
             manifest,
             zlib.crc32(repr(manifest).encode()),
             roles,
+            has_own_python,
             test,
         )
 
@@ -267,5 +276,6 @@ def _require_wired_input(planning: Planning, fed: Sequence[str]) -> None:
             "gets its batches from Python, where they cannot be sharded from outside. Every rank "
             "would train on the same rows",
             "Use split mode, the default, which divides the script's own batches. Or shard the "
-            f"data in the script with the adapter API ({docs_page('adapter-api.md')}).",
+            f"data in the script with the adapter API ({docs_page('adapter-api.md')}). If it is "
+            "only noise, draw it in the graph.",
         )

@@ -1,6 +1,7 @@
 """A run that all ranks take together, each on its own batch."""
 
 from collections import defaultdict
+from contextlib import nullcontext
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
@@ -20,6 +21,7 @@ from din_parallel.modes.replicate.carried_state import FedState
 from din_parallel.modes.replicate.local_sgd import LocalSgd
 from din_parallel.modes.replicate.mode import ReplicateMode
 from din_parallel.modes.replicate.planning import Planner, Planning, Prepared
+from din_parallel.runtime import python_rng
 
 _STEPS_BETWEEN_COMPARING_BATCHES = 100
 # A batch of fewer numbers may equal another by chance, and must do so several times in a row.
@@ -221,7 +223,8 @@ class Stepper:
             }
             metadata = run.metadata if is_seen else None
             collectives = self._mode.collectives
-            outcome = execute(replica, collectives, plan, plan.trial, inputs, options, metadata)
+            with python_rng.of_own_batch(group.rank) if prepared.has_own_python else nullcontext():
+                outcome = execute(replica, collectives, plan, plan.trial, inputs, options, metadata)
             outcome.add_times_to(self._report)
             return outcome
 

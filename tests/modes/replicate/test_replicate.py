@@ -123,6 +123,18 @@ def test_ranks_draw_apart_where_they_cannot_draw_in_turn(two, name):
     np.testing.assert_equal(variables, other_variables)
 
 
+@pytest.mark.parametrize("place", ["a_map", "the_model"])
+def test_numpy_draws_other_numbers_for_each_batch_and_the_same_for_the_script(two, place):
+    drawn, afterwards = zip(*two.results(f"negatives_drawn_in_{place}"))
+
+    assert len(np.unique(drawn)) == np.size(drawn) >= 12
+    assert afterwards[0] == afterwards[1]
+
+
+def test_python_that_draws_nothing_leaves_the_scripts_numbers_alone(two):
+    assert two.results("decoder_that_draws_nothing") == [np.random.RandomState(1).rand()] * 2
+
+
 def test_noise_on_gradients_agrees_and_is_new_in_each_step(two):
     first, second = two.results("unseeded_noise_on_gradients")
 
