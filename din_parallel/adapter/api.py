@@ -139,7 +139,8 @@ def _begin(report: Optional[str]) -> None:
             joining.skip_destructors()
             return
         own = end.ending(EXIT_FAILED, failures[0]) if failures else end.ending(0)
-        status = end.finish(own)
+        # This rank's output is not silenced, so rank 0 need not repeat its failure.
+        status = end.finish(own._replace(failure=None))
         if status is None:
             joining.exit_at_once(own.status or EXIT_FAILED)
         # Were another rank's status the first to arrive, the launcher would report that.
