@@ -60,18 +60,7 @@ class Channel:
         poll(lambda: self._comm.Iprobe(rank, status=status))
         envelope = np.empty(status.Get_count(self._mpi.BYTE), np.uint8)
         self._fill(envelope, rank)
-        channel = self
-
-        class Reader(pickle.Unpickler):
-            def persistent_load(self, description: Any) -> np.ndarray:
-                shape, dtype = description
-                if isinstance(dtype, str):
-                    dtype = sys.modules["tensorflow"].as_dtype(dtype).as_numpy_dtype
-                array = np.empty(shape, dtype)
-                channel._fill(array, rank)
-                return array
-
-        return Reader(io.BytesIO(envelope.data)).load()
+        return _Reader(io.BytesIO(envelope.data), lambda array: self._fill(array, rank)).load()
 
     def _fill(self, array: np.ndarray, rank: int) -> None:
         self._finish([self._comm.Irecv([piece, self._mpi.BYTE], rank) for piece in _pieces(array)])
@@ -96,6 +85,20 @@ class _Writer(pickle.Pickler):
             self.buffers += _pieces(np.ascontiguousarray(value))
             return value.shape, value.dtype.name if is_custom else value.dtype
         return None
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, fill: Callable[[np.ndarray], None]) -> None:
+        super().__init__(file)
+        self._fill = fill
+
+    def persistent_load(self, description: Any) -> np.ndarray:
+        shape, dtype = description
+        if isinstance(dtype, str):
+            dtype = sys.modules["tensorflow"].as_dtype(dtype).as_numpy_dtype
+        array = np.empty(shape, dtype)
+        self._fill(array)
+        return array
 
 
 def _encode(message: Any) -> List[np.ndarray]:

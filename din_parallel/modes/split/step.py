@@ -65,6 +65,8 @@ class Stepper:
                 failed = self._try(planning, plan, feeds)
             if failed:
                 return failed
+            # The trial may have undone some writes.
+            self._sync.synchronize(self._sync.pending(body.reads))
         result = self._run(body, plan, feeds, options, metadata, local_rng=True)
         if result.error:
             raise result.error
@@ -73,8 +75,6 @@ class Stepper:
     def _run(
         self, body: Route, plan: Plan, feeds: Feeds, options: Any, metadata: Any, local_rng: bool
     ) -> Result:
-        # A trial may have undone some writes.
-        self._sync.synchronize(self._sync.pending(body.reads))
         result = None
         try:
             result = self._dispatcher.run(plan, feeds, False, options, metadata, local_rng)
@@ -173,6 +173,7 @@ class Stepper:
                 variables.restore(before)
         result = Result([], tried.plan_error)
         if not result.error:
+            self._sync.synchronize(self._sync.pending(body.reads))
             result = self._run(body, plan, feeds, options, metadata, local_rng=False)
         if result.error:
             verification.fail(f"a step fails only when split ({first_line(result.error)})")
