@@ -1,5 +1,8 @@
 """What a replicated step takes for its rows, its gradients and its batch's random numbers."""
 
+import cProfile
+import pstats
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -161,3 +164,17 @@ def test_noise_before_a_function_that_reads_variables_is_the_batchs_own():
     update = applied(tf.gradients(tf.square(outputs), weights))
 
     assert analysed(update, feeds).dependence.is_own(noise.name)
+
+
+def test_calls_grow_linearly_with_the_clipped_gradients():
+    def calls(depth):
+        with tf.Graph().as_default():
+            state, feeds = fed()
+            for _ in range(depth):
+                state = layer(state, 3)
+            gradients = tf.gradients(tf.reduce_mean(state), tf.trainable_variables())
+            profile = cProfile.Profile()
+            profile.runcall(analysed, applied(tf.clip_by_global_norm(gradients, 1.0)[0]), feeds)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(80) < 4.4 * calls(20)

@@ -18,8 +18,10 @@ def with_scaled_gradients(
     """Return the derivation as if it had made the scaled gradients too."""
 
     def is_of_the_batch(tensor: str, user: Node) -> bool:
+        if not dependence.differs(tensor, user.name):
+            return False
         sources = step.ancestors(step.producers([tensor]), by_controls=False)
-        return dependence.differs(tensor, user.name) and not any(
+        return not any(
             dependence.is_averaged(t, source.name) for source in sources for t in source.inputs
         )
 
