@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 from din_parallel.checkpoints.manifest import Entry
 from din_parallel.compat import seam
 from din_parallel.compat.scratch_graph import scratch_graph
-from din_parallel.engine.variables import as_array
+from din_parallel.graph.batch import as_array
 
 
 class Writer:

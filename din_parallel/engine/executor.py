@@ -15,8 +15,8 @@ from din_parallel.engine.route import Route
 from din_parallel.engine.streams import RandomStreams
 from din_parallel.engine.subgraph_runner import SubgraphRunner
 from din_parallel.engine.sync import VariableSync
-from din_parallel.engine.variables import as_array
 from din_parallel.errors import OUR_FAULT
+from din_parallel.graph.batch import as_array
 from din_parallel.graph.subgraph import Unsplittable
 
 

@@ -22,8 +22,9 @@ import tensorflow.compat.v1 as tf
 
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.report import Report
-from din_parallel.engine.variables import CHUNK_BYTES, Chunk, Variables, as_array, chunks_of
+from din_parallel.engine.variables import CHUNK_BYTES, Chunk, Variables, chunks_of
 from din_parallel.errors import ToolkitError
+from din_parallel.graph.batch import as_array
 from din_parallel.graph.effects import storage
 
 TOPIC = "a comparison of variables"

@@ -6,6 +6,7 @@ from typing import Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Op
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from din_parallel.graph.batch import as_array
 from din_parallel.graph.builder import Builder, Output
 from din_parallel.graph.ops import rule_of
 
@@ -22,11 +23,6 @@ class Chunk(NamedTuple):
     value: np.ndarray
     start: Optional[int] = None
     total_rows: int = 0
-
-
-def as_array(value: Any) -> np.ndarray:
-    """NumPy's own string type would drop the zero bytes at the end of a fetched string."""
-    return np.asarray(value, object if isinstance(value, bytes) else None)
 
 
 def chunks_of(variable: str, value: Any) -> Iterator[Chunk]:

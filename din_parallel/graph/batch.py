@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Mapping, NamedTuple
+from typing import Any, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,11 @@ from din_parallel.graph.dims import BATCH, Dim, Product
 from din_parallel.graph.subgraph import Subgraph
 
 Feeds = Mapping[str, np.ndarray]
+
+
+def as_array(value: Any) -> np.ndarray:
+    """NumPy's own string type would drop the zero bytes at the end of a fetched string."""
+    return np.asarray(value, object if isinstance(value, (bytes, str)) else None)
 
 
 class Batch(NamedTuple):

@@ -15,7 +15,7 @@ from typing import Any, ContextManager, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph.batch import Feeds
+from din_parallel.graph.batch import Feeds, as_array
 from din_parallel.graph.builder import set_attr
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable
 from din_parallel.input import dealing, hosts
@@ -23,7 +23,7 @@ from din_parallel.input.dealing import Read
 from din_parallel.input.passes import Access, Pass
 from din_parallel.input.pipeline import Pipeline, is_unseeded_sampler
 from din_parallel.input.reads import USE_SPLIT_MODE, Handle, Reads
-from din_parallel.input.settings import Seeds, Session, Settings, as_array, digest
+from din_parallel.input.settings import Seeds, Session, Settings, digest
 from din_parallel.input.sharding import Sharding, Tally
 from din_parallel.input.traits import Trait, traits_of
 from din_parallel.runtime import python_rng

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph import functions
+from din_parallel.graph.batch import as_array
 from din_parallel.graph.builder import set_attr
 from din_parallel.input.host_parts import fingerprint
 from din_parallel.input.pipeline import AUTOTUNE, Dataset, Pipeline, is_unseeded_sampler
@@ -227,11 +228,6 @@ class Settings:
         if tensor not in self._cache:
             self._cache[tensor] = _summarise(self.values([tensor])[0])
         return self._cache[tensor]
-
-
-def as_array(value: Any) -> np.ndarray:
-    """NumPy's own string type would drop the zero bytes at the end of a fetched string."""
-    return np.asarray(value, object if isinstance(value, (bytes, str)) else None)
 
 
 def digest(array: np.ndarray) -> str:

@@ -12,6 +12,7 @@ from typing import Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from din_parallel.graph.batch import as_array
 from din_parallel.graph.effects import is_data
 from din_parallel.graph.subgraph import producer_name
 from din_parallel.input.cut import Cut
@@ -19,7 +20,7 @@ from din_parallel.input.determinism import Seeding
 from din_parallel.input.nodes import Stream
 from din_parallel.input.pipeline import Dataset, Pipeline, is_unseeded_sampler
 from din_parallel.input.rewrite import Copy, Deal
-from din_parallel.input.settings import Session, Settings, as_array, digest
+from din_parallel.input.settings import Session, Settings, digest
 from din_parallel.input.traits import Trait
 
 

@@ -15,9 +15,9 @@ from din_parallel.engine import sync
 from din_parallel.engine.blame import explain
 from din_parallel.engine.executor import Executor, SessionState, as_obstacle
 from din_parallel.engine.route import Route
-from din_parallel.engine.variables import as_array
 from din_parallel.errors import ToolkitError
 from din_parallel.graph import rng
+from din_parallel.graph.batch import as_array
 from din_parallel.graph.subgraph import Unsplittable
 from din_parallel.input.iterators import Access, Iterators
 from din_parallel.modes.replicate import one_writer

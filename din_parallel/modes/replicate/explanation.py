@@ -4,7 +4,7 @@ from typing import Iterator
 
 from din_parallel.compat.seam import Run
 from din_parallel.engine.blame import outline, source_line
-from din_parallel.engine.variables import as_array
+from din_parallel.graph.batch import as_array
 from din_parallel.graph.replicated.aggregation import LOCAL, MEAN, ROWS, SAME, SUM
 from din_parallel.graph.replicated.analysis import Analysis
 from din_parallel.input.iterators import Iterators

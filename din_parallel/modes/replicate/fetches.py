@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.graph_internals import creation_order
-from din_parallel.engine.variables import as_array
+from din_parallel.graph.batch import as_array
 from din_parallel.graph.replicated.aggregation import COMBINED, EXTREMES, ROWS, SAME, SUM
 from din_parallel.graph.replicated.analysis import Analysis
 

@@ -10,8 +10,7 @@ from din_parallel.compat.seam import Run
 from din_parallel.engine.executor import SessionState
 from din_parallel.engine.step import Outcome, execute, first_error
 from din_parallel.engine.sync import Request, VariableSync
-from din_parallel.engine.variables import as_array
-from din_parallel.graph.batch import Feeds
+from din_parallel.graph.batch import Feeds, as_array
 from din_parallel.graph.plan import Share
 from din_parallel.graph.replicated.rewrite import Factors
 from din_parallel.input.iterators import Access, Iterators, Read

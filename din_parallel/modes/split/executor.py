@@ -10,8 +10,8 @@ from din_parallel.engine.blame import explain
 from din_parallel.engine.executor import Executor, SessionState
 from din_parallel.engine.route import Route
 from din_parallel.engine.sync import Peers, VariableSync
-from din_parallel.engine.variables import as_array
 from din_parallel.errors import OUR_FAULT
+from din_parallel.graph.batch import as_array
 from din_parallel.graph.subgraph import Subgraph, Unsplittable
 from din_parallel.modes.split.dispatch import Dispatcher
 from din_parallel.modes.split.explanation import describe_step
