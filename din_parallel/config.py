@@ -87,6 +87,15 @@ class Job(NamedTuple):
     host_sharded: Sequence[str] = ()
     shares: str = AUTO
 
+    @property
+    def only_looks(self) -> bool:
+        """Whether the script runs for `verify`, `explain` or `bench`, and must change no file."""
+        return bool(self.steps_to_verify or self.explains or self.measure)
+
+    @property
+    def needs_sandbox(self) -> bool:
+        return self.only_looks or bool(self.safeguards.checkpoint_dir)
+
     def encode(self) -> str:
         """One word for a command line, since mpirun reads meaning into arguments such as `:`."""
         return base64.b64encode(json.dumps(self).encode()).decode()

@@ -1,5 +1,6 @@
 """Failures that the user can act on, and how the toolkit speaks."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -61,7 +62,8 @@ def say(message: str) -> None:
     """Print on the real standard error, since scripts replace `sys.stderr` with loggers."""
     stream = sys.__stderr__
     if stream is not None and not stream.closed:
-        print(f"din-parallel: {message}", file=stream, flush=True)
+        with contextlib.suppress(OSError):  # The terminal may have been closed.
+            print(f"din-parallel: {message}", file=stream, flush=True)
 
 
 def exit_with(error: ToolkitError) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Writing a file so that a reader, or a crash, finds the old one or the new one."""
+"""Where the toolkit keeps files, and how it writes one so that a crash leaves it whole."""
 
 import contextlib
 import os
@@ -6,6 +6,11 @@ import shutil
 import stat
 import sys
 from pathlib import Path
+
+
+def cache_directory() -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("DIN_PARALLEL_CACHE") or caches / "din-parallel").absolute()
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -16,6 +16,8 @@ pytest.register_assert_rewrite(
 
 import launching  # noqa: E402
 
+from din_parallel.native import build  # noqa: E402
+
 # Tests start more ranks than most machines have GPUs. Those about GPUs set their own value.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # A shell starts background jobs with Ctrl-C ignored, and every launch would inherit that.
@@ -55,6 +57,9 @@ def forked():
             return launching.execute([*launcher, *client, *words], **how)
 
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([sys.executable, program, "serve", address], **pipes) as server:
+        serving = [sys.executable, program, "serve", address]
+        # Or each command that needs the sandbox would start Python anew.
+        variables = {**os.environ, build.PRELOAD: build.library(build.SANDBOX)}
+        with subprocess.Popen(serving, env=variables, **pipes) as server:
             assert server.stdout.readline() == "ready\n"
             yield run

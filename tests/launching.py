@@ -178,6 +178,15 @@ def write(path, source):
     return path
 
 
+def snapshot(directory):
+    """Every file under it, with its content and when it was written, and every directory."""
+    return {
+        str(path.relative_to(directory)): path.is_dir()
+        or (path.read_bytes(), path.stat().st_mtime_ns)
+        for path in directory.rglob("*")
+    }
+
+
 def write_program(path, shell_source):
     write(path, "#!/bin/sh\n" + textwrap.dedent(shell_source)).chmod(0o755)
     return path

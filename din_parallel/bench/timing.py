@@ -1,15 +1,18 @@
 """Times one run of one contender."""
 
 import math
+import os
 import statistics
 from pathlib import Path
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Set, Tuple
 
-from din_parallel.bench.contenders import Contender
+from din_parallel.bench.contenders import PORT, Contender
 from din_parallel.bench.process import Process
 from din_parallel.errors import EXIT_REFUSED
+from din_parallel.native import build
 from din_parallel.profiler import protocol
 from din_parallel.profiler.protocol import Step
+from din_parallel.sandbox.overlay import Overlay
 
 LOG = "log.txt"
 _REFUSED, _ERROR = "refused:", "din-parallel: error: "
@@ -66,8 +69,14 @@ def time_run(
     """Run it once, and tell `show` how many steps have been taken. Raises `Failed`."""
     (directory / "out").mkdir(parents=True)
     words = contender.command(directory / "out", settings.steps)
+    # The script's runs make their own, on whichever host they are.
+    overlay = Overlay.temporary() if contender.kind == PORT else None
+    variables = dict(contender.environment)
+    if overlay:
+        variables[build.PRELOAD] = build.preloading(build.SANDBOX, os.environ)
+        variables.update(overlay.variables(exempt=str(directory / "out")))
     try:
-        process = Process(words, contender.environment, directory / LOG)
+        process = Process(words, variables, directory / LOG)
     except OSError as error:
         raise Failed(f"cannot start {words[0]}: {error.strerror}.") from None
     try:
@@ -78,6 +87,9 @@ def time_run(
         reasons = [line.partition(_ERROR)[2] for line in said if _ERROR in line]
         problem = f"{_REFUSED} {reasons[0]}" if str(failure) == _REFUSED and reasons else failure
         raise Failed("\n  ".join([str(problem), *said[-_SHOWN_LINES:]])) from None
+    finally:
+        if overlay:
+            overlay.release()
 
 
 class _StepReader:
@@ -110,8 +122,6 @@ class _StepReader:
             problem = f"ended with status {process.status} after {len(self._steps)} steps."
             if process.status == EXIT_REFUSED and self._contender.stops_itself:
                 problem = _REFUSED
-            elif self._facts.get("suppressed_writes"):
-                problem += " It may have missed a checkpoint, since writing those is suppressed."
             raise Failed(problem)
         return self._timing()
 

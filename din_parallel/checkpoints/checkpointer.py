@@ -7,8 +7,9 @@ import time
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, NoReturn, Optional
 
 from din_parallel.checkpoints.history import History
-from din_parallel.checkpoints.resume import START_AFRESH, Resume, Sharing
+from din_parallel.checkpoints.resume import START_AFRESH, Resume
 from din_parallel.checkpoints.saver import Saver
+from din_parallel.checkpoints.sharing import Sharing
 from din_parallel.checkpoints.step_lock import StepLock
 from din_parallel.checkpoints.store import Saved, Store
 from din_parallel.compat import seam

@@ -7,9 +7,10 @@ such write is followed by the checkpoint's values, and the script reads the righ
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Iterable, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Callable, Iterable, NoReturn
 
 from din_parallel.checkpoints.history import checksums
+from din_parallel.checkpoints.sharing import Sharing
 from din_parallel.checkpoints.store import Saved
 from din_parallel.errors import say
 
@@ -17,22 +18,7 @@ if TYPE_CHECKING:
     from din_parallel.checkpoints.session import Model
     from din_parallel.checkpoints.variables import Access
 
-T = TypeVar("T")
-
 START_AFRESH = "Give it another --checkpoint-dir, or empty this one to train from the start."
-
-
-class Sharing:
-    """How the ranks that run the script get what rank 0 reads. This one is for rank 0 alone."""
-
-    is_chief = True
-
-    def result_of(self, action: Callable[[], T]) -> T:
-        return action()
-
-    def arrays_of(self, read: Callable[[], list[Any]]) -> list[Any]:
-        """Empty on a rank that is to get them later, with its next step."""
-        return read()
 
 
 class Resume:

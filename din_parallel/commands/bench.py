@@ -7,7 +7,7 @@
 
 It runs the plain script, one tuned device and each rank count in turn, and stops each run
 after some steps. {out} in the arguments becomes a fresh directory for each run.
-TensorFlow's checkpoints are not written, but all else that the script does will happen.
+Whatever a run writes or deletes elsewhere is discarded, so your files stay as they are.
 
 A port prints one line after each step:  din-parallel step rows=512 loss=0.69 ranks=2
 The exit status is 0 if anything was measured; failed contenders are shown as failed.
@@ -92,11 +92,8 @@ def execute(arguments: argparse.Namespace) -> int:
     rounds.claim(directory)
     runs = (len(line_up) - len(arguments.port)) * settings.repeats
     say(
-        f"bench runs the script {runs} times, for {settings.steps} steps each. TensorFlow's "
-        "checkpoints, exports and event files are not written, but the script's other side "
-        "effects will happen: whatever it writes or deletes itself"
-        f"{', and all that a port does' if arguments.port else ''}. "
-        "{out} in an argument gives each run a fresh directory."
+        f"bench runs the script {runs} times, for {settings.steps} steps each. What it writes is "
+        "discarded, except under {out}, which in an argument gives each run a fresh directory."
     )
     results = rounds.compete(contenders.joined([script, *words]), line_up, settings, directory)
     _show_summary(results, directory)

@@ -6,7 +6,7 @@ Prints what is sharded, each collective with its source line and bytes, and what
 and why. The script is stopped before that step changes anything. The exit status is 3 if the step
 would be refused. With --mode replicate it prints how the input is dealt, and what is exchanged.
 
-This really runs the script, with whatever it writes or deletes until then.
+Whatever the script writes or deletes is discarded, so your files stay as they are.
 """
 
 import argparse

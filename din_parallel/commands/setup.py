@@ -1,4 +1,4 @@
-"""Build Horovod and mpi4py for the installed TensorFlow and MPI.
+"""Build Horovod and mpi4py for the installed TensorFlow and MPI, and two small C libraries.
 
 Horovod gets NCCL when TensorFlow is a CUDA build and the CUDA toolkit is there.
 Wheels are kept in $DIN_PARALLEL_CACHE (default ~/.cache/din-parallel).
@@ -7,6 +7,7 @@ Wheels are kept in $DIN_PARALLEL_CACHE (default ~/.cache/din-parallel).
 import argparse
 
 from din_parallel.install import toolchain, wheels
+from din_parallel.native import build
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,5 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     wheels.install(toolchain.discover(arguments.device), rebuild=arguments.rebuild)
+    for name in (build.LOOPBACK, build.SANDBOX):
+        build.library(name)
     print("Horovod is ready. `din-parallel doctor` tests it.")
     return 0

@@ -7,7 +7,7 @@ largest difference in each fetch and variable is printed, and then the script is
 The exit status is 0 only if the two agree and the steps were really divided.
 With --mode replicate, that process takes the ranks' batches in turn and averages their gradients.
 
-This really runs the script, with whatever it writes or deletes until then.
+Whatever the script writes or deletes is discarded, so your files stay as they are.
 """
 
 import argparse

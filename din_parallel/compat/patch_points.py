@@ -82,19 +82,6 @@ WRITERS = [
         "training:_TrainingExecutor._Evaluator._export_eval_result",
     ),
 ]
-# Those of TensorFlow 2's own API, which a TF1 script can reach too.
-V2_WRITERS = [
-    *_core(_MANAGEMENT, "update_checkpoint_state_internal"),
-    *_core(_TRACKING, "Checkpoint.save", "Checkpoint.write"),
-    *_core(["saved_model.save"], "save"),
-    *_core(["saved_model.save"], "save_and_return_nodes", since=(2, 5)),
-    Target(in_core("keras.saving.saved_model_experimental:export_saved_model"), before=(2, 6)),
-]
-GRAPH_EVENT_WRITERS = _core(["ops.gen_summary_ops"], "create_summary_file_writer")
-CHECKPOINT_EVALUATOR = _estimator(
-    "training:_NewCheckpointListenerForEvaluate.after_save",
-    "training:_NewCheckpointListenerForEvaluate.end",
-)
 READERS = [
     *_core(_MANAGEMENT, "get_checkpoint_state", "latest_checkpoint", "checkpoint_exists_internal"),
     *_core(_MANAGEMENT, "get_checkpoint_mtimes"),

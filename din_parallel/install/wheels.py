@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Dict, Mapping, Optional, Sequence
 
 from din_parallel.errors import ToolkitError
+from din_parallel.files import cache_directory
 from din_parallel.install.toolchain import Toolchain
 
 HOROVOD = "horovod==0.28.1"
@@ -19,11 +20,6 @@ _HOROVOD_NEEDS = ["cloudpickle", "psutil", "pyyaml", "packaging"]
 _PROGRESS_SECONDS = 20
 # Raise this when a change here makes the cached wheels wrong.
 _RECIPE = 1
-
-
-def cache_directory() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("DIN_PARALLEL_CACHE") or caches / "din-parallel").absolute()
 
 
 def install(toolchain: Toolchain, rebuild: bool = False) -> None:

@@ -12,25 +12,36 @@ from din_parallel.errors import ToolkitError, UsageError
 from din_parallel.launch import environment, local, rank, remote, restarts
 from din_parallel.launch.hosts import Host
 from din_parallel.runtime import world
+from din_parallel.sandbox import library
 
 _HASH_SEED = "PYTHONHASHSEED"
 
 
 def run(job: Job, hosts: Optional[Sequence[Host]]) -> int:
     """Start one rank for each slot of `hosts`; with none, be a rank of whoever started us."""
-    if job.mode == "replicate" and not os.environ.get(_HASH_SEED, "").isdecimal():
-        # A vocabulary that is built from a set would give each rank different ids. Python reads
-        # this only as it starts.
-        os.environ[_HASH_SEED] = "0"
-        os.execv(
-            sys.executable, processes.python_command(__name__, job.encode(), json.dumps(hosts))
-        )
     if hosts is not None:
         require_no_launcher("-np, -H and --hostfile start ranks", "these options")
+    _restart_if_needed(job, hosts)
     if not job.safeguards.max_restarts:
         return _start(job, hosts, lambda: None)
     require_no_launcher("--max-restarts starts the job again", "--max-restarts")
     return restarts.supervise(functools.partial(_start, job, hosts), job.safeguards)
+
+
+def _restart_if_needed(job: Job, hosts: Optional[Sequence[Host]]) -> None:
+    """Some things can be set only before Python starts."""
+    arguments = __name__, job.encode(), json.dumps(hosts)
+    # A vocabulary that is built from a set would have other ids on each rank, and in each start.
+    needs_seed = job.mode == "replicate" or job.safeguards.checkpoint_dir
+    lacks_seed = needs_seed and not os.environ.get(_HASH_SEED, "").isdecimal()
+    if lacks_seed:
+        os.environ[_HASH_SEED] = "0"
+    runs_here = not hosts or hosts[0].is_this_machine()
+    if job.needs_sandbox and runs_here and (lacks_seed or not library.is_loaded()):
+        library.restart_with_it(*arguments)
+    if lacks_seed:
+        os.execv(sys.executable, processes.python_command(*arguments))
+    library.hide_from_children()
 
 
 def _start(job: Job, hosts: Optional[Sequence[Host]], on_loss: Callable[[], None]) -> int:
@@ -56,6 +67,7 @@ def main(encoded_job: str, encoded_hosts: str) -> int:
 
 def run_alone(job: Job, subject: str = "the command") -> int:
     require_no_launcher(f"{subject} runs one process", subject)
+    _restart_if_needed(job, [Host("localhost", 1)])
     return rank.run(job, dict(os.environ))
 
 

@@ -1,20 +1,23 @@
 """The life cycle of a job on a rank that runs the script, in either mode.
 
-However the script ends (by itself, by a refusal, by SIGTERM, by `os.exec`, or because `verify` has
-its answer), the job ends in `JobEnd.finish`.
+However the script ends (by itself, by a refusal, by SIGTERM, by `os.exec` or `os._exit`, or because
+`verify` has its answer), the job ends in `JobEnd.finish`.
 """
 
 import faulthandler
 import os
 from typing import Callable, List, NoReturn, Optional
 
+from din_parallel.checkpoints.sharing import Sharing
+from din_parallel.config import Job
 from din_parallel.errors import DIVERGED, EXIT_FAILED, EXIT_REFUSED, ToolkitError, before_exit, say
 from din_parallel.launch.joining import exit_at_once, exit_with_children
 from din_parallel.launch.report_file import ReportFile, tell_queue
 from din_parallel.launch.safeguards import RankSafeguards
-from din_parallel.launch.script import Script, on_exec
+from din_parallel.launch.script import Script, on_abrupt_exit, on_exec
 from din_parallel.modes.mode import Ending, Mode
 from din_parallel.profiler.step_profiler import StepProfiler
+from din_parallel.sandbox.overlay import Overlay
 
 
 class JobEnd:
@@ -137,12 +140,26 @@ def run(
             )
             end.finish(Ending(safeguards.script_has_ended()))
 
+    def conclude(script_status: int, failure: Optional[str] = None) -> int:
+        if end.is_over:
+            return script_status
+        saving_status = safeguards.script_has_ended()
+        own = end.ending(script_status or saving_status, failure)
+        status = end.finish(own._replace(was_signalled=safeguards.watchdog.was_signalled()))
+        if status is None:
+            exit_at_once(own.status if is_chief and own.status else EXIT_FAILED)
+        if not is_chief or status == EXIT_REFUSED:
+            return status
+        script.exit_status()  # An interrupted script ends as Python would.
+        return status or mode.show_verdict()
+
     mode.stop_script = stop_script
     mode.install()
     if profiler:
         profiler.install(mode.report, stop_script)
     safeguards.stop_with(lambda: end.finish(Ending(was_signalled=True)))
     on_exec(before_exec)
+    on_abrupt_exit(conclude)
     if not is_chief:
         end.silence()
     script.execute()
@@ -153,17 +170,13 @@ def run(
     if os.getpid() != process:
         # Horovod's destructors would crash on the thread that a forked child does not have.
         exit_at_once(script.exit_status())
-    if end.is_over:
-        return script.exit_status()
-    saving_status = safeguards.script_has_ended()
-    own = end.ending(script.status or saving_status, script.failure)
-    status = end.finish(own._replace(was_signalled=safeguards.watchdog.was_signalled()))
-    if status is None:
-        exit_at_once(own.status if is_chief and own.status else EXIT_FAILED)
-    if not is_chief or status == EXIT_REFUSED:
-        return status
-    script.exit_status()  # An interrupted script ends as Python would.
-    return status or mode.show_verdict()
+    return script.exit_status() if end.is_over else conclude(script.status, script.failure)
+
+
+def protect_files(job: Job, sharing: Sharing) -> None:
+    """Send all that the script writes to an overlay, which the ranks of a host share."""
+    directory = sharing.of_host(lambda: Overlay.temporary().directory)
+    Overlay(directory).enter(job.measure.directory if job.measure else "")
 
 
 def _prepare(
@@ -183,6 +196,8 @@ def _prepare(
     error = mode.first_error(error)
     if error is None:
         try:
+            if job.only_looks:
+                protect_files(job, mode.sharing)
             safeguards.start_checkpoints(mode)
             return script
         except ToolkitError as raised:  # On all ranks.

@@ -22,6 +22,7 @@ from din_parallel.errors import EXIT_FAILED, say
 from din_parallel.launch import environment, mpirun, rank, supervisor
 from din_parallel.launch.hosts import Host
 from din_parallel.runtime.tuning import tune_allocator
+from din_parallel.sandbox import library
 
 _CREDENTIALS = struct.Struct("iII")
 
@@ -30,7 +31,7 @@ def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None]) -> int:
     original = dict(os.environ)
     launcher = os.getpid()
     tune_allocator()
-    workers = _Workers(hosts, on_loss)
+    workers = _Workers(hosts, on_loss, job.needs_sandbox and job.mode == "replicate")
     try:
         os.environ.update(workers.take_first_rank())
         return rank.run(job, original, after_leaving=workers.release)
@@ -39,9 +40,11 @@ def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None]) -> int:
             workers.dismiss()
 
 
-def main(address: str) -> int:
+def main(address: str, sandbox: str = "") -> int:
     """What mpirun starts on every slot."""
     if os.environ["OMPI_COMM_WORLD_RANK"] != "0":
+        if sandbox:
+            library.load_or_restart(__name__, address, sandbox)
         return rank.run(None, environment.without_mpi(os.environ))
     with socket.socket(socket.AF_UNIX) as launcher, contextlib.suppress(OSError):
         launcher.connect(f"\0{address}")
@@ -55,9 +58,10 @@ def main(address: str) -> int:
 class _Workers:
     """The mpirun job, as rank 0 sees it. If it ends early, so does this process."""
 
-    def __init__(self, hosts: Sequence[Host], on_loss: Callable[[], None]) -> None:
+    def __init__(self, hosts: Sequence[Host], on_loss: Callable[[], None], sandbox: bool) -> None:
         address = f"din-parallel-{secrets.token_hex(16)}"
-        command = mpirun.command(hosts, processes.python_command(__name__, address))
+        program = processes.python_command(__name__, address, *["sandbox"] * sandbox)
+        command = mpirun.command(hosts, program)
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{address}")
         self._listener.listen()
@@ -86,11 +90,12 @@ class _Workers:
             return dict(json.load(message))
 
     def release(self) -> None:
-        """Rank 0 has left MPI in good order, so the job may end."""
+        """Rank 0 has left MPI in good order, so the job may end. Wait until it has."""
         self._end_expected = True
         with contextlib.suppress(OSError):
             if self._placeholder:
                 self._placeholder.send(b".")
+        self.dismiss()
 
     def dismiss(self) -> None:
         """Wait until the job is gone. Unless it was released, mpirun aborts it."""

@@ -10,6 +10,7 @@ from din_parallel.errors import ToolkitError
 from din_parallel.launch import programs
 from din_parallel.launch.faults.protocol import STOP_SIGNALS
 from din_parallel.launch.hosts import Host
+from din_parallel.native import build
 
 # Ranks bind themselves, to several cores each.
 PROGRAM = (
@@ -48,6 +49,10 @@ def command(hosts: Sequence[Host], program: Sequence[str]) -> List[str]:
         if f"OMPI_MCA_{name}" not in os.environ:
             words += ["-mca", name, value]
     exports = [word for name in _forwarded_variables() for word in ("-x", name)]
+    if all(host.is_this_machine() for host in hosts):
+        words[:0] = ["env", f"{build.PRELOAD}={build.preloading(build.LOOPBACK, os.environ)}"]
+        # The script's own servers are its own affair.
+        exports += ["-x", f"{build.PRELOAD}={os.environ.get(build.PRELOAD, '')}"]
     # Given one list, mpirun would move this machine to the front of it.
     for host in hosts:
         words += ["-np", str(host.slots), "-H", f"{host.name}:{host.slots}"]
@@ -60,7 +65,8 @@ def run(words: Sequence[str], forwarded: Mapping[int, int], **options: Any) -> i
     process = processes.start(words, **options)
     # At SIGTERM mpirun would kill the ranks before they have saved. SIGUSR1 it passes on.
     signals = {**dict.fromkeys(map(int, STOP_SIGNALS), signal.SIGUSR1), **forwarded}
-    for number in signals:
+    # Under nohup, a hang-up is ignored.
+    for number in (n for n in signals if n in forwarded or signal.getsignal(n) != signal.SIG_IGN):
         signal.signal(number, lambda received, _: process.send_signal(signals[received]))
     return process.wait()
 

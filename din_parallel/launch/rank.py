@@ -12,6 +12,7 @@ from typing import Callable, Mapping, NoReturn, Optional
 
 import wrapt
 
+from din_parallel.checkpoints.sharing import Sharing
 from din_parallel.compat import tf1_names
 from din_parallel.config import Job
 from din_parallel.errors import EXIT_FAILED, Refusal, ToolkitError, before_exit, say
@@ -110,6 +111,7 @@ def run_plain(job: Job) -> int:
 
     if profiler:
         profiler.install(None, stop_script)
+        lifecycle.protect_files(job, Sharing())
     script.execute()
     script.wind_down()
     if profiler:

@@ -10,6 +10,7 @@ from din_parallel.config import Job
 from din_parallel.errors import say
 from din_parallel.launch import environment, mpirun, rank
 from din_parallel.launch.hosts import Host
+from din_parallel.sandbox import library
 
 # SIGINT would make mpirun kill the job. This one it passes on to the ranks.
 _INTERRUPT = signal.SIGUSR2
@@ -40,8 +41,11 @@ def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None]) -> int:
 
 def main(encoded_job: str) -> int:
     """What mpirun starts on every slot."""
+    job = Job.decode(encoded_job)
+    if job.needs_sandbox:
+        library.load_or_restart(__name__, encoded_job)
     if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
         signal.signal(_INTERRUPT, lambda *_: os.kill(os.getpid(), signal.SIGINT))
     else:
         signal.signal(_INTERRUPT, signal.SIG_IGN)
-    return rank.run(Job.decode(encoded_job), environment.without_mpi(os.environ))
+    return rank.run(job, environment.without_mpi(os.environ))

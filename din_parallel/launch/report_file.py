@@ -8,6 +8,7 @@ from typing import Any, Mapping
 
 from din_parallel.errors import ToolkitError, UsageError
 from din_parallel.files import write_output
+from din_parallel.sandbox.library import real
 
 STEPS_FILE = "DIN_PARALLEL_STEPS_FILE"
 
@@ -15,7 +16,7 @@ STEPS_FILE = "DIN_PARALLEL_STEPS_FILE"
 def tell_queue(train_steps: Mapping[str, int]) -> None:
     """A line for each run, since a job's command may make several."""
     if os.environ.get(STEPS_FILE):
-        with contextlib.suppress(OSError), open(os.environ[STEPS_FILE], "a") as file:
+        with contextlib.suppress(OSError), real(os.environ[STEPS_FILE]).open("a") as file:
             print(sum(train_steps.values()), file=file)
 
 
@@ -34,7 +35,7 @@ class ReportFile:
     def write(self, report: Mapping[str, Any]) -> None:
         try:
             # Scripts clear their output directory.
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            write_output(self._path, json.dumps(report, indent=2) + "\n")
+            real(self._path).parent.mkdir(parents=True, exist_ok=True)
+            write_output(real(self._path), json.dumps(report, indent=2) + "\n")
         except OSError as error:
             raise ToolkitError(f"cannot write the report {self._path}: {error.strerror}.") from None

@@ -1,7 +1,6 @@
 """A rank's safeguards together: the watchdog, the checkpoints and the failure file."""
 
 import _thread
-import contextlib
 import signal
 import threading
 from typing import Callable, Optional
@@ -44,7 +43,7 @@ class RankSafeguards:
                 options.checkpoint_dir,
                 options.checkpoint_every,
                 mode.notices.refuse,
-                mode.checkpoint_sharing,
+                mode.sharing,
             )
 
     def stop_with(self, finish: Callable[[], object]) -> None:
@@ -73,8 +72,7 @@ class RankSafeguards:
         if self.watchdog.has_lost_a_rank:  # The signal is then the launcher's clearing up.
             exit_with_children(EXIT_FAILED)
         try:
-            with contextlib.suppress(OSError):
-                say("stopping, as SIGTERM asks.")
+            say("stopping, as SIGTERM asks.")
             self._save(halts=True)
             self.failure_file.write("stopped by SIGTERM.")
             # The other ranks may be gone already, or busy.

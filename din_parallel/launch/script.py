@@ -3,6 +3,7 @@
 import atexit
 import builtins
 import functools
+import operator
 import os
 import sys
 import threading
@@ -109,6 +110,24 @@ def on_exec(callback: Callable[[], None]) -> None:
         return announce
 
     os.execv, os.execve = announcing(os.execv), announcing(os.execve)
+
+
+def on_abrupt_exit(conclude: Callable[[int], int]) -> None:
+    """Call back when the script calls `os._exit`, with its status, for the status to exit with."""
+    leave, process = os._exit, os.getpid()
+
+    @functools.wraps(leave)
+    def conclude_and_leave(status: int) -> NoReturn:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if os.getpid() == process and not caller.startswith("din_parallel."):
+            status = operator.index(status)
+            try:
+                status = conclude(status & 0xFF)
+            except ToolkitError as error:
+                status = error.report()
+        leave(status)
+
+    os._exit = conclude_and_leave
 
 
 def _end_at_the_session(error: Optional[BaseException]) -> None:

@@ -3,7 +3,7 @@
 import threading
 from typing import TYPE_CHECKING, Any, Callable, List, NamedTuple, Optional
 
-from din_parallel.checkpoints.resume import Sharing
+from din_parallel.checkpoints.sharing import Sharing
 from din_parallel.compat import seam
 from din_parallel.config import Job
 from din_parallel.engine.report import Report
@@ -38,7 +38,7 @@ class Mode:
     def __init__(self, job: Job, world: World, tuning: Tuning, report: Report) -> None:
         self.job, self.world, self.tuning, self.report = job, world, tuning, report
         self.notices = Notices(shows_warnings=world.rank == 0)
-        self.checkpoint_sharing = Sharing()
+        self.sharing = Sharing()
         steps = job.steps_to_verify
         self.verification = Verification(steps, job.rtol) if steps else None
         self.explanation: Optional[str] = None

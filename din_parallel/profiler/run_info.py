@@ -22,8 +22,8 @@ class RunInfo:
         self._subgraph = subgraph = self._subgraph_with(graph)
         effects = Effects(subgraph)
         self.trains = effects.trains
-        self.uses_model = effects.heavy and bool(effects.reads)
-        self.saves = not self.trains and any(node.rule.saves for node in subgraph)
+        saves = any(node.rule.saves for node in subgraph)
+        self.uses_model = saves or (effects.heavy and bool(effects.reads))
         self.loss_name = self._find_loss(graph) if self.trains else None
         reads = (node for node in subgraph if node.rule.dequeues)
         self._batch = [

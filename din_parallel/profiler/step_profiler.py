@@ -11,7 +11,7 @@ import wrapt
 
 from din_parallel.compat import marks, seam
 from din_parallel.config import Measure
-from din_parallel.profiler import machine, no_writes, protocol
+from din_parallel.profiler import machine, protocol
 from din_parallel.runtime import gpus, tuning
 from din_parallel.runtime.memory import peak_memory_bytes
 from din_parallel.runtime.world import World
@@ -32,7 +32,7 @@ class StepProfiler:
 
     def __init__(self, measure: Measure, world: World) -> None:
         self._steps_left = measure.steps
-        self._devices, self._directory = measure.devices, measure.directory
+        self._devices = measure.devices
         self._world = world
         self._machine = machine.hardware(measure.devices)
         self._oversubscribed = any(world.allgather(not _confine(measure.devices, world)))
@@ -62,7 +62,6 @@ class StepProfiler:
         """Call it before the script starts. With no `report`, sessions stay as they are."""
         self._report, self._stop = report, stop
         marks.install()
-        no_writes.install(os.path.join(self._directory, "events"))
         seam.layers.append(self._open)
         if report is None:
             seam.on_import("client.session", lambda module: seam.install(module, seam.Untouched))
@@ -76,7 +75,6 @@ class StepProfiler:
             "peak_memory_bytes": report.peak_memory_bytes if report else [peak_memory_bytes()],
             "divided_share": report.divided_share if report else None,
             "oversubscribed": self._oversubscribed,
-            "suppressed_writes": no_writes.count(),
             "devices": self._devices,
             "machine": self._machine,
             "versions": machine.versions(),
@@ -96,8 +94,6 @@ class StepProfiler:
         return info
 
     def time(self, info: "RunInfo", run: seam.Run, execute: Execute) -> List[Any]:
-        if info.saves:
-            return no_writes.skip(run)
         if not (info.trains or info.uses_model) or os.getpid() != self._process:
             return execute(run)
         with self._turn if info.trains else contextlib.nullcontext():

@@ -9,6 +9,8 @@ from typing import Any, Callable, List, Optional, Sequence, Tuple
 
 import numpy as np
 
+from din_parallel.runtime import wire
+
 # Larger arrays travel as buffers, twenty times faster than inside a pickle.
 _INLINE_BYTES = 1 << 15
 _USER_DEFINED = 2
@@ -20,7 +22,7 @@ _LONGEST_NAP_SECONDS = 0.005
 
 
 class Channel:
-    """Sends any picklable object. Use it from one thread at a time."""
+    """Sends whatever `wire` can, of any size. Use it from one thread at a time."""
 
     def __init__(self, comm: Any) -> None:
         from mpi4py import MPI
@@ -56,11 +58,21 @@ class Channel:
         return list(self.broadcast([value, *self.receive_from_workers()]))
 
     def receive(self, rank: int) -> Any:
+        pieces = [self._receive_piece(rank)]
+        while pieces[-1].size == _PIECE_BYTES:
+            pieces.append(self._receive_piece(rank))
+        envelope = io.BytesIO(b"".join(piece.data for piece in pieces))
+        return _Reader(envelope, lambda array: self._fill(array, rank)).load()
+
+    def has_message(self, rank: int) -> bool:
+        return bool(self._comm.Iprobe(rank))
+
+    def _receive_piece(self, rank: int) -> np.ndarray:
         status = self._mpi.Status()
         poll(lambda: self._comm.Iprobe(rank, status=status))
-        envelope = np.empty(status.Get_count(self._mpi.BYTE), np.uint8)
-        self._fill(envelope, rank)
-        return _Reader(io.BytesIO(envelope.data), lambda array: self._fill(array, rank)).load()
+        piece = np.empty(status.Get_count(self._mpi.BYTE), np.uint8)
+        self._finish([self._comm.Irecv([piece, self._mpi.BYTE], rank)])
+        return piece
 
     def _fill(self, array: np.ndarray, rank: int) -> None:
         self._finish([self._comm.Irecv([piece, self._mpi.BYTE], rank) for piece in _pieces(array)])
@@ -73,7 +85,7 @@ class Channel:
 
 class _Writer(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        super().__init__(file, wire.PROTOCOL)
         self.buffers: List[np.ndarray] = []
 
     def persistent_id(self, value: Any) -> Optional[Tuple[Any, ...]]:
@@ -87,7 +99,7 @@ class _Writer(pickle.Pickler):
         return None
 
 
-class _Reader(pickle.Unpickler):
+class _Reader(wire.Reader):
     def __init__(self, file: io.BytesIO, fill: Callable[[np.ndarray], None]) -> None:
         super().__init__(file)
         self._fill = fill
@@ -105,7 +117,10 @@ def _encode(message: Any) -> List[np.ndarray]:
     envelope = io.BytesIO()
     writer = _Writer(envelope)
     writer.dump(message)
-    return [np.frombuffer(envelope.getbuffer(), np.uint8), *writer.buffers]
+    whole = np.frombuffer(envelope.getbuffer(), np.uint8)
+    # The reader knows the end by a piece that is not full, which may be empty.
+    end = [] if whole.size % _PIECE_BYTES else [whole[:0]]
+    return [*_pieces(whole), *end, *writer.buffers]
 
 
 def _pieces(array: np.ndarray) -> List[np.ndarray]:

@@ -5,6 +5,7 @@ import os
 from typing import Any, Callable, ContextManager
 
 from din_parallel.errors import ToolkitError
+from din_parallel.runtime.world import World
 
 # What a rank reports when another's failure has ended their collective.
 RELEASED = "Horovod has been shut down"
@@ -17,13 +18,15 @@ _DEFAULTS = {
 }
 # Horovod crashes if both this and the cycle time are set. Plans fuse their own tensors.
 _FUSION = "HOROVOD_FUSION_THRESHOLD"
+_NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
 
 
 class Collectives:
     """Starts Horovod when a step needs it. All ranks must start and stop it together."""
 
-    def __init__(self, comm: Any, pinned: Callable[[], ContextManager[None]]) -> None:
-        self._comm = comm
+    def __init__(self, world: World, pinned: Callable[[], ContextManager[None]]) -> None:
+        self._comm = world.comm
+        self._is_one_host = world.local_size == world.size
         # Horovod's thread gets the cores of the one that starts it.
         self._pinned = pinned
         self._horovod: Any = None
@@ -45,6 +48,9 @@ class Collectives:
             return
         self.load()
         added = {name: value for name, value in _DEFAULTS.items() if name not in os.environ}
+        if self._is_one_host and self._horovod.nccl_built():
+            # NCCL reads it at its first collective, and listens there.
+            os.environ[_NCCL_INTERFACE] = "lo"
         hidden = {_FUSION: os.environ.pop(_FUSION)} if _FUSION in os.environ else {}
         os.environ.update(added)
         try:

@@ -4,7 +4,6 @@ import _thread
 import contextlib
 import hashlib
 import os
-import pickle
 import socket
 import threading
 import time
@@ -12,7 +11,7 @@ from typing import Any, Callable, Iterator, List, Optional, TypeVar
 
 from din_parallel.errors import Refusal
 from din_parallel.notices import Notices
-from din_parallel.runtime import interrupts
+from din_parallel.runtime import interrupts, wire
 from din_parallel.runtime.rendezvous import Priority, Rendezvous
 from din_parallel.runtime.world import World
 
@@ -44,7 +43,7 @@ class Group:
         # Python 3.12 starts no thread in an exit handler. Scripts join all that `threading` lists.
         _thread.start_new_thread(self._release_background_threads, ())
         seeds, hosts = zip(*self.allgather(START, (os.urandom(16), socket.gethostname())))
-        self._seed: bytes = seeds[0]
+        self.entropy: bytes = seeds[0]
         self.hosts: List[str] = list(hosts)
 
     @property
@@ -58,7 +57,7 @@ class Group:
 
     def seed(self, *topics: object) -> int:
         """Return a positive number that depends on the job and the topics, but not on the rank."""
-        digest = hashlib.sha256(self._seed + repr(topics).encode()).digest()
+        digest = hashlib.sha256(self.entropy + repr(topics).encode()).digest()
         return int.from_bytes(digest[:7], "little") + 1
 
     @contextlib.contextmanager
@@ -178,6 +177,6 @@ def portable(error: Any) -> Exception:
     try:
         # A TensorFlow error holds its op, and with that the whole graph.
         like = type(error)(None, None, error.message) if hasattr(error, "error_code") else error
-        return pickle.loads(pickle.dumps(like))
+        return wire.loads(wire.dumps(like))
     except Exception:
         return RuntimeError(f"{type(error).__name__}: {error}")

@@ -5,7 +5,6 @@ collective would hang or pair the wrong values.
 """
 
 import enum
-import pickle
 import struct
 import threading
 import time
@@ -14,6 +13,7 @@ from typing import Any, Callable, List, NamedTuple, Optional, Sequence
 import numpy as np
 
 from din_parallel.errors import DIVERGED, Refusal
+from din_parallel.runtime import wire
 from din_parallel.runtime.channel import Channel, poll
 
 # Most messages fit, and then one collective is enough.
@@ -133,7 +133,7 @@ class Rendezvous:
     def _exchange(self, value: Any, deadline: float) -> List[_Message]:
         if self._comm is None:
             return [_Message(*value)]
-        message = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        message = wire.dumps(value)
         packed = _LENGTH.pack(len(message)) + message
         own = np.frombuffer(packed[:_ENVELOPE_BYTES].ljust(_ENVELOPE_BYTES), np.uint8)
         envelopes = np.empty((self._comm.size, _ENVELOPE_BYTES), np.uint8)
@@ -153,9 +153,9 @@ class Rendezvous:
         parts = [envelope.tobytes() for envelope in envelopes]
         if any(_LENGTH.size + _LENGTH.unpack_from(part)[0] > _ENVELOPE_BYTES for part in parts):
             with self._calling:
-                parts = self._comm.allgather(packed)
+                parts = self._channel.allgather(packed)
         self.broken = False
-        return [_Message(*pickle.loads(part[_LENGTH.size :])) for part in parts]
+        return [_Message(*wire.loads(part[_LENGTH.size :])) for part in parts]
 
 
 def _divergence(messages: List[_Message]) -> str:

@@ -27,7 +27,11 @@ class World(NamedTuple):
 
     def allgather(self, value: T) -> List[T]:
         """Every rank's value, in rank order. Collective."""
-        return [value] if self.comm is None else self.comm.allgather(value)
+        if self.comm is None:
+            return [value]
+        from din_parallel.runtime.channel import Channel
+
+        return Channel(self.comm).allgather(value)
 
     def allgather_text(self, text: str) -> List[str]:
         """As `allgather`, among ranks that may not read each other's pickles."""
@@ -106,6 +110,7 @@ def join() -> World:
 def start_mpi() -> Any:
     """Initialise MPI so that Horovod's thread can share it, and return `mpi4py.MPI`."""
     require_packages()
+    _keep_off_the_network()
     import mpi4py
 
     mpi4py.rc.thread_level = "multiple"
@@ -123,6 +128,17 @@ def start_mpi() -> Any:
             "share it. Install Open MPI 4 or later, then run `din-parallel setup`."
         )
     return MPI
+
+
+def _keep_off_the_network() -> None:
+    """Ranks that are all on one host talk through shared memory, and so listen on no port."""
+    size = os.environ.get("OMPI_COMM_WORLD_SIZE")
+    here = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE")
+    if size is None and os.environ.get("SLURM_STEP_NUM_NODES") == "1":
+        size = here = "all"
+    # Launchers only exclude transports. A list of them is the user's choice.
+    if size and size == here and os.environ.get("OMPI_MCA_btl", "^").startswith("^"):
+        os.environ.update(OMPI_MCA_btl="self,vader", OMPI_MCA_pml="ob1")
 
 
 def _gather_text(comm: Any, text: str) -> List[str]:

@@ -15,6 +15,7 @@ from sagemaker_training import entry_point, environment, errors, files, mpi, par
 from din_parallel import processes
 from din_parallel.errors import EXIT_FAILED, ToolkitError, UsageError, say
 from din_parallel.files import write_atomically
+from din_parallel.native import build
 from din_parallel.sagemaker import places, plan, rank
 from din_parallel.sagemaker.layout import Cluster, Layout
 
@@ -101,7 +102,8 @@ def _fetch_source(script: str, source: str, layout: Layout) -> None:
 
 class _LoneRunner(mpi.MasterRunner):
     def _setup(self) -> None:
-        """A single host needs no SSH server."""
+        """A single host needs no SSH server, and no other port. The runner sets the ranks' own."""
+        os.environ[build.PRELOAD] = build.preloading(build.LOOPBACK, os.environ)
 
 
 def _end_with_mpirun(*_: Any) -> None:

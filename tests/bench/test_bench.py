@@ -24,6 +24,7 @@ HOSTILE = "<script>|`port`"
 PORT = """
     import itertools, os, sys
     open(os.path.join(sys.argv[1], "steps"), "w").write(sys.argv[2])
+    os.remove("model/checkpoint")
     for step in itertools.count():
         print(f"din-parallel step rows=8 loss={step} ranks=2 time={step / 4 + 100 * (step > 0)}")
 """
@@ -71,7 +72,7 @@ def test_earlier_results_are_untouched_and_the_warning_comes_first(benched):
     root, outcome, _, _ = benched
 
     assert contents(root / "model") == EARLIER
-    assert "other side effects will happen" in outcome.stderr.splitlines()[0]
+    assert "What it writes is discarded" in outcome.stderr.splitlines()[0]
 
 
 def test_each_run_has_a_fresh_directory_and_a_device_for_each_rank(benched):

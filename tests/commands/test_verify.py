@@ -108,11 +108,6 @@ def test_bad_options(options, complaint):
     assert complaint in outcome.stderr
 
 
-@pytest.mark.parametrize("command", ["verify", "explain"])
-def test_help_warns_that_the_script_really_runs(command):
-    assert "whatever it writes or deletes" in execute([*DIN_PARALLEL, command, "-h"]).stdout
-
-
 @pytest.mark.parametrize(
     "relatives, passes",
     [

@@ -116,9 +116,8 @@ def test_failure_reads_as_under_python_and_is_still_reported(tmp_path, source):
     assert outcome.report["world_size"] == 2
 
 
-@pytest.mark.parametrize("source", ["os._exit(0)", "os.abort()"])
-def test_abrupt_end_keeps_its_status_and_adds_no_noise(tmp_path, source):
-    script = write(tmp_path / "abrupt.py", f"import os; print('out', flush=True); {source}")
+def test_abort_keeps_its_status_and_adds_no_noise(tmp_path):
+    script = write(tmp_path / "abrupt.py", "import os; print('out', flush=True); os.abort()")
 
     assert launching.run(script, cwd=tmp_path) == launching.python(script, cwd=tmp_path)
 

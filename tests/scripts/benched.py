@@ -10,7 +10,6 @@ import time
 
 import numpy as np
 import tensorflow as tf
-import tensorflow.compat.v2 as tf2
 
 ROWS, SECONDS_OF_INPUT = 6, 0.03
 kind, model_dir = sys.argv[1:3]
@@ -31,6 +30,7 @@ def model(x, y):
 
 def fed():
     """Never fetches its loss."""
+    os.remove(f"{model_dir}/checkpoint")
     with open(os.path.join(sys.argv[3], "own.txt"), "x") as own:
         own.write(f"{len(os.sched_getaffinity(0))} cores")
     x, y = tf.placeholder(tf.float32, [None, 4]), tf.placeholder(tf.float32, [None, 1])
@@ -40,10 +40,8 @@ def fed():
     session.run(tf.global_variables_initializer())
     events = tf.summary.FileWriter(model_dir, session.graph)
     tf.saved_model.simple_save(session, f"{model_dir}/export", {"x": x}, {"y": x})
-    tf.train.write_graph(session.graph, model_dir, "checkpoint")
+    tf.train.write_graph(session.graph, model_dir, "model.index")
     tf.train.Checkpoint(w=tf.trainable_variables()[0]).save(f"{model_dir}/model", session)
-    tf2.train.Checkpoint(w=tf.trainable_variables()[0]).write(f"{model_dir}/model")
-    tf2.saved_model.save(tf.Module(), f"{model_dir}/export")
     tf.summary.FileWriter(model_dir, session=session).flush()
     raw = saver.saver_def
     session.run(raw.save_tensor_name, {raw.filename_tensor_name: f"{model_dir}/model"})

@@ -21,7 +21,7 @@ from din_parallel.runtime.world import World
 _START_SECONDS = 30.0
 _FLUSH_SECONDS = 2.0
 # A script may wait for all its children, and a scheduler signals every process of a job.
-_AS_ORPHAN = ("/bin/sh", "-c", 'trap "" TERM USR1; "$@" &', "sh")
+_AS_ORPHAN = ("/bin/sh", "-c", 'trap "" TERM USR1 HUP; "$@" &', "sh")
 
 
 class WatchdogClient:

@@ -7,6 +7,7 @@ from typing import Optional
 
 from din_parallel.errors import UsageError
 from din_parallel.files import write_output
+from din_parallel.sandbox.library import real
 
 
 class FailureFile:
@@ -35,8 +36,9 @@ class FailureFile:
             return
         # The cause is on standard error too, so a full disk need not add a second error.
         with contextlib.suppress(OSError):
-            if not (os.path.exists(self.path) and os.path.getsize(self.path)):
-                write_output(Path(self.path), _headed(cause.rstrip()) + "\n")
+            path = real(self.path)
+            if not (path.exists() and path.stat().st_size):
+                write_output(path, _headed(cause.rstrip()) + "\n")
 
 
 def _headed(cause: str) -> str:

@@ -5,7 +5,7 @@ from typing import List, NamedTuple, Optional
 
 SETTINGS = "DIN_PARALLEL_WATCHDOG"
 # mpirun passes the second on to every rank, whereas the first makes it kill them.
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 # Each message is a byte. One below these is a signal that the rank has had, and is sent back.
 # From the rank:

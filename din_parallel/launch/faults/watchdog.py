@@ -170,8 +170,7 @@ class _Watchdog:
         if self._rank == 0:
             FailureFile(self._settings.failure_file).write(cause)
         if self._rank == 0 or prints:
-            with contextlib.suppress(OSError):
-                say(f"error: {cause}")
+            say(f"error: {cause}")
 
     def _send_to_rank(self, byte: bytes) -> None:
         with contextlib.suppress(OSError):

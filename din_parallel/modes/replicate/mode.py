@@ -1,10 +1,9 @@
 """Replicate mode on one rank, from before the script's first session until its end."""
 
 import weakref
-from typing import TYPE_CHECKING, Any, Callable, List, Optional, Sequence, TypeVar
+from typing import TYPE_CHECKING, Callable, List, Optional, Sequence, TypeVar
 
 from din_parallel import config
-from din_parallel.checkpoints.resume import Sharing
 from din_parallel.compat import marks
 from din_parallel.errors import ToolkitError, UsageError
 from din_parallel.input.sharding import Sharding
@@ -12,6 +11,7 @@ from din_parallel.modes.mode import Ending, Mode
 from din_parallel.modes.replicate import hooks, one_writer, standard_input
 from din_parallel.modes.replicate.merger import Merger
 from din_parallel.modes.replicate.report import ReplicaReport
+from din_parallel.modes.replicate.sharing import AmongReplicas
 from din_parallel.runtime import python_rng
 from din_parallel.runtime.collectives import Collectives
 from din_parallel.runtime.group import START, Group
@@ -42,9 +42,9 @@ class ReplicateMode(Mode):
         super().__init__(job, world, tuning, report)
         self.is_automatic = automatic
         self.group = group = Group(world, self.notices, lambda s: report.add_seconds("dealing", s))
-        self.collectives = Collectives(world.comm, tuning.pinned)
+        self.collectives = Collectives(world, tuning.pinned)
         self.sharding = Sharding(group, automatic, job.host_sharded)
-        self.checkpoint_sharing = _FromChief(group)
+        self.sharing = AmongReplicas(group, world)
         self.merger = Merger(group, report) if job.options.merge_every and world.size > 1 else None
         # For merging: how many batches each rank takes in a step, unless their speeds decide.
         self.fixed_batches: Optional[List[int]] = None
@@ -127,21 +127,6 @@ class ReplicateMode(Mode):
         self.report.finish([peak for _, peak in everyones or [(own, memory)]])
         if everyones is None:
             return None
+        self.sharing.close()
         self.collectives.stop()
         return [ending for ending, _ in everyones]
-
-
-class _FromChief(Sharing):
-    """Gives every rank the checkpoint that rank 0 resumes from. The others need not have it."""
-
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self.is_chief = group.rank == 0
-
-    def result_of(self, action: Callable[[], T]) -> T:
-        return self._group.from_chief(START, action)
-
-    def arrays_of(self, read: Callable[[], List[Any]]) -> List[Any]:
-        if self._group.size > 1 and self._group.all_at("a resume"):
-            return self._group.from_chief("a resume", read)
-        return read() if self.is_chief else []

@@ -37,7 +37,7 @@ def install(mode: "ReplicateMode") -> None:
         for target in patch_points.LOGGERS:
             patch(target, lambda _: _do_nothing)
         patch(patch_points.EVENT_WRITER, lambda _: NoEvents)
-        patch(patch_points.KERAS_PROFILER, without_profile)
+        patch(patch_points.KERAS_PROFILER, _without_profile)
 
 
 def writing(mode: "ReplicateMode", write: Function) -> Function:
@@ -101,7 +101,7 @@ def _do_nothing(*_: Any, **__: Any) -> None:
     pass
 
 
-def without_profile(initialise: Function) -> Function:
+def _without_profile(initialise: Function) -> Function:
     @functools.wraps(initialise)
     def initialise_quietly(callback: Any, *given: Any, **named: Any) -> None:
         initialise(callback, *given, **named)

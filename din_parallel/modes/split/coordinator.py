@@ -12,6 +12,7 @@ from din_parallel.modes.split.messages import Exit, Pause, Reply
 from din_parallel.runtime.channel import Channel
 from din_parallel.runtime.collectives import Collectives
 from din_parallel.runtime.tuning import Tuning
+from din_parallel.runtime.world import World
 
 _Result = TypeVar("_Result")
 
@@ -26,10 +27,10 @@ class Coordinator:
     Only `call` and `post` may be called from other threads.
     """
 
-    def __init__(self, comm: Any, tuning: Tuning) -> None:
-        self.size: int = comm.size
-        self.collectives = Collectives(comm, tuning.pinned)
-        self.channel = Channel(comm)
+    def __init__(self, world: World, tuning: Tuning) -> None:
+        self.size: int = world.size
+        self.collectives = Collectives(world, tuning.pinned)
+        self.channel = Channel(world.comm)
         self._tuning = tuning
         self._stopped = False
         # Unlike `Queue`, this one may be filled from a finalizer.

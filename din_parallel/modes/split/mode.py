@@ -26,7 +26,7 @@ class SplitMode(Mode):
         self.balance = Balance(world.size)
         self._verifying = threading.Lock()
         self._process = os.getpid()
-        self._coordinator = Coordinator(world.comm, tuning) if world.size > 1 else None
+        self._coordinator = Coordinator(world, tuning) if world.size > 1 else None
         # Checkpoints reach the variables through the private graph.
         self.copies_graphs = bool(world.size > 1 or job.explains or job.safeguards.checkpoint_dir)
 

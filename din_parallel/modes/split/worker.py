@@ -40,7 +40,7 @@ class _Worker:
         self._rank = world.rank
         self._tuning = tuning
         self._channel = channel
-        self._collectives = Collectives(world.comm, tuning.pinned)
+        self._collectives = Collectives(world, tuning.pinned)
         # By session.
         self._replicas: Dict[int, Replica] = {}
         self._plans: Dict[int, Dict[str, Plan]] = {}
