@@ -27,7 +27,7 @@ from din_parallel.graph.builder import Builder, Output, set_attr
 from din_parallel.graph.effects import Effects, is_data
 from din_parallel.graph.layouts import SUMMED, WHOLE
 from din_parallel.graph.plan import deal
-from din_parallel.graph.races import put_reads_first
+from din_parallel.graph.races import find_races, settle
 from din_parallel.graph.stages import find_stages
 from din_parallel.graph.subgraph import Subgraph
 
@@ -191,7 +191,7 @@ class _Route:
             assert stages.before.is_as_written and not stages.after, "this case needs real ranks"
             self.body, self.before, self.effects = stages.body, stages.before, Effects(stages.body)
         if self.is_split:
-            put_reads_first(self.body, self.effects)
+            settle(self.body, find_races(self.body, self.effects))
         everything = tf.global_variables() + tf.local_variables()
         self.variables = {v.op.name: v for v in everything if v.op.name in self.body.nodes}
 

@@ -6,7 +6,7 @@ reference variables that are already there, and makes a Python object for every 
 
 import contextlib
 import threading
-from typing import Any, Dict, Iterator, List, Optional, Sequence, Set
+from typing import Any, Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.client import session as session_module
@@ -29,6 +29,27 @@ class PoolChoice:
     def __del__(self, delete: Any = _c.TF_DeleteBuffer) -> None:
         if self.buffer is not None:
             delete(self.buffer)
+
+
+class Trace:
+    """The buffers with which a run records when each of its ops executes."""
+
+    def __init__(self) -> None:
+        options = tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE).SerializeToString()
+        self.options, self.metadata = _c.TF_NewBufferFromString(options), _c.TF_NewBuffer()
+
+    def times(self) -> Dict[str, Tuple[int, int]]:
+        """Return when each op began and ended, in nanoseconds."""
+        stats = tf.RunMetadata.FromString(_c.TF_GetBuffer(self.metadata)).step_stats
+        return {
+            op.node_name: (op.all_start_nanos, op.all_start_nanos + op.op_end_rel_nanos)
+            for device in stats.dev_stats
+            for op in device.node_stats
+        }
+
+    def __del__(self, delete: Any = _c.TF_DeleteBuffer) -> None:
+        delete(self.options)
+        delete(self.metadata)
 
 
 class PrivateGraph:

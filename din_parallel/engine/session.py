@@ -8,9 +8,11 @@ import tensorflow.compat.v1 as tf
 from din_parallel.compat.private_graph import PoolChoice, PrivateGraph
 from din_parallel.compat.seam import Run, StandIn
 from din_parallel.engine.executor import Executor, SessionState
+from din_parallel.engine.graph_size import definition_of
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.route import Route
 from din_parallel.graph.subgraph import Subgraph
+from din_parallel.notices import Notices
 from din_parallel.runtime.tuning import Tuning
 
 
@@ -26,13 +28,14 @@ class Session(StandIn):
         graph: tf.Graph,
         config: tf.ConfigProto,
         tuning: Tuning,
+        notices: Notices,
         make_executor: Callable[[SessionState], Executor],
         copies: bool,
     ) -> None:
         self._graph = graph
         self._is_remote = bool(target)
         self._wished_config = config.SerializeToString()
-        self._tuning = tuning
+        self._tuning, self._notices = tuning, notices
         self._make_executor = make_executor
         self._copies = copies
         self._private = PrivateGraph()
@@ -58,7 +61,7 @@ class Session(StandIn):
         if self._copies and self._copied_version != self._graph.version:
             with self._state.growing:
                 version = self._graph.version
-                graph_def = self._graph.as_graph_def()
+                graph_def = definition_of(self._graph, self._notices)
                 self.executor.prepare_graph(graph_def)
                 self._private.add(graph_def)
                 self._state.streams.start()

@@ -28,11 +28,17 @@ class SubgraphRunner:
             replica.load(plan)
             self._copy = plan.without_graphs()
 
-    def run(self, feeds: Mapping[str, Any], prints: bool, options: Any = None) -> List[Any]:
+    def name_of(self, node: str) -> str:
+        """Return the name under which an op of the subgraph runs."""
+        return f"{self._copy.name}/{node}" if self._copy else node
+
+    def run(
+        self, feeds: Mapping[str, Any], prints: bool, options: Any = None, metadata: Any = None
+    ) -> List[Any]:
         fetches, targets = self._subgraph.fetches, self._subgraph.targets
         if self._copy:
             (share,) = deal(1, 1)
             feeds = {**self._copy.feeds_for(share, feeds), **self._copy.describe(share, prints)}
             fetches = [fetch.tensor for fetch in self._copy.step.fetches]
             targets = self._copy.step.targets
-        return self._replica.fetch(fetches, targets, feeds, options)
+        return self._replica.fetch(fetches, targets, feeds, options, metadata)

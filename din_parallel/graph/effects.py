@@ -103,6 +103,30 @@ class Effects:
             problem += ". It waits for an update, and cannot be left until the step is over"
         raise Unsplittable(name, problem, advice)
 
+    def require_no_hidden_writes(self) -> None:
+        """Raise if an op writes in place into memory that anything else may read."""
+        for node in self._subgraph:
+            if node.rule.in_place and not self._has_own_memory(node):
+                raise Unsplittable(
+                    node.name,
+                    "changes its input in place, which the ranks would each do to another copy",
+                    "Use the function without `alias_`, or tf.scatter_add and its kin.",
+                )
+
+    def _has_own_memory(self, node: Node) -> bool:
+        tensor = node.inputs[0]
+        source = self._subgraph.producer(tensor)
+        is_only_user = len(self._subgraph.consumers[tensor]) == 1
+        if source is None or not is_only_user or tensor in self._subgraph.fetches:
+            return False
+        return source.rule.allocates or (source.rule.in_place and self._has_own_memory(source))
+
+    def _variable_aliased_by(self, tensor: str) -> set[str]:
+        node = self._subgraph.producer(tensor)
+        while node and (node.rule.aliases or node.rule.in_place or node.rule.reads_variable):
+            node = self._subgraph.producer(node.inputs[0])
+        return {node.name} if node and node.rule.variable else set()
+
     def _obstacle(self, node: Node) -> tuple[str, str] | None:
         rule = node.rule
         if _has_stream(node):
@@ -135,6 +159,8 @@ class Effects:
         """The variables that an op may write. When in doubt, all that it can reach."""
         if node.rule.forwards or node.rule.merges or node.rule.reads_variable:
             return set()
+        if node.rule.in_place:
+            return self._variable_aliased_by(node.inputs[0])
         takes_reference = any(argument.is_ref for argument in node.op_def.input_arg)
         found: set[str] = set()
         seen: set[str] = set()

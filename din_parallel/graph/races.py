@@ -1,51 +1,152 @@
-"""Settles the order of a read and an update of one variable, where the graph leaves it open.
+"""Finds the reads and updates of a variable whose order the graph leaves open, and orders them.
 
-On one device that is a race, which the read nearly always wins. Ranks must not decide it each for
-itself, or their variables would part.
+On one device they race. Ranks must not decide a race each for itself, or their variables would
+part, so a plan has an order for all. `engine/race_order.py` finds out which one device takes.
 """
 
 from __future__ import annotations
 
-from typing import Iterator
+from collections import defaultdict
+from typing import Iterable, Iterator, NamedTuple, Sequence, Tuple
 
-from din_parallel.graph.effects import Effects, varying_nodes
+from din_parallel.graph.effects import Effects, computes_gradient, varying_nodes
 from din_parallel.graph.flow import Flow
-from din_parallel.graph.subgraph import Node, Subgraph
+from din_parallel.graph.subgraph import Node, Subgraph, is_reference
+
+# The names of two ops, the earlier first.
+Order = Tuple[str, str]
 
 
-def put_reads_first(subgraph: Subgraph, effects: Effects) -> None:
-    """Add control edges from the reads that wait for no update."""
+class Race(NamedTuple):
+    """Ops go by their names. `other` reads the variable, or is a second update of it."""
+
+    variable: str
+    update: str
+    other: str
+    is_update: bool
+    # The variable's further updates that need what `other` has read.
+    leads_to: frozenset[str]
+    # The likely order, and whether one of the two is sure to be ready long before the other.
+    presumed: Order
+    is_obvious: bool
+
+    @property
+    def read_first(self) -> Order:
+        return self.other, self.update
+
+    @property
+    def update_first(self) -> Order:
+        return self.update, self.other
+
+
+def find_races(subgraph: Subgraph, effects: Effects) -> list[Race]:
     if not effects.writers:
-        return
+        return []
     flow = subgraph.derived(Flow)
-    updated = subgraph.descendants(node.name for node in effects.writers)
+    bits = {node.name: 1 << number for number, node in enumerate(effects.writers)}
+    after, before = _updates_around(subgraph, flow, bits)
     late = varying_nodes(subgraph)
-    exits = {
-        block.loop: [node for node in block.nodes if not flow.frame(node.name)]
-        for block in flow.blocks
-        if block.loop
-    }
+    trained = subgraph.descendants(node.name for node in subgraph if computes_gradient(node))
 
-    def reads(variable: str) -> Iterator[Node]:
-        """The first ops, outside loops and branches, by which its value has been used."""
-        seen: set[str] = set()
-        pending = [subgraph.nodes[variable]]
-        while pending:
-            node = pending.pop()
-            if node.name in seen or node.name in updated:
-                continue
+    def presume(update: str, other: str) -> tuple[Order, bool]:
+        # A batch that an earlier stage reads takes time to come, which a run that is fed it hides.
+        is_wired = bool(subgraph.done)
+        if other in late and update not in late:
+            return (update, other), is_wired
+        is_early = update in late and other not in late and not after[other]
+        return (other, update), is_early and (is_wired or update in trained)
+
+    updates = defaultdict(list)
+    for node in effects.writers:
+        for variable in effects.written_by([node]):
+            updates[variable].append(node.name)
+    races = []
+    for variable, own in sorted(updates.items()):
+        for other in sorted({*_users(subgraph, variable), *own}):
+            leads_to = frozenset(name for name in own if bits[name] & before[other])
+            for update in sorted(own):
+                is_ordered = bits[update] & (after[other] | before[other])
+                is_twice = other in own and other < update
+                if not (is_ordered or is_twice or _exclude_each_other(flow, update, other)):
+                    guess = presume(update, other)
+                    races.append(Race(variable, update, other, other in own, leads_to, *guess))
+    return races
+
+
+def settle(subgraph: Subgraph, races: Sequence[Race], orders: Iterable[Order] = ()) -> None:
+    """Add control edges for these orders. Any other race gets its presumed one."""
+    flow, wanted = subgraph.derived(Flow), defaultdict(list)
+    # Another rank may have given them, and have other names for its ops.
+    given = [order for order in orders if all(name in subgraph.nodes for name in order)]
+    decided = set(map(frozenset, given))
+    undecided = (race for race in races if frozenset(race.read_first) not in decided)
+    for first, second in [*given, *(race.presumed for race in undecided)]:
+        wanted[second].append(first)
+    loops = {block.loop: block.nodes for block in flow.blocks if block.loop}
+    for second, firsts in wanted.items():
+        frame, targets = flow.frame(second)[:1], [subgraph.nodes[second]]
+        if frame:
+            targets = [n for n in loops[frame[0]] if n.rule.enters and flow.frame(n.name) == frame]
+        later = subgraph.descendants(node.name for node in targets)
+        sources = {name for first in firsts for name in _ends(subgraph, flow, first, second)}
+        for target in targets:
+            subgraph.add_controls(target, sources - later)
+
+
+def _users(subgraph: Subgraph, variable: str) -> Iterator[str]:
+    """The ops that use a variable's memory. Any number may pass it on before that."""
+    seen: set[str] = set()
+    pending = list(subgraph.consumers[subgraph.nodes[variable].outputs[0]])
+    while pending:
+        node = pending.pop()
+        if node.name not in seen:
             seen.add(node.name)
-            if flow.frame(node.name):
-                pending += exits[flow.frame(node.name)[0]]
-                continue
-            if node.name != variable and not flow.guard(node.name) and not node.rule.switches:
-                yield node
-            if node.name == variable or flow.guard(node.name) or node.rule.aliases:
-                pending += [user for t in node.outputs for user in subgraph.consumers[t]]
+            if not (node.rule.aliases or node.rule.measures):
+                yield node.name
+            shared = (t for t in node.outputs if node.rule.aliases or is_reference(subgraph.dtype(t)))
+            pending += [user for tensor in shared for user in subgraph.consumers[tensor]]
 
-    found = {variable: list(reads(variable)) for variable in effects.writes}
-    for writer in effects.writers:
-        if not flow.frame(writer.name):
-            readers = {node.name for name in effects.written_by([writer]) for node in found[name]}
-            # An update that needs no batch is over long before the model gets to a read.
-            subgraph.add_controls(writer, readers if writer.name in late else readers - late)
+
+def _updates_around(
+    subgraph: Subgraph, flow: Flow, bits: dict[str, int]
+) -> tuple[dict[str, int], dict[str, int]]:
+    """For each op, the bits of the updates that it comes after, and of those that it comes before.
+
+    A loop counts as one op, and each op as both before and after itself.
+    """
+    after: dict[str, int] = {}
+    before: dict[str, int] = {}
+
+    def spread(found: dict[str, int], nodes: list[Node], neighbours: Iterable[str]) -> None:
+        mask = 0
+        for name in neighbours:
+            mask |= found.get(name, 0)
+        for node in nodes:
+            mask |= bits.get(node.name, 0)
+        found.update((node.name, mask) for node in nodes)
+
+    for _, nodes in flow.blocks:
+        spread(after, nodes, (name for node in nodes for name in subgraph.predecessors(node)))
+    for _, nodes in reversed(flow.blocks):
+        spread(before, nodes, (name for node in nodes for name in subgraph.followers(node.name)))
+    return after, before
+
+
+def _exclude_each_other(flow: Flow, first: str, second: str) -> bool:
+    other = flow.guard(second)
+    return any((predicate, 1 - branch) in other for predicate, branch in flow.guard(first))
+
+
+def _ends(subgraph: Subgraph, flow: Flow, name: str, follower: str) -> Iterator[str]:
+    """The op, or else the first that run after its loop or branch whenever `follower` runs."""
+    seen: set[str] = set()
+    pending = [name]
+    while pending:
+        name = pending.pop()
+        if name not in seen:
+            seen.add(name)
+            is_inside = flow.frame(name) or not flow.guard(name) <= flow.guard(follower)
+            if is_inside or subgraph.nodes[name].rule.switches:
+                pending += subgraph.followers(name)
+            else:
+                yield name

@@ -100,6 +100,8 @@ class Rule(NamedTuple):
     adds_rows: bool = False  # Duplicate indices add up, so rows may be merged before they travel.
     optimizer: bool = False
     linear_optimizer: bool = False  # Its step is in proportion to the gradient.
+    in_place: bool = False  # It changes the memory of input 0, though it is given no reference.
+    allocates: bool = False  # Its result is new memory, which nothing else has.
     saves: bool = False
     restores: bool = False
 
@@ -114,6 +116,8 @@ class Rule(NamedTuple):
     summary: bool = False
     logs_scalar: bool = False  # It writes its last input to an event file.
     opens_event_file: bool = False
+    mutable_table: bool = False
+    reads_table: bool = False
     changes_table: bool = False
     collective: bool = False
     calls_python: bool = False

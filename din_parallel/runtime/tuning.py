@@ -83,7 +83,7 @@ class Tuning:
     def __init__(self, world: "World", device: "Device") -> None:
         self._device = device
         self.uses_gpu = device.gpu is not None
-        granted = os.sched_getaffinity(0)
+        self._granted = granted = os.sched_getaffinity(0)
         # A launcher that bound ranks to different cores has divided them already.
         claim = (os.uname().nodename, granted)
         claims = world.allgather(claim)
@@ -105,6 +105,22 @@ class Tuning:
             yield
         finally:
             os.sched_setaffinity(0, before)
+
+    @contextlib.contextmanager
+    def unpinned(self) -> Iterator[None]:
+        """Let all of this process's threads have all its cores for a while."""
+        own, before = os.sched_getaffinity(0), {}
+        for thread in map(int, os.listdir("/proc/self/task")):
+            with contextlib.suppress(ProcessLookupError):
+                before[thread] = os.sched_getaffinity(thread)
+                os.sched_setaffinity(thread, self._granted)
+        try:
+            yield
+        finally:
+            # A thread that has started meanwhile would have had this one's cores.
+            for thread in map(int, os.listdir("/proc/self/task")):
+                with contextlib.suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread, before.get(thread, own))
 
     def prepare_tensorflow(self, tensorflow: Any) -> None:
         """Give every session a pool of its own. Call it as soon as TensorFlow is imported.

@@ -15,7 +15,7 @@ from din_parallel.graph.effects import Effects, computes_gradient
 from din_parallel.graph.flow import Flow
 from din_parallel.graph.layouts import Layout, Rows
 from din_parallel.graph.partition import Partition
-from din_parallel.graph.races import put_reads_first
+from din_parallel.graph.races import Order, find_races, settle
 from din_parallel.graph.replicated import USE_SPLIT_MODE
 from din_parallel.graph.replicated.aggregation import Aggregations
 from din_parallel.graph.replicated.dependence import Dependence
@@ -76,10 +76,12 @@ class Analysis:
         feeds: Feeds,
         counters: Sequence[RowCounter],
         own_feeds: Collection[str],
+        orders: Sequence[Order] = (),
     ) -> None:
         self.subgraph = step
         self.effects = Effects(step)
-        put_reads_first(step, self.effects)
+        self.effects.require_no_hidden_writes()
+        settle(step, find_races(step, self.effects), orders)
         self.flow = step.derived(Flow)
         self.counter, self.shapes, layouts = self._find_rows(feeds, counters)
         rows = self.counter.rows(feeds)

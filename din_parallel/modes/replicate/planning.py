@@ -10,10 +10,12 @@ import tensorflow.compat.v1 as tf
 from din_parallel.compat import marks
 from din_parallel.config import Options
 from din_parallel.engine.executor import SessionState
+from din_parallel.engine.race_order import RaceOrder
 from din_parallel.engine.route import Route
 from din_parallel.errors import docs_page
 from din_parallel.graph import rng
 from din_parallel.graph.batch import Feeds
+from din_parallel.graph.races import Order
 from din_parallel.graph.replicated.analysis import Analysis, derivations_in, fetches_gradients
 from din_parallel.graph.replicated.merging import Roles, find_roles
 from din_parallel.graph.replicated.rewrite import Recipe, ReplicaPlan, own_stream, rewrite
@@ -110,7 +112,10 @@ class Planner:
         if planning.trains:
             self._iterators.require_alike_constants(planning.body.subgraph)
         with self._mode.report.timing("planning"):
-            analysis = None if planning.prepared else self.analyse(planning, feeds, differing)
+            orders = group.allgather(_TOPIC, self._observe_races(planning, feeds))[0]
+            analysis = None
+            if not planning.prepared:
+                analysis = self.analyse(planning, feeds, differing, orders)
             for proposal in group.allgather(_TOPIC, self._propose(analysis) if analysis else {}):
                 self._dense = {**proposal, **self._dense}
             if analysis:
@@ -127,7 +132,9 @@ class Planner:
                 )
         return planning.prepared
 
-    def analyse(self, planning: Planning, feeds: Feeds, differing: Set[str]) -> Analysis:
+    def analyse(
+        self, planning: Planning, feeds: Feeds, differing: Set[str], orders: Sequence[Order] = ()
+    ) -> Analysis:
         batch, body = planning.reads.cut()
         fed = [n for n in planning.route.subgraph.feeds if body.consumers[n] and feeds[n].ndim]
         names = batch or differing.intersection(fed) or fed or planning.route.subgraph.feeds
@@ -146,11 +153,23 @@ class Planner:
             c._replace(axes={**c.axes, **{name: 0 for name in by_row if name not in c.axes}})
             for c in counters
         ]
-        analysis = Analysis(body, feeds, counters, {*batch, *differing})
+        analysis = Analysis(body, feeds, counters, {*batch, *differing}, orders)
         is_dealt = self._iterators.access(planning.reads, feeds) is Access.DEALT
         if is_dealt or (self._mode.job.explains and self._mode.sharding.automatic):
             carried_state.refuse_variables(analysis)
         return analysis
+
+    def _observe_races(self, planning: Planning, feeds: Feeds) -> List[Order]:
+        """Rank 0 finds the order that one device takes on its batch, and all ranks take that."""
+        mode, body = self._mode, planning.body
+        if self._group.rank or planning.prepared or not body.effects.writers:
+            return []
+        self._state.start_streams(body)
+        races = RaceOrder(body, self._state, mode.tuning, mode.notices)
+        try:
+            return races.observe({name: feeds[name] for name in body.subgraph.feeds if name in feeds})
+        except tf.errors.OpError:
+            return []  # The step itself will fail, and on all ranks.
 
     def _propose(self, analysis: Analysis) -> Dict[str, bool]:
         """A sum moves twice the table. A gather moves the rows of all ranks."""

@@ -82,7 +82,10 @@ class ReplicaStepTest:
         }
         for derivation in analysis.derivations:
             own = [t for r in reductions if r.derivation is derivation for t in _tensors(r)]
-            self._stages += [stage(own, [], earlier)] if own else []
+            # Or for one that the graph does not order, but that one device always makes first.
+            seen = {node.name for node in subgraph.ancestors(subgraph.producers(own))}
+            first = [node.name for node in analysis.writers if node.name in seen and not flow.frame(node.name)]
+            self._stages += [stage(own, first, earlier)] if own else []
             earlier = [*earlier, *own]
         self._fetching = stage(list(self._scalars), [], gradients)
         updates = [node for node in analysis.writers if node.name not in analysis.stores.of_batch]

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any, Callable, List, Optional, Sequence, Tuple, TypeVar
 
 from din_parallel.errors import ToolkitError
-from din_parallel.modes.split.messages import Exit, Pause, Reply
+from din_parallel.modes.split.messages import Exit, Pause, Ping, Reply
 from din_parallel.runtime.channel import Channel
 from din_parallel.runtime.collectives import Collectives
 from din_parallel.runtime.tuning import Tuning
@@ -74,6 +74,12 @@ class Coordinator:
     def pause(self) -> None:
         self.send(Pause())
         self.collectives.stop()
+
+    def free_the_cores(self) -> None:
+        """Wait until the workers and Horovod are idle."""
+        self.pause()
+        self.send(Ping())
+        self.answers()
 
     def stop_workers(self) -> List[int]:
         """End the workers, and return their peak memory."""

@@ -43,6 +43,10 @@ class Pause(NamedTuple):
     """Stop Horovod until a step needs it again."""
 
 
+class Ping(NamedTuple):
+    """It is answered once all that came before it is done."""
+
+
 class Exit(NamedTuple):
     pass
 

@@ -6,11 +6,11 @@ from typing import Dict, List, Mapping, Optional, Tuple
 import tensorflow.compat.v1 as tf
 
 from din_parallel.engine.executor import as_obstacle
+from din_parallel.engine.race_order import RaceOrder
 from din_parallel.engine.route import Route
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Plan
 from din_parallel.graph.planner import make_plan
-from din_parallel.graph.races import put_reads_first
 from din_parallel.graph.stages import Stages, find_stages
 from din_parallel.graph.subgraph import Unsplittable
 
@@ -41,9 +41,12 @@ class Planning:
         # Set once it is clear that these runs cannot be split.
         self.obstacle: Optional[Unsplittable] = None
         self.plans: List[Plan] = []
+        # Set once the body's races have their order, which takes a batch.
+        self.races: Optional[RaceOrder] = None
         # For each plan that has yet to pass its trial: how many it has failed.
         self.on_trial: Dict[str, int] = {}
         try:
+            route.effects.require_no_hidden_writes()
             self._find_stages(route)
         except Exception as error:
             self.obstacle = as_obstacle(error, route)
@@ -98,4 +101,3 @@ class Planning:
             if not route.trains and self.before and self.before.effects.heavy:
                 problem = "needs the model's results on rank 0, so splitting would gain nothing"
                 self.obstacle = Unsplittable(min(stages.reasons), problem, "")
-        put_reads_first(self.body.subgraph, self.body.effects)

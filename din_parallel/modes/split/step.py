@@ -7,9 +7,11 @@ from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 import tensorflow.compat.v1 as tf
 
 from din_parallel.engine.executor import SessionState, as_obstacle
+from din_parallel.engine.race_order import RaceOrder
 from din_parallel.engine.report import most_gain
 from din_parallel.engine.route import Route
-from din_parallel.engine.step_test import StepTest
+from din_parallel.engine.step_test import StepTest, Values
+from din_parallel.engine.subgraph_runner import SubgraphRunner
 from din_parallel.engine.sync import VariableSync
 from din_parallel.engine.verification import FAILURES_IN_A_ROW, Finding, Verification
 from din_parallel.errors import ToolkitError
@@ -41,8 +43,10 @@ class Stepper:
         self._state = state
         self._dispatcher = dispatcher
         self._sync = sync
-        self._tests: Dict[str, Tuple[Trial, StepTest]] = {}
+        self._tests: Dict[str, Tuple[Trial, StepTest, SubgraphRunner]] = {}
         self._most_rows = 2
+        # A checkpoint holds only the streams that the ranks share.
+        self._draws_apart = not mode.job.safeguards.checkpoint_dir
 
     def step(self, planning: Planning, feeds: Feeds, options: Any, metadata: Any) -> Attempt:
         coordinator = self._mode.coordinator
@@ -52,6 +56,8 @@ class Stepper:
 
     def _step(self, planning: Planning, feeds: Feeds, options: Any, metadata: Any) -> Attempt:
         body = planning.body
+        if not (planning.races or self._order_races(planning, feeds)):
+            return Attempt()
         plan = planning.plan_for(feeds) or self._plan(planning, feeds)
         if not plan or not plan.batch.rows(feeds):
             return Attempt()
@@ -59,7 +65,7 @@ class Stepper:
         if planning.notice_resizing(self._sync.shapes):
             return self._step(planning, feeds, options, metadata)
         if self._mode.verification and body.trains:
-            return self._verify(self._mode.verification, body, plan, feeds, options, metadata)
+            return self._verify(self._mode.verification, planning, plan, feeds, options, metadata)
         if plan.name in planning.on_trial:
             with self._report.timing("planning"):
                 failed = self._try(planning, plan, feeds)
@@ -67,10 +73,25 @@ class Stepper:
                 return failed
             # The trial may have undone some writes.
             self._sync.synchronize(self._sync.pending(body.reads))
-        result = self._run(body, plan, feeds, options, metadata, local_rng=True)
+        result = self._run(body, plan, feeds, options, metadata, local_rng=self._draws_apart)
         if result.error:
             raise result.error
         return Attempt(result.values)
+
+    def _order_races(self, planning: Planning, feeds: Feeds) -> bool:
+        mode = self._mode
+        try:
+            with self._report.timing("planning"):
+                races = RaceOrder(planning.body, self._state, mode.tuning, mode.notices)
+                if races.need_observing and mode.coordinator:
+                    mode.coordinator.free_the_cores()
+                races.settle(races.observe(feeds))
+            planning.races = races
+        except tf.errors.OpError:
+            pass  # The script's own run will raise it.
+        except Exception as error:
+            planning.obstacle = as_obstacle(error, planning.body)
+        return planning.races is not None
 
     def _run(
         self, body: Route, plan: Plan, feeds: Feeds, options: Any, metadata: Any, local_rng: bool
@@ -123,12 +144,15 @@ class Stepper:
         planning.on_trial[plan.name] = 0
         return planning.plans[-1]
 
-    def _trial(self, body: Route, plan: Plan) -> Trial:
-        return Trial(plan, body, self._state.replica, self._dispatcher, self._sync)
+    def _trial(self, planning: Planning, plan: Plan) -> Trial:
+        assert planning.races
+        return Trial(
+            plan, planning.body, planning.races, self._state.replica, self._dispatcher, self._sync
+        )
 
     def _try(self, planning: Planning, plan: Plan, feeds: Feeds) -> Optional[Attempt]:
         """Return None if the plan has passed."""
-        trial = self._trial(planning.body, plan)
+        trial = self._trial(planning, plan)
         result = trial.run_briefly(feeds)
         if result.reference_error:
             return Attempt(reference_error=result.reference_error)
@@ -146,31 +170,46 @@ class Stepper:
     def _verify(
         self,
         verification: Verification,
-        body: Route,
+        planning: Planning,
         plan: Plan,
         feeds: Feeds,
         options: Any,
         metadata: Any,
     ) -> Attempt:
         """Take the step twice from the same variables and random streams: unsplit, then split."""
+        body, races = planning.body, planning.races
+        assert races
         if plan.name not in self._tests:
             sums = [p.tensor for collective in plan.collectives for p in collective.payloads]
-            test = StepTest(body, sums, verification.rtol)
-            self._tests[plan.name] = self._trial(body, plan), test
-        trial, test = self._tests[plan.name]
+            self._tests[plan.name] = (
+                self._trial(planning, plan),
+                StepTest(body, sums, verification.rtol),
+                SubgraphRunner(races.as_written(), self._state.replica),
+            )
+        trial, test, as_written = self._tests[plan.name]
         variables, fetches = self._state.replica.variables, body.subgraph.fetches
+
+        def on_one_device(in_chosen_order: bool) -> Tuple[Values, Values]:
+            variables.restore(before)
+            try:
+                if in_chosen_order:
+                    values = self._state.run_stage(body, feeds, prints=False)
+                else:
+                    values = as_written.run(feeds, prints=False)
+                return dict(zip(fetches, copy.deepcopy(values))), variables.snapshot(body.writes)
+            finally:
+                variables.restore(before)
+
         with self._report.timing("verifying"):
             tried = trial.run(feeds, verification.rtol)
             if tried.reference_error:
                 return Attempt(reference_error=tried.reference_error)
             before = variables.snapshot(body.writes)
             try:
-                expected = copy.deepcopy(self._state.run_stage(body, feeds, prints=False))
-                after = variables.snapshot(body.writes)
+                with races.as_one_device():
+                    references = [on_one_device(False)]
             except tf.errors.OpError as error:
                 return Attempt(reference_error=first_line(error))
-            finally:
-                variables.restore(before)
         result = Result([], tried.plan_error)
         if not result.error:
             self._sync.synchronize(self._sync.pending(body.reads))
@@ -178,6 +217,11 @@ class Stepper:
         if result.error:
             verification.fail(f"a step fails only when split ({first_line(result.error)})")
             return Attempt()
+
+        def compare(in_chosen_order: bool) -> List[Finding]:
+            expected, updated = references.pop() if references else on_one_device(in_chosen_order)
+            return test.fetches(expected, fetched) + test.variables(before, updated, after)
+
         with self._report.timing("verifying"):
             findings = [
                 Finding("gradient", probe.variable, difference)
@@ -186,12 +230,13 @@ class Stepper:
                 for probe, difference in zip(plan.probes, tried.differences)
                 if probe.variable or probe.originals[-1] not in fetches
             ]
-            findings += test.fetches(
-                dict(zip(fetches, expected)), dict(zip(fetches, result.values))
-            )
-            findings += test.variables(before, after, variables.snapshot(body.writes))
+            # A fetched variable may be the very memory that another reference run writes.
+            values = copy.deepcopy(result.values)
+            fetched, after = dict(zip(fetches, values)), variables.snapshot(body.writes)
+            findings += races.judge(compare, lambda found: not any(f.fails for f in found))
+            variables.restore(after)
         verification.record(findings, sum(result.rows_by_rank) > 1 and plan.divided_share > 0)
-        return Attempt(result.values)
+        return Attempt(values)
 
 
 def _unloadable(route: Route, rank: int, message: str) -> Unsplittable:

@@ -3,11 +3,12 @@
 import contextlib
 import copy
 import itertools
-from typing import Any, Iterator, List, NamedTuple, Optional, Sequence
+from typing import Any, Collection, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
 from din_parallel.engine.comparison import TOLERANCE, Difference, differences, worst_of
+from din_parallel.engine.race_order import RaceOrder
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.route import Route
 from din_parallel.engine.subgraph_runner import SubgraphRunner
@@ -36,15 +37,22 @@ def first_line(error: tf.errors.OpError) -> str:
 
 class Trial:
     def __init__(
-        self, plan: Plan, route: Route, replica: Replica, dispatcher: Dispatcher, sync: VariableSync
+        self,
+        plan: Plan,
+        route: Route,
+        races: RaceOrder,
+        replica: Replica,
+        dispatcher: Dispatcher,
+        sync: VariableSync,
     ) -> None:
         self._plan = plan
         self._route = route
+        self._races = races
         self._replica = replica
         self._dispatcher = dispatcher
         self._sync = sync
         self._originals = [tensor for probe in plan.probes for tensor in probe.originals]
-        self._reference: Optional[SubgraphRunner] = None
+        self._references: Dict[bool, SubgraphRunner] = {}
 
     def run_briefly(self, feeds: Feeds) -> TrialResult:
         """Try the plan on the first few rows, if the graph allows that."""
@@ -53,7 +61,7 @@ class Trial:
         few = 2 * self._dispatcher.ranks + 1
         # The entries of a sparse matrix are not dealt out, so they could not be cut short.
         can_shorten = batch.baked_rows is None and not any(feeds[n].ndim for n in batch.counts)
-        if can_shorten and (batch.rows(feeds) or 0) > few:
+        if can_shorten and not self._races.matter and (batch.rows(feeds) or 0) > few:
             result = self.run(batch.head(feeds, few))
             if not result.reference_error:
                 return result
@@ -63,21 +71,21 @@ class Trial:
         if not self._originals:
             return TrialResult()
         try:
-            if self._reference is None:
-                part = self._route.subgraph.part(self._originals)
-                self._reference = SubgraphRunner(part, self._replica)
-            with self._undoing_writes():
-                expected = copy.deepcopy(self._reference.run(feeds, prints=False))
+            with self._races.as_one_device():
+                references = [self._on_one_device(feeds, False)]
         except tf.errors.OpError as error:
             return TrialResult(reference_error=first_line(error))
         self._sync.synchronize(self._sync.pending(self._route.reads))
-        with self._undoing_writes():
+        with self._undoing_writes(self._plan.trial_writes):
             actual = self._dispatcher.run(self._plan, feeds, trial=True)
         if actual.error:
             return TrialResult(plan_error=actual.error)
-        return TrialResult(
-            differences(self._by_probe(expected), self._by_probe(actual.values), rtol)
-        )
+
+        def compare(in_chosen_order: bool) -> List[Difference]:
+            expected = references.pop() if references else self._on_one_device(feeds, in_chosen_order)
+            return differences(self._by_probe(expected), self._by_probe(actual.values), rtol)
+
+        return TrialResult(self._races.judge(compare, lambda found: not worst_of(found)))
 
     def objection(self, result: TrialResult) -> Optional[Unsplittable]:
         """Return how the plan has gone wrong, if it has."""
@@ -93,15 +101,28 @@ class Trial:
         problem = f"gives another result when split (relative difference {mismatch.relative:.2g})"
         return Unsplittable(producer_name(tensor), problem, _ADVICE)
 
+    def _on_one_device(self, feeds: Feeds, in_chosen_order: bool) -> List[Any]:
+        """A gradient that does not wait for an update may still see it, so then all must run."""
+        races, originals = self._races, self._originals
+        is_whole = races.matter or in_chosen_order
+        if in_chosen_order not in self._references:
+            part = races.as_written(originals) if is_whole else self._route.subgraph.part(originals)
+            if in_chosen_order:
+                races.impose_on(part)
+            self._references[in_chosen_order] = SubgraphRunner(part, self._replica)
+        with self._undoing_writes(self._route.writes if is_whole else self._plan.trial_writes):
+            values = self._references[in_chosen_order].run(feeds, prints=False)
+            return copy.deepcopy(values[-len(originals) :])
+
     @contextlib.contextmanager
-    def _undoing_writes(self) -> Iterator[None]:
+    def _undoing_writes(self, names: Collection[str]) -> Iterator[None]:
         """A gradient may wait for updates, such as those of moving averages."""
-        values = self._replica.variables.snapshot(self._plan.trial_writes)
+        values = self._replica.variables.snapshot(names)
         try:
             yield
         finally:
             self._replica.variables.restore(values)
-            self._sync.written(self._plan.trial_writes)
+            self._sync.written(names)
 
     def _by_probe(self, values: Sequence[Any]) -> List[List[Any]]:
         rest = iter(values)
