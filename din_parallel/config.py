@@ -9,6 +9,8 @@ from typing import List, NamedTuple, Optional, Sequence
 from din_parallel.errors import UsageError
 
 AUTO, EQUAL = "auto", "equal"
+# A queue tells a job's command there which slice it is.
+SLICE = "DIN_PARALLEL_SLICE"
 LR_SCALES = {"none": 0.0, "linear": 1.0, "sqrt": 0.5}
 COMPRESSIONS = ("none", "fp16")
 
@@ -66,6 +68,10 @@ class Safeguards(NamedTuple):
     checkpoint_every: float = 300.0
     max_restarts: int = 0
     failure_file: Optional[str] = None
+    # In MiB.
+    journal_limit: float = 1024.0
+    # Names this wish to train on, so that a restart is not taken for another.
+    train_on: Optional[str] = None
 
 
 class Job(NamedTuple):

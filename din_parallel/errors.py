@@ -35,6 +35,22 @@ class UsageError(ToolkitError):
     status = EXIT_USAGE
 
 
+class RefusedStart(ToolkitError):
+    """A refusal that comes before the script has started."""
+
+    status = EXIT_REFUSED
+
+
+class NothingToDo(ToolkitError):
+    """The script need not run, which is no failure."""
+
+    status = 0
+
+    def report(self) -> int:
+        say(str(self))
+        return self.status
+
+
 class Refusal(BaseException):
     """Training cannot go on with the single-device result.
 

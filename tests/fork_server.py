@@ -30,7 +30,7 @@ def serve(address):
     import tensorflow as tf
 
     tf.keras.layers, hasattr(tf, "estimator") and tf.estimator.Estimator
-    import din_parallel.checkpoints.session
+    import din_parallel.checkpoints.model
     import din_parallel.launch.launcher  # noqa: F401
 
     gc.freeze()  # A collection would have each fork copy all of TensorFlow's objects.

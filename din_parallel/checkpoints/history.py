@@ -1,9 +1,10 @@
-"""What the script has done to its variables so far, in this run and those that it resumes."""
+"""What the script has done to its variables so far, which a later warm start goes by."""
 
 import zlib
 from typing import TYPE_CHECKING, Any, Dict, Iterable, List, Optional, Set
 
 from din_parallel.checkpoints.manifest import Manifest
+from din_parallel.checkpoints.store import Saved
 
 if TYPE_CHECKING:
     from din_parallel.checkpoints.session import Model
@@ -16,7 +17,8 @@ _MOST_LOOP_RUNS = 1000
 
 
 class History:
-    def __init__(self, earlier: Optional[Manifest]) -> None:
+    def __init__(self, saved: Optional[Saved]) -> None:
+        earlier = saved.manifest if saved else None
         # For a script that has no counter of its own.
         self._steps = earlier.step if earlier else 0
         self._started_from: List[int] = list(earlier.started_from) if earlier else []
@@ -26,7 +28,7 @@ class History:
         self._loop_runs: Dict[str, Optional[int]] = dict.fromkeys(
             earlier.loop_runs if earlier else ()
         )
-        self.trainings = 1
+        self.trainings = earlier.trainings if earlier else 1
         self._first_weights: Dict[str, int] = {}
         self._first_step = 0
         self._may_be_reset = False

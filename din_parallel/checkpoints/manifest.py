@@ -5,7 +5,7 @@ from typing import Dict, List, NamedTuple, Optional
 
 from din_parallel.errors import UsageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Entry(NamedTuple):
@@ -21,6 +21,22 @@ class Entry(NamedTuple):
 
     def fits(self, other: Optional["Entry"]) -> bool:
         return other is not None and other._replace(trainable=self.trainable) == self
+
+
+class Place(NamedTuple):
+    """Where in the journal a checkpoint is."""
+
+    # Rank 0's records before it, and the training steps among them.
+    records: int
+    steps: int
+    # The session whose variables TensorFlow's files hold.
+    session: int
+    # For each rank: the size and the CRC-32 of the part of its journal that counts.
+    journals: List[List[int]]
+    # The ids of the script's own checkpoints that are kept for it.
+    saves: List[str]
+    # Whether the script had several threads or child processes, which may have made its batches.
+    has_loaders: bool
 
 
 class Manifest(NamedTuple):
@@ -42,6 +58,13 @@ class Manifest(NamedTuple):
     trainings: int
     # For each suffix of a file's name: its size and its CRC-32.
     files: Dict[str, List[int]] = {}  # noqa: RUF012
+    # The number in the name of the folder that has the journal. Version 1 has none from here on.
+    origin: Optional[int] = None
+    position: Optional[Place] = None
+    # If the journal has stopped before this checkpoint: the number of the last that it reaches.
+    anchor: Optional[int] = None
+    # The CRC-32 of each of the script's Python files.
+    code: Dict[str, Optional[int]] = {}  # noqa: RUF012
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **self._asdict()})
@@ -57,6 +80,11 @@ class Manifest(NamedTuple):
                     f"reads up to {FORMAT_VERSION}: upgrade it."
                 )
             entries = {name: Entry(*entry) for name, entry in fields["variables"].items()}
-            return cls(*(fields[name] for name in cls._fields))._replace(variables=entries)
+            names = (
+                cls._fields if fields["version"] > 1 else cls._fields[: cls._fields.index("origin")]
+            )
+            manifest = cls(*(fields[name] for name in names))
+            place = Place(*manifest.position) if manifest.position else None
+            return manifest._replace(variables=entries, position=place)
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(error) from None

@@ -1,53 +1,139 @@
-"""Takes a checkpoint of a session."""
+"""Takes a checkpoint on rank 0, with what the other ranks add to it."""
 
-from typing import TYPE_CHECKING, Any, Dict, Optional
+import multiprocessing
+import shutil
+import threading
+from typing import TYPE_CHECKING, Any, Dict, List, Optional, Tuple
 
+from din_parallel.checkpoints import start
 from din_parallel.checkpoints.history import History
-from din_parallel.checkpoints.store import Store
-from din_parallel.errors import say
+from din_parallel.checkpoints.journal import JournalFile
+from din_parallel.checkpoints.manifest import Manifest, Place
+from din_parallel.checkpoints.own_files import Folder, OwnFiles
+from din_parallel.checkpoints.position import Position
+from din_parallel.checkpoints.recorder import Recorder
+from din_parallel.checkpoints.sharing import Sharing
+from din_parallel.checkpoints.store import KEPT, STATE_SUFFIX, Saved
+from din_parallel.runtime import wire
+from din_parallel.runtime.sources import Sources
+from din_parallel.sandbox.library import real
 
 if TYPE_CHECKING:
-    from din_parallel.checkpoints.session import Model
+    from din_parallel.checkpoints.model import Model
     from din_parallel.checkpoints.tensors import Writer
+
+ANSWER_SECONDS = 20.0
+
+# A rank's new blocks of the journal, the records after them, and its sessions' state.
+Part = Tuple[List[bytes], List[Any], Dict[int, Any]]
 
 
 class Saver:
-    """With no store, as on ranks other than 0, it reads, writes and says nothing."""
-
-    def __init__(self, store: Optional[Store], history: History) -> None:
-        self._store = store
-        self._history = history
+    def __init__(
+        self,
+        folder: Folder,
+        files: OwnFiles,
+        sharing: Sharing,
+        history: History,
+        resumed: Optional[Saved],
+    ) -> None:
+        self._folder, self._store, self._files = folder, folder.store, files
+        self._sharing, self._history = sharing, history
+        self._sources = Sources()
         self._writer: Optional[Writer] = None
         self._snapshot: Optional[Dict[str, Any]] = None
-        self.last: Optional[str] = None
+        self._journals = [JournalFile(folder.path / f"journal-{n}") for n in range(sharing.size)]
+        # The last checkpoints that can be replayed. None after `give_up`.
+        self._replayable: Optional[List[Saved]] = []
+        self.has_loaders = False
+        if resumed and resumed.manifest.position:
+            self._journals = start.journal_files(self._store, resumed)
+            self._replayable, self.has_loaders = [resumed], resumed.manifest.position.has_loaders
+        self.last: Optional[Saved] = None
 
     def snapshot(self, model: "Model") -> None:
         """Save the present values, rather than later ones, until `drop_snapshot`."""
-        if self._store and self._snapshot is None:
-            self._snapshot = model.read(list(model.entries))
+        if self._snapshot is None:
+            self._snapshot = model.read_state(list(model.entries))
 
     def drop_snapshot(self) -> None:
         self._snapshot = None
 
-    def save(self, model: "Model") -> Optional[str]:
-        """Returns why it has failed, if it has."""
-        from din_parallel.checkpoints import tensors, variables
+    def give_up(self) -> None:
+        """No journal can lead to this run's result, so not even an earlier checkpoint's is of use."""
+        self._replayable = None
 
-        if not self._store:
-            return None
-        values = self._snapshot or model.read(list(model.entries))
-        manifest = self._history.manifest(model, values)
-        if not self._writer and variables.has_other_state(model.graph):
-            say("warning: checkpoints hold variables only, not the graph's tables or iterators.")
+    def look_for_loaders(self) -> None:
+        """One thread that makes batches has a fixed order. Several, or processes, need not."""
+        threads = [
+            thread
+            for thread in threading.enumerate()
+            if thread not in (threading.main_thread(), threading.current_thread())
+            and not type(thread).__module__.startswith(("tensorflow", "tensorboard", "tqdm"))
+        ]
+        self.has_loaders |= len(threads) > 1 or bool(multiprocessing.active_children())
+
+    def save(self, model: "Model", position: Position, recorder: Recorder) -> Optional[str]:
+        """Returns why it has failed, if it has."""
+        from din_parallel.checkpoints import tensors
+
+        found = self._snapshot or model.read(list(model.entries))
+        values = {name: value for name, value in found.items() if value is not None}
+        manifest = self._history.manifest(model, values)._replace(
+            origin=self._folder.start.origin, code=self._sources.so_far()
+        )
         if not self._writer or self._writer.entries != manifest.variables:
             self._writer = tensors.Writer(manifest.variables)
-        writer = self._writer
+        writer, state = self._writer, position.state(model, values)
+        is_whole = not recorder.is_broken and all(file.is_there() for file in self._journals)
+        others = self._sharing.ask(position.steps, ANSWER_SECONDS) if is_whole else []
+        if others is None:
+            return f"another rank did not answer within {ANSWER_SECONDS:.0f} s."
+        parts: List[Part] = [([], [], state)]
+        if is_whole and all(others):
+            parts = [(*recorder.take(), state), *others]
+            for file, (blocks, _, _) in zip(self._journals, parts):
+                file.add(blocks)
+        else:
+            recorder.give_up()
+
+        def write(prefix: str) -> None:
+            writer.write(prefix, values)
+            real(prefix + STATE_SUFFIX).write_bytes(wire.dumps([part[1:] for part in parts]))
+
         try:
-            self.last = self._store.add(manifest, lambda prefix: writer.write(prefix, values))
+            self._folder.write_if_gone()
+            if not recorder.is_broken:
+                manifest = manifest._replace(position=self._place(model, position, recorder))
+            self._add(manifest, write)
         except OSError as error:
-            return f"cannot write in {self._store.directory} ({error.strerror or error})."
+            return f"cannot write in {self._store.name} ({error.strerror or error})."
         return None
 
-    def say(self, message: str) -> None:
-        if self._store:
-            say(message)
+    def _place(self, model: "Model", position: Position, recorder: Recorder) -> Place:
+        for file in self._journals:
+            file.flush()
+        saves = self._files.keep_saves()
+        if self._files.is_rewound:
+            saves = sorted({*saves, *self._saves()})
+        extents = [file.extent for file in self._journals]
+        return Place(
+            recorder.position, position.steps, model.number or 0, extents, saves, self.has_loaders
+        )
+
+    def _add(self, manifest: Manifest, write: Any) -> None:
+        replayable, origin = self._replayable, self._folder.start.origin
+        anchor = replayable[-1].number if replayable and not manifest.position else None
+        self.last = self._store.add(
+            manifest._replace(anchor=anchor), write, spared=(origin, anchor)
+        )
+        if replayable is not None and manifest.position:
+            replayable[:] = [*replayable, self.last][-KEPT:]
+            self._folder.kept.remove_all_but(self._saves())
+        for folder in self._store.folders():
+            if folder != self._folder.path:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _saves(self) -> List[str]:
+        places = (saved.manifest.position for saved in self._replayable or ())
+        return [name for place in places if place for name in place.saves]

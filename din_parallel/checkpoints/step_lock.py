@@ -30,6 +30,10 @@ class StepLock:
                 self._running -= 1
                 self._changed.notify_all()
 
+    def hold_steps(self) -> None:
+        """Let no more steps begin. A signal's handler may call it."""
+        self._is_stopping = True
+
     def stop_steps(self, timeout: float, grace: float) -> bool:
         """Let no more steps begin, and wait until the script has come round to its next one.
 

@@ -11,32 +11,40 @@ import os
 import re
 import zlib
 from pathlib import Path
-from typing import Callable, Dict, List, NamedTuple, Optional
+from typing import Any, Callable, Collection, Dict, Iterator, List, NamedTuple, Optional
 
 from din_parallel.checkpoints.manifest import Manifest
 from din_parallel.errors import UsageError, say
 from din_parallel.files import write_atomically
+from din_parallel.runtime import wire
+from din_parallel.sandbox.library import plain, real
 
 KEPT = 3
 # The first number gives the order: a script may take its step back. The second is the step.
 _NAME = re.compile(r"resume-(\d+)\.ckpt--?\d+")
-_SUFFIXES = (".data-00000-of-00001", ".index")
+_TENSORS = (".data-00000-of-00001", ".index")
+# All that TensorFlow's files do not hold, in the form of `runtime.wire`.
+STATE_SUFFIX = ".state"
 # What `tf.train.latest_checkpoint` reads.
-_STATE_FILE = "checkpoint"
+STATE_FILE = "checkpoint"
+_LOCK = ".resume.lock"
 
 
 class Saved(NamedTuple):
     prefix: str
     manifest: Manifest
+    number: int
 
 
 class Store:
     def __init__(self, directory: str) -> None:
-        self.directory = Path(directory).absolute()  # The script may change directory.
+        self.directory = real(directory)
+        self.name = plain(self.directory)
         self._number = 0
+        self._checked: Dict[str, Optional[Manifest]] = {}
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.directory / ".resume.lock", os.O_CREAT | os.O_WRONLY, 0o666)
+            self._lock = os.open(self.directory / _LOCK, os.O_CREAT | os.O_WRONLY, 0o666)
         except OSError as error:
             raise UsageError(f"cannot use {directory} for checkpoints: {error.strerror}.") from None
         try:
@@ -47,56 +55,86 @@ class Store:
                     f"another run is saving in {directory}. Give each its own --checkpoint-dir."
                 ) from None
 
-    def find_latest(self) -> Optional[Saved]:
-        """The last complete checkpoint. New ones replace whatever is later."""
+    def folder(self, origin: int) -> Path:
+        """Return where the journal is of the job that began with this checkpoint, or with none."""
+        return self.directory / f"replay-{origin}"
+
+    def folders(self) -> List[Path]:
+        return [path for path in self.directory.iterdir() if re.fullmatch(r"replay-\d+", path.name)]
+
+    def files_since(self, origin: int) -> List[str]:
+        """Return the names of all our files, but for those of that checkpoint and earlier ones."""
+        matches = map(_NAME.match, os.listdir(self.directory))
+        later = [match.string for match in matches if match and int(match[1]) > origin]
+        return [_LOCK, *later, *(folder.name for folder in self.folders())]
+
+    def complete(self) -> Iterator[Saved]:
+        """Yield the complete checkpoints, the last one first."""
         names = self._names()
         for name in sorted(names, key=names.__getitem__, reverse=True):
-            prefix = str(self.directory / name)
-            try:
-                manifest = _read(prefix)
-            except ValueError as fault:
-                say(f"warning: the checkpoint {prefix} is incomplete ({fault}), so it is not used.")
-                continue
-            self._number = names[name]
-            with contextlib.suppress(OSError):
-                self._write_state_file(name)
-            return Saved(prefix, manifest)
+            prefix = f"{self.name}/{name}"
+            if name not in self._checked:
+                try:
+                    self._checked[name] = _read(prefix)
+                except ValueError as fault:
+                    self._checked[name] = None
+                    say_incomplete(prefix, fault)
+            manifest = self._checked[name]
+            if manifest:
+                yield Saved(prefix, manifest, names[name])
+
+    def find_latest(self) -> Optional[Saved]:
+        for saved in self.complete():
+            self.continue_from(saved)
+            return saved
         # A run may have been killed in its first save. Any later one had a complete predecessor.
-        if max(names.values(), default=0) > 1:
+        if max(self._names().values(), default=0) > 1:
             raise UsageError(
-                f"{self.directory} has checkpoints, but none is complete. Finish copying them, or "
+                f"{self.name} has checkpoints, but none is complete. Finish copying them, or "
                 "empty the directory to train from the start."
             )
         return None
 
-    def add(self, manifest: Manifest, write: Callable[[str], None]) -> str:
-        """`write` makes TensorFlow's files for a prefix. Raises `OSError`, leaving no trace."""
+    def continue_from(self, saved: Saved) -> None:
+        """New checkpoints replace whatever is later than this one."""
+        self._number = saved.number
+        with contextlib.suppress(OSError):
+            self._write_state_file(os.path.basename(saved.prefix))
+
+    def add(
+        self,
+        manifest: Manifest,
+        write: Callable[[str], None],
+        spared: Collection[Optional[int]] = (),
+    ) -> Saved:
+        """`write` makes the files for a prefix. Raises `OSError`, leaving no trace."""
         try:
-            return self._add(manifest, write)
+            saved = self._add(manifest, write)
         except OSError:
             if len(self._names()) < 2:
                 raise
-        # The disk may be full, and a new checkpoint is worth more than the spare ones.
-        self._remove(lambda number: number < self._number)
-        return self._add(manifest, write)
+            # The disk may be full, and a new checkpoint is worth more than the spare ones.
+            self._remove(lambda number: number < self._number and number != manifest.anchor)
+            saved = self._add(manifest, write)
+        with contextlib.suppress(OSError):
+            self._remove(lambda number: number <= self._number - KEPT and number not in spared)
+        return saved
 
-    def _add(self, manifest: Manifest, write: Callable[[str], None]) -> str:
+    def _add(self, manifest: Manifest, write: Callable[[str], None]) -> Saved:
         self.directory.mkdir(parents=True, exist_ok=True)  # Scripts clear their output.
         self._remove(lambda number: number > self._number)
-        name = f"resume-{self._number + 1:06}.ckpt-{manifest.step}"
-        prefix = str(self.directory / name)
+        prefix = f"{self.name}/resume-{self._number + 1:06}.ckpt-{manifest.step}"
         try:
             write(prefix)
-            files = {suffix: _fingerprint(prefix + suffix, sync=True) for suffix in _SUFFIXES}
-            write_atomically(Path(f"{prefix}.json"), manifest._replace(files=files).to_json())
+            suffixes = (*_TENSORS, STATE_SUFFIX)
+            files = {suffix: _fingerprint(prefix + suffix, sync=True) for suffix in suffixes}
+            write_atomically(real(f"{prefix}.json"), manifest._replace(files=files).to_json())
         except BaseException:
             self._remove(lambda number: number > self._number)
             raise
-        self._number += 1
-        with contextlib.suppress(OSError):
-            self._write_state_file(name)
-            self._remove(lambda number: number <= self._number - KEPT)
-        return prefix
+        saved = Saved(prefix, manifest, self._number + 1)
+        self.continue_from(saved)
+        return saved
 
     def _names(self) -> Dict[str, int]:
         matches = map(_NAME.match, os.listdir(self.directory))
@@ -111,18 +149,29 @@ class Store:
 
     def _write_state_file(self, name: str) -> None:
         """Unless the script keeps its own checkpoints in the same directory."""
-        state_file = self.directory / _STATE_FILE
-        first_line = state_file.read_bytes().partition(b"\n")[0] if state_file.exists() else b""
-        if not first_line or _NAME.search(os.fsdecode(first_line)):
-            write_atomically(state_file, f'model_checkpoint_path: "{name}"\n')
+        state_file, line = self.directory / STATE_FILE, f'model_checkpoint_path: "{name}"'
+        first = (
+            os.fsdecode(state_file.read_bytes().partition(b"\n")[0]) if state_file.exists() else ""
+        )
+        if first != line and (not first or _NAME.search(first)):
+            write_atomically(state_file, f"{line}\n")
+
+
+def say_incomplete(prefix: str, fault: ValueError) -> None:
+    say(f"warning: the checkpoint {prefix} is incomplete ({fault}), so it is not used.")
+
+
+def read_state(saved: Saved) -> List[Any]:
+    """Return for each rank its last records and its sessions' state. Raises `OSError`."""
+    return list(wire.loads(real(saved.prefix + STATE_SUFFIX).read_bytes()))
 
 
 def _read(prefix: str) -> Manifest:
     """Raises `ValueError` with what is wrong."""
     suffix = ".json"
     try:
-        manifest = Manifest.from_json(Path(prefix + suffix).read_bytes(), prefix)
-        for suffix in _SUFFIXES:
+        manifest = Manifest.from_json(real(prefix + suffix).read_bytes(), prefix)
+        for suffix in _TENSORS if manifest.origin is None else (*_TENSORS, STATE_SUFFIX):
             if _fingerprint(prefix + suffix) != manifest.files.get(suffix):
                 raise ValueError
     except FileNotFoundError:
@@ -136,7 +185,7 @@ def _read(prefix: str) -> Manifest:
 
 def _fingerprint(path: str, sync: bool = False) -> List[int]:
     checksum = 0
-    with open(path, "rb") as file:
+    with real(path).open("rb") as file:
         if sync:
             os.fsync(file.fileno())
         for block in iter(lambda: file.read(1 << 20), b""):

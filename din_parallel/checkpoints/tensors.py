@@ -9,6 +9,7 @@ from din_parallel.checkpoints.manifest import Entry
 from din_parallel.compat import seam
 from din_parallel.compat.scratch_graph import scratch_graph
 from din_parallel.graph.batch import as_array
+from din_parallel.sandbox.library import REAL, real
 
 
 class Writer:
@@ -30,7 +31,7 @@ class Writer:
     def write(self, prefix: str, values: Dict[str, Any]) -> None:
         feeds = {self._inputs[name]: as_array(value) for name, value in values.items()}
         try:
-            self._session.run(self._save, {self._prefix: prefix, **feeds})
+            self._session.run(self._save, {self._prefix: str(real(prefix)), **feeds})
         except tf.errors.OpError as error:
             raise OSError(_short_message(error)) from None
 
@@ -39,7 +40,7 @@ def read(prefix: str, entries: Sequence[Entry]) -> List[Any]:
     """Raises `OSError`."""
     with scratch_graph() as graph, contextlib.closing(_open_session(graph)) as session:
         tensors = tf.raw_ops.RestoreV2(
-            prefix=prefix,
+            prefix=str(real(prefix)),
             tensor_names=[entry.key for entry in entries],
             shape_and_slices=[entry.slice for entry in entries],
             dtypes=[tf.as_dtype(entry.dtype) for entry in entries],
@@ -60,4 +61,4 @@ def _open_session(graph: tf.Graph) -> tf.Session:
 def _short_message(error: tf.errors.OpError) -> str:
     """TensorFlow 2 puts a traceback of the op first, and both versions name the node last."""
     before_node = error.message.partition("[[")[0]
-    return str(before_node.strip().splitlines()[-1].strip())
+    return str(before_node.strip().splitlines()[-1].strip().replace(REAL, ""))

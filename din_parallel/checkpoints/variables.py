@@ -8,10 +8,9 @@ import tensorflow.compat.v1 as tf
 
 from din_parallel.checkpoints.manifest import Entry
 from din_parallel.compat.seam import Run
+from din_parallel.engine.route import Route
 from din_parallel.graph import ops
-from din_parallel.graph.effects import Effects
 from din_parallel.graph.starts import find_starts
-from din_parallel.graph.subgraph import Subgraph
 
 _COUNTER = re.compile(r"(^|/)global_?step$", re.IGNORECASE)
 
@@ -19,11 +18,8 @@ _COUNTER = re.compile(r"(^|/)global_?step$", re.IGNORECASE)
 class Access:
     """What the runs with one key read and write. Variables go by the names of their nodes."""
 
-    def __init__(self, graph: tf.Graph, run: Run) -> None:
-        subgraph = Subgraph(
-            graph, [*run.fetches], [*run.targets], {*run.feeds}, (), dict(run.connections)
-        )
-        effects = Effects(subgraph)
+    def __init__(self, route: Route, run: Run) -> None:
+        subgraph, effects, graph = route.subgraph, route.effects, route.subgraph.graph
         variables = entries(graph) if effects.writes else {}
         # The same in the script's next start.
         self.name = f"{zlib.crc32(repr((run.fetches, run.targets)).encode()):08x}"
@@ -74,8 +70,3 @@ def counter(graph: tf.Graph, among: Dict[str, Entry], trained: Collection[str]) 
         *(name for name in scalars if name in trained and among[name].dtype.startswith("int")),
     )
     return next(iter(candidates), None)
-
-
-def has_other_state(graph: tf.Graph) -> bool:
-    """Whether a Saver would also save mutable tables or iterators."""
-    return bool(graph.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS))

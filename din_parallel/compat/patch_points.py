@@ -108,6 +108,7 @@ LOGGERS = [
 EVENT_WRITER = _core(["summary.writer.writer"], "EventFileWriter")
 KERAS_PROFILER = _keras("callbacks_v1:TensorBoard.__init__")
 HOOK_CLOCK = _core(_HOOKS, "time")
+HOOK_TIMER = _core(_HOOKS, "SecondOrStepTimer.should_trigger_for_step")
 KERAS_STEP_COUNTER = _keras(
     "engine.training_utils_v1:infer_steps_for_dataset",
     "engine.training_utils:infer_steps_for_dataset",

@@ -1,18 +1,13 @@
 """Says which op stands in the way of splitting, and which line of the script made it."""
 
 import linecache
-import os
 import re
-import sysconfig
 from typing import Any, Iterator, Mapping, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
-import din_parallel
 from din_parallel.graph.subgraph import Unsplittable
-
-_TOOLKIT = os.path.dirname(din_parallel.__file__) + os.sep
-_PYTHON = sysconfig.get_paths()["stdlib"] + os.sep
+from din_parallel.runtime.sources import TOOLKIT, is_scripts_own
 
 
 def explain(obstacle: Unsplittable, graph: tf.Graph) -> str:
@@ -48,7 +43,7 @@ def _forward_op(operation: tf.Operation) -> tf.Operation:
 
 def _script_frame(operation: tf.Operation) -> Optional[Any]:
     """The innermost frame outside libraries, or else outside TensorFlow."""
-    frames = [f for f in operation.traceback or () if not f[0].startswith((_TOOLKIT, "<"))]
-    own = [f for f in frames if "-packages" not in f[0] and not f[0].startswith(_PYTHON)]
+    frames = [f for f in operation.traceback or () if not f[0].startswith((TOOLKIT, "<"))]
+    own = [f for f in frames if is_scripts_own(f[0])]
     installed = [f for f in frames if "-packages" in f[0] and "-packages/tensorflow" not in f[0]]
     return (own or installed or [None])[-1]

@@ -66,6 +66,18 @@ class Executor:
     def run(self, route: Route, run: Run) -> List[Any]:
         return self.run_locally(route, run)
 
+    def advance(self, route: Route, run: Run, stage: Route, known: Mapping[str, Any]) -> List[Any]:
+        """In place of a run that is replayed, run only this stage of it, which `known` feeds."""
+        part = stage.subgraph
+        if not part.is_as_written:
+            return self.state.run_stage(stage, known, run.options, prints=False)
+        feeds = {name: as_array(known[name]) for name in part.feeds}
+        return self.state.replica.fetch(part.fetches, part.targets, feeds, run.options)
+
+    def is_settled(self) -> bool:
+        """Return whether reading the variables now would leave the training as it is."""
+        return True
+
     def run_locally(self, route: Route, run: Run, anew: Collection[str] = ()) -> List[Any]:
         """Make a run that no other rank has a part in. It gives `anew` a fresh start."""
         is_lean = route.effects.is_portable

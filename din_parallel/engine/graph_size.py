@@ -31,5 +31,7 @@ def definition_of(graph: tf.Graph, notices: Notices) -> tf.GraphDef:
             f"{sum(sizes.values()) / 2**30:.2f} GiB together. Protobuf's limit is 2 GiB"
         )
         advice = "Feed its value to a placeholder instead, as a variable's initial value too."
-        notices.refuse(f"the graph is too large. {explain(Unsplittable(name, problem, advice), graph)}")
+        notices.refuse(
+            f"the graph is too large. {explain(Unsplittable(name, problem, advice), graph)}"
+        )
     return graph.as_graph_def()

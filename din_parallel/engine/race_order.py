@@ -4,7 +4,18 @@ import contextlib
 import copy
 import itertools
 import time
-from typing import Any, Callable, ContextManager, Dict, Iterator, List, NamedTuple, Sequence, Tuple, TypeVar
+from typing import (
+    Any,
+    Callable,
+    ContextManager,
+    Dict,
+    Iterator,
+    List,
+    NamedTuple,
+    Sequence,
+    Tuple,
+    TypeVar,
+)
 
 from din_parallel.compat.private_graph import Trace
 from din_parallel.engine.blame import source_line
@@ -38,9 +49,7 @@ class _Outcome(NamedTuple):
 class RaceOrder:
     """The races of one route, which must not have been settled yet."""
 
-    def __init__(
-        self, route: Route, state: SessionState, tuning: Tuning, notices: Notices
-    ) -> None:
+    def __init__(self, route: Route, state: SessionState, tuning: Tuning, notices: Notices) -> None:
         self._route, self._state = route, state
         self._tuning, self._notices = tuning, notices
         self.races = find_races(route.subgraph, route.effects)
@@ -243,6 +252,10 @@ def _rounds() -> Iterator[int]:
 def _agree(first: _Outcome, second: _Outcome, before: List[Any]) -> bool:
     """A summary's bytes differ with the last digit of a number, so strings do not count."""
     numeric = [n for n, value in enumerate(first.fetches) if not isinstance(value, bytes)]
-    found = differences([[first.fetches[n]] for n in numeric], [[second.fetches[n]] for n in numeric])
-    found += differences([[v] for v in first.variables], [[v] for v in second.variables], starts=before)
+    found = differences(
+        [[first.fetches[n]] for n in numeric], [[second.fetches[n]] for n in numeric]
+    )
+    found += differences(
+        [[v] for v in first.variables], [[v] for v in second.variables], starts=before
+    )
     return all(item.agrees for item in found)

@@ -33,6 +33,8 @@ class Report:
         self.world_size = world_size
         self.activities = dict(_ACTIVITIES)
         self.train_steps = {"split": 0, "single": 0}
+        # Those of earlier runs, which this one has answered from their journal.
+        self.replayed_steps = 0
         self.other_runs = {"split": 0, "single": 0}
         self.rows_per_rank = [0] * world_size
         # The proportion in which rows were dealt at the end, and how often it had changed.
@@ -109,6 +111,7 @@ class Report:
             "mode": "split",
             "world_size": self.world_size,
             "train_steps": self.train_steps,
+            "replayed_steps": self.replayed_steps,
             "other_runs": self.other_runs,
             "divided_share": round(self.divided_share, 4),
             "rows_per_rank": self.rows_per_rank,
@@ -146,7 +149,7 @@ class Report:
             if split:
                 share = self.divided_share
                 steps += f".\n  About {share:.0%} of the training's arithmetic was divided"
-            else:
+            elif single or not self.replayed_steps:
                 page = docs_page("split-mode.md")
                 steps += f".\n  No training was split. See 'What is split' in {page}"
         return steps

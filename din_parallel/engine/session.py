@@ -41,6 +41,8 @@ class Session(StandIn):
         self._private = PrivateGraph()
         self._copied_version = 0
         self._routes: Dict[Any, Route] = {}
+        # Each may change the copy of the script's graph, before the executor does.
+        self.edits: List[Callable[[tf.GraphDef], None]] = []
         self.private_graph = self._private.graph if copies else graph
         self.config, lean_pool = tuning.session_settings(config)
         self._pool = PoolChoice(None if self._is_remote else lean_pool)
@@ -62,19 +64,23 @@ class Session(StandIn):
             with self._state.growing:
                 version = self._graph.version
                 graph_def = definition_of(self._graph, self._notices)
-                self.executor.prepare_graph(graph_def)
+                for edit in (*self.edits, self.executor.prepare_graph):
+                    edit(graph_def)
                 self._private.add(graph_def)
                 self._state.streams.start()
                 self._copied_version = version
 
     def run(self, run: Run) -> List[Any]:
+        return self.executor.run(self.route_of(run), run)
+
+    def route_of(self, run: Run) -> Route:
         key = run.key
         if key not in self._routes:
             subgraph = Subgraph(
                 self._graph, run.fetches, run.targets, run.feeds, connections=dict(run.connections)
             )
             self._routes.setdefault(key, Route(subgraph))
-        return self.executor.run(self._routes[key], run)
+        return self._routes[key]
 
     def run_partially(self, fetches: Sequence[str], as_written: Callable[[], Any]) -> Any:
         route = Route(Subgraph(self._graph, fetches, [], []))

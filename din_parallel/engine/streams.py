@@ -1,6 +1,6 @@
 """The variables in which a session's random ops keep their place."""
 
-from typing import Callable, List, Optional, Sequence, Set
+from typing import Callable, Dict, List, Optional, Sequence, Set
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -20,6 +20,8 @@ class RandomStreams:
         self._replica = replica
         self._declared: Set[str] = set()
         self._unstarted: List[Chunk] = []
+        # A checkpoint's places in the streams that have yet to be declared.
+        self.resumed: Dict[str, np.ndarray] = {}
 
     def redirect_seeded(self, graph_def: tf.GraphDef) -> None:
         """Have the script's own ops advance the same streams as their copies in plans."""
@@ -35,7 +37,9 @@ class RandomStreams:
             variables.versions.producer = tf.GRAPH_DEF_VERSION
             self._replica.add_variables(variables, f"din_parallel_streams_{len(self._declared)}")
             self._declared.update(node.name for node in new)
-            self._unstarted += [Chunk(rng.stream_name(node.name), state(node)) for node in new]
+            for node in new:
+                name = rng.stream_name(node.name)
+                self._unstarted.append(Chunk(name, self.resumed.pop(name, state(node))))
 
     def start(self) -> None:
         """Call it once their ops are in the graph, since the first run settles their devices."""

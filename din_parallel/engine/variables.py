@@ -88,6 +88,9 @@ class Variables:
     def __contains__(self, name: str) -> bool:
         return name in self._access
 
+    def names(self) -> List[str]:
+        return list(self._access)
+
     def access_ops(self, variables: tf.GraphDef, prefix: str) -> tf.GraphDef:
         """The ops that must be added to the graph for these variables."""
         build = Builder(prefix)

@@ -103,7 +103,9 @@ def _users(subgraph: Subgraph, variable: str) -> Iterator[str]:
             seen.add(node.name)
             if not (node.rule.aliases or node.rule.measures):
                 yield node.name
-            shared = (t for t in node.outputs if node.rule.aliases or is_reference(subgraph.dtype(t)))
+            shared = (
+                t for t in node.outputs if node.rule.aliases or is_reference(subgraph.dtype(t))
+            )
             pending += [user for tensor in shared for user in subgraph.consumers[tensor]]
 
 

@@ -30,6 +30,7 @@ class JobEnd:
         self.profiler: Optional[StepProfiler] = None
         self.shows_summary = not mode.job.explains
         self.is_over = False
+        self.after_scripts: Callable[[], None] = lambda: None
         self._mode = mode
         self._leave = leave
         self._record = record
@@ -63,6 +64,7 @@ class JobEnd:
         """Return this rank's status. None if the job must be aborted without the others."""
         self.is_over = True
         endings = self._mode.close(own)
+        self.after_scripts()
         rank, status = self._mode.world.rank, 0
         if self._errors is not None:
             os.dup2(self._errors, 2)
@@ -98,7 +100,7 @@ class JobEnd:
 
     def _publish(self) -> None:
         report = self._mode.report
-        tell_queue(report.train_steps)
+        tell_queue(sum(report.train_steps.values()) + report.replayed_steps)
         if self.shows_summary:
             say(report.summary())
         if self.report_file:
@@ -115,7 +117,7 @@ def run(
 ) -> int:
     """Run the job's script on this rank, and return the process's exit status."""
     end = JobEnd(mode, leave, safeguards.failure_file.write)
-    end.profiler = profiler
+    end.profiler, end.after_scripts = profiler, safeguards.close
     script = _prepare(mode, safeguards, end, leave)
     if script is None:
         return 0
@@ -138,12 +140,12 @@ def run(
                 "warning: the script replaces its process with os.exec, so what follows runs "
                 "without din-parallel. Run that program under din-parallel instead."
             )
-            end.finish(Ending(safeguards.script_has_ended()))
+            end.finish(Ending(safeguards.script_has_ended(0)))
 
     def conclude(script_status: int, failure: Optional[str] = None) -> int:
         if end.is_over:
             return script_status
-        saving_status = safeguards.script_has_ended()
+        saving_status = safeguards.script_has_ended(script_status)
         own = end.ending(script_status or saving_status, failure)
         status = end.finish(own._replace(was_signalled=safeguards.watchdog.was_signalled()))
         if status is None:

@@ -64,7 +64,8 @@ def run(
             job, world, device, RankSafeguards(job.safeguards, world, watchdog, failure_file), leave
         )
     except ToolkitError as error:
-        failure_file.write(str(error))
+        if error.status:
+            failure_file.write(str(error))
         raise
 
 

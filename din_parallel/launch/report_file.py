@@ -13,11 +13,11 @@ from din_parallel.sandbox.library import real
 STEPS_FILE = "DIN_PARALLEL_STEPS_FILE"
 
 
-def tell_queue(train_steps: Mapping[str, int]) -> None:
+def tell_queue(steps: int) -> None:
     """A line for each run, since a job's command may make several."""
     if os.environ.get(STEPS_FILE):
         with contextlib.suppress(OSError), real(os.environ[STEPS_FILE]).open("a") as file:
-            print(sum(train_steps.values()), file=file)
+            print(steps, file=file)
 
 
 class ReportFile:

@@ -7,8 +7,9 @@ from typing import Callable, Optional
 
 from din_parallel import processes
 from din_parallel.checkpoints import checkpointer
+from din_parallel.checkpoints.checkpointer import How
 from din_parallel.config import Safeguards
-from din_parallel.errors import EXIT_FAILED, ToolkitError, say
+from din_parallel.errors import EXIT_FAILED, Refusal, ToolkitError, say
 from din_parallel.launch.faults.client import WatchdogClient
 from din_parallel.launch.faults.failure_file import FailureFile
 from din_parallel.launch.joining import abandon_script, exit_with_children
@@ -37,29 +38,35 @@ class RankSafeguards:
 
     def start_checkpoints(self, mode: Mode) -> None:
         """All ranks that run the script must call it first. Raises `UsageError`."""
-        options = mode.job.safeguards
-        if options.checkpoint_dir:
+        if mode.job.safeguards.checkpoint_dir:
             self._checkpointer = checkpointer.install(
-                options.checkpoint_dir,
-                options.checkpoint_every,
-                mode.notices.refuse,
-                mode.sharing,
+                mode.job, mode.sharing, mode.notices, mode.report
             )
 
     def stop_with(self, finish: Callable[[], object]) -> None:
         """On SIGTERM, rank 0 saves, lets `finish` end the other ranks, and dies of it."""
         if self._world.rank == 0:
             self.watchdog.stop = lambda: self._stop(finish)
+            if self._checkpointer:
+                self.watchdog.before_stop = self._checkpointer.hold_steps
 
-    def script_has_ended(self) -> int:
+    def script_has_ended(self, status: int) -> int:
         """Take the last checkpoint, and return a status for that. Waits for ever during a stop."""
         self._ending.acquire()
-        return 0 if self._save() else EXIT_FAILED
+        # A script may answer Ctrl-C or SIGTERM by ending with status 0.
+        is_cut_short = status or (self._checkpointer and self.watchdog.was_signalled())
+        return 0 if self._save(How.FAILED if is_cut_short else How.FINISHED) else EXIT_FAILED
 
-    def _save(self, halts: bool = False) -> bool:
+    def close(self) -> None:
+        if self._checkpointer:
+            self._checkpointer.close()
+
+    def _save(self, how: How) -> bool:
         try:
             if self._checkpointer:
-                self._checkpointer.finish(halts)
+                self._checkpointer.finish(how)
+        except Refusal:
+            pass  # The mode's notices have it.
         except ToolkitError as error:
             say(f"error: {error}")
             self.failure_file.write(str(error))
@@ -73,7 +80,7 @@ class RankSafeguards:
             exit_with_children(EXIT_FAILED)
         try:
             say("stopping, as SIGTERM asks.")
-            self._save(halts=True)
+            self._save(How.STOPPED)
             self.failure_file.write("stopped by SIGTERM.")
             # The other ranks may be gone already, or busy.
             finished = threading.Event()

@@ -1,6 +1,8 @@
 """The options that say how a script is trained. `run` obeys them, and `deploy` passes them on."""
 
 import argparse
+import os
+import secrets
 from typing import Any, Container, Dict, Iterable, List, Optional
 
 from din_parallel import config
@@ -48,7 +50,7 @@ def job(arguments: argparse.Namespace, script: str, script_arguments: List[str])
         arguments.report,
         mode=mode,
         options=replicating,
-        safeguards=_safeguards(_given(arguments, Safeguards._fields)),
+        safeguards=_safeguards(_given(arguments, Safeguards._fields), [script, *script_arguments]),
         host_sharded=tuple(getattr(arguments, "host_sharded", None) or ()),
         shares=_shares(getattr(arguments, "shares", None), mode, replicating),
     )
@@ -57,7 +59,7 @@ def job(arguments: argparse.Namespace, script: str, script_arguments: List[str])
 def words(arguments: argparse.Namespace, without: Container[str] = ()) -> List[str]:
     """The options that were given, as `run` takes them: `["--mode=replicate"]`."""
     return [
-        f"{_flag(name)}={value}"
+        _flag(name) if value is True else f"{_flag(name)}={value}"
         for name, given in _given(arguments, _ALL).items()
         if name not in without
         for value in (given if isinstance(given, list) else [given])
@@ -79,10 +81,16 @@ def _shares(given: Optional[str], mode: str, replicating: Options) -> str:
     return given
 
 
-def _safeguards(given: Dict[str, Any]) -> Safeguards:
+def _safeguards(given: Dict[str, Any], command: List[str]) -> Safeguards:
     directory = given.get("checkpoint_dir")
-    if directory is None and "checkpoint_every" in given:
-        raise UsageError("--checkpoint-every needs --checkpoint-dir.")
+    for name in ("checkpoint_every", "journal_limit", "train_on"):
+        if directory is None and name in given:
+            raise UsageError(f"{_flag(name)} needs --checkpoint-dir.")
+    if config.SLICE in os.environ:
+        # A slice may make several runs, each of which goes on from the one before.
+        given["train_on"] = f"{config.SLICE} {os.environ[config.SLICE]} {command}"
+    elif "train_on" in given:
+        given["train_on"] = secrets.token_hex()
     if directory is not None and (not directory or "://" in directory):
         raise UsageError(f"--checkpoint-dir takes a local or mounted directory, not {directory!r}.")
     return Safeguards(**given)
@@ -102,13 +110,25 @@ def _add_safeguards(faults: Any) -> None:
     faults.add_argument(
         "--checkpoint-dir",
         metavar="DIR",
-        help="save all variables there, now and then and at the end, and resume from there",
+        help="save there, now and then and at the end, and resume from there to the same result",
     )
     faults.add_argument(
         "--checkpoint-every",
         type=options.seconds,
         metavar="SECONDS",
         help=f"the time between checkpoints (default: {defaults.checkpoint_every:.0f})",
+    )
+    faults.add_argument(
+        "--train-on",
+        action="store_true",
+        default=None,
+        help="start the script's loop afresh from the variables of a run that has finished",
+    )
+    faults.add_argument(
+        "--journal-limit",
+        type=options.amount("a number of MiB"),
+        metavar="MIB",
+        help=f"the most that the journal of a run may take (default: {defaults.journal_limit:.0f})",
     )
     faults.add_argument(
         "--timeout",

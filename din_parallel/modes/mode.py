@@ -91,4 +91,6 @@ class Mode:
     def _open_session(self, target: Any, graph: Any, config: Any) -> seam.StandIn:
         from din_parallel.engine.session import Session
 
-        return Session(target, graph, config, self.tuning, self.notices, self.make_executor, self.copies_graphs)
+        return Session(
+            target, graph, config, self.tuning, self.notices, self.make_executor, self.copies_graphs
+        )

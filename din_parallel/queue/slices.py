@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import List, NoReturn, Optional, Sequence, Tuple
 
 from din_parallel import processes
+from din_parallel.config import SLICE
 from din_parallel.errors import EXIT_FAILED
 from din_parallel.launch.report_file import STEPS_FILE
 from din_parallel.queue.devices import Device, confine
@@ -106,7 +107,8 @@ class _Supervisor:
         """Return the command's process group, and why it has failed."""
         files = self._files
         command = files.training.command(str(files.directory))
-        variables = {STEPS_FILE: str(files.steps), "PATH": search_path()}
+        number = str(self._record.slices + 1)
+        variables = {STEPS_FILE: str(files.steps), SLICE: number, "PATH": search_path()}
         try:
             process = processes.start(
                 command,

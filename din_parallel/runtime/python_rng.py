@@ -11,7 +11,7 @@ import pickle
 import random
 import sys
 import zlib
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import numpy as np
 
@@ -28,9 +28,14 @@ def adopt(shared: Any, seed: int) -> None:
     entropy = random.Random(seed)
     # The workers of a pool reseed so as to differ from one another.
     os.register_at_fork(after_in_child=entropy.seed)
+    seed_new_generators(entropy.getrandbits)
+
+
+def seed_new_generators(random_bits: Callable[[int], int]) -> None:
+    """Have NumPy take from there what it would take from the system."""
     for name in ("numpy.random.bit_generator", "numpy.random._bit_generator"):
         if name in sys.modules:
-            vars(sys.modules[name])["randbits"] = entropy.getrandbits
+            vars(sys.modules[name])["randbits"] = random_bits
 
 
 @contextlib.contextmanager

@@ -60,6 +60,8 @@ def _find(module: str, name: str) -> Any:
             if _PLAIN_ERRORS.fullmatch(found.__module__):
                 return found
             return lambda *arguments: _without_constructor(found, arguments)
+        if module == "ml_dtypes" and issubclass(found, sys.modules["numpy"].generic):
+            return found
         messages = sys.modules.get("google.protobuf.message")
         if messages and issubclass(found, messages.Message):
             return found

@@ -10,7 +10,10 @@ from typing import Dict, List, NamedTuple
 
 from din_parallel.sandbox.library import real
 
-REMOVE, MOVE_FROM, MOVE_TO = "r", "f", "t"
+MOVE_TO = "t"
+_LOG = "DIN_PARALLEL_WATCH_LOG"
+# With any log, a process goes on with the real files once its overlay is gone.
+UNWATCHED = {_LOG: os.devnull}
 
 
 class Line(NamedTuple):
@@ -33,7 +36,7 @@ class Log:
 
     def variables(self, originals: Path, since_ns: int) -> Dict[str, str]:
         return {
-            "DIN_PARALLEL_WATCH_LOG": f"/proc/{os.getpid()}/fd/{self._file}",
+            _LOG: f"/proc/{os.getpid()}/fd/{self._file}",
             "DIN_PARALLEL_WATCH_ORIGINALS": str(originals),
             "DIN_PARALLEL_WATCH_SINCE": str(since_ns),
         }
@@ -52,8 +55,10 @@ class Log:
         os.ftruncate(self._file, 0)
 
     def move_to(self, path: Path) -> None:
-        """Go on in a new, empty file."""
+        """Go on in a new file, which gets the lines so far."""
+        so_far = os.pread(self._file, self.status().st_size, 0)
         other = _open(path)
+        os.write(other, so_far)
         os.dup2(other, self._file, inheritable=False)
         os.close(other)
 

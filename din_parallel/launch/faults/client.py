@@ -30,6 +30,8 @@ class WatchdogClient:
     def __init__(self) -> None:
         # What rank 0 does on SIGTERM, on a thread of its own, since the script's may be blocked.
         self.stop: Optional[Callable[[], None]] = None
+        # It is called at once, from the signal's handler, if `stop` is sure to follow.
+        self.before_stop: Callable[[], None] = lambda: None
         self.has_lost_a_rank = False
         self._line: Optional[socket.socket] = None
         self._was_signalled = False
@@ -99,6 +101,8 @@ class WatchdogClient:
     def _act_on(self, number: int, surely: bool) -> None:
         if not surely and signal.getsignal(number) is not self._handler:
             return
+        if self.stop and signal.getsignal(signal.SIGTERM) is self._handler:
+            self.before_stop()
         if self._line and not (self._leads and number == signal.SIGTERM):
             self._send(protocol.STOP_REQUEST)
         elif self.stop:

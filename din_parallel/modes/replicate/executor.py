@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any, Collection, ContextManager, Dict, Iterator, List, Sequence
+from typing import Any, Collection, ContextManager, Dict, Iterator, List, Mapping, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -60,11 +60,8 @@ class ReplicateExecutor(Executor):
             one_writer.divert_summary_ops(graph_def)
 
     def run(self, route: Route, run: Run) -> List[Any]:
-        if route not in self._plannings:
-            self._plannings.setdefault(route, Planning(route))
-        planning = self._plannings[route]
-        is_alone = self._group.size == 1 and not (planning.trains and self._needs_plans())
-        if route.lacks_a_feed or is_alone:
+        planning = self._planning(route)
+        if self._is_alone(planning):
             return self._run_as_written(planning, run)
         if planning.trains:
             return self._run_together(planning, run)
@@ -74,6 +71,28 @@ class ReplicateExecutor(Executor):
             if not (planning.saves or route.effects.is_portable):
                 no_steps.close()
             return self._run_between_steps(planning, run)
+
+    def advance(self, route: Route, run: Run, stage: Route, known: Mapping[str, Any]) -> List[Any]:
+        planning, alone = self._planning(route), functools.partial(super().advance, route, run)
+        with self._meeting(planning, run) as access:
+            if access is Access.SHARDED:
+                with self._refusing(planning), self._group.turn(planning.trains):
+                    return self._stepper.advance(planning, run, stage.subgraph, known)
+            if access is Access.DEALT:
+                with self._refusing(planning):
+                    batch = self._iterators.take_one(planning.reads, run.feeds)
+                part, done = stage.subgraph, planning.body.subgraph.done
+                rest = part.part([], [name for name in part.targets if name not in done], batch)
+                alone(Route(rest), {**known, **batch})
+                return [batch[tensor] for tensor in part.fetches]
+        with self._refusing(planning):
+            self._iterators.before_local_run(planning.reads, known)
+            values = alone(stage, known)
+            self._iterators.after_local_run(planning.reads, known, None)
+        return values
+
+    def is_settled(self) -> bool:
+        return not (self._mode.merger and self._mode.merger.unmerged(self.state.replica))
 
     def before_partial_run(self, route: Route) -> None:
         if self._group.size > 1:
@@ -103,11 +122,34 @@ class ReplicateExecutor(Executor):
         has_options = job.options._replace(merge_every=0) != Options()
         return job.explains or has_options or any(update.options for update in updates)
 
+    def _planning(self, route: Route) -> Planning:
+        if route not in self._plannings:
+            self._plannings.setdefault(route, Planning(route))
+        return self._plannings[route]
+
+    def _is_alone(self, planning: Planning) -> bool:
+        needs_no_plan = self._group.size == 1 and not (planning.trains and self._needs_plans())
+        return needs_no_plan or planning.route.lacks_a_feed
+
     def _run_between_steps(self, planning: Planning, run: Run) -> List[Any]:
-        group, reads = self._group, planning.reads
         # An iterator's position cannot be fetched, so every rank must read that for itself.
-        if planning.restores and not reads.restores_iterator and group.all_at("a restore"):
+        restores = planning.restores and not planning.reads.restores_iterator
+        if restores and self._group.all_at("a restore"):
             return self._run_as_written(planning, self._with_chiefs_checkpoint(planning, run))
+        with self._meeting(planning, run) as access:
+            if access is Access.SHARDED:
+                return self._run_together(planning, run)
+            if access is Access.DEALT:
+                return self._run_on_next_batch(planning, run)
+        return self._run_as_written(planning, run)
+
+    @contextlib.contextmanager
+    def _meeting(self, planning: Planning, run: Run) -> Iterator[Access]:
+        """Give whether each rank has its own batch for a run, all have the next, or none meet."""
+        if self._is_alone(planning) or planning.trains:
+            yield Access.LOCAL if self._is_alone(planning) else Access.SHARDED
+            return
+        group, reads = self._group, planning.reads
         access = self._iterators.access(reads, run.feeds) if reads.nodes else Access.LOCAL
         is_step = planning.fetches_gradients and (reads.nodes or not self._mode.sharding.automatic)
         # A thread that computes beside the training, as a Supervisor's does for its summaries,
@@ -117,10 +159,9 @@ class ReplicateExecutor(Executor):
             topic = f"a run that reads {'the model and ' * bool(planning.uses)}its training input"
             with group.turn():
                 if group.all_at(topic, Priority.PREFERRED):
-                    if is_step or access is Access.SHARDED:
-                        return self._run_together(planning, run)
-                    return self._run_on_next_batch(planning, run)
-        return self._run_as_written(planning, run)
+                    yield Access.SHARDED if is_step else access
+                    return
+        yield Access.LOCAL
 
     def _run_together(self, planning: Planning, run: Run) -> List[Any]:
         with self._refusing(planning):

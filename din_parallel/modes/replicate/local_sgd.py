@@ -14,6 +14,7 @@ from din_parallel.graph.replicated.rewrite import Factors
 from din_parallel.modes.replicate.balance import BatchBalance
 from din_parallel.modes.replicate.mode import ReplicateMode
 from din_parallel.modes.replicate.planning import Planning, Prepared
+from din_parallel.runtime import recall
 
 
 class LocalSgd:
@@ -30,7 +31,13 @@ class LocalSgd:
     def batch_counts(self, planning: Planning, run: Run) -> Optional[List[int]]:
         """Return how many batches each rank takes in this step, or None for one each."""
         balance = self._balance(planning, run)
-        return balance.batches if balance and max(balance.batches) > 1 else None
+        is_uneven = balance and max(balance.batches) > 1
+        # They follow the ranks' speeds, and a replay must read as many.
+        counts: Optional[List[int]] = recall.answer(
+            ("batches", planning.prepared is None),
+            lambda: list(balance.batches) if balance and is_uneven else None,
+        )
+        return counts
 
     def compute(
         self,

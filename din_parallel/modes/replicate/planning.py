@@ -167,7 +167,9 @@ class Planner:
         self._state.start_streams(body)
         races = RaceOrder(body, self._state, mode.tuning, mode.notices)
         try:
-            return races.observe({name: feeds[name] for name in body.subgraph.feeds if name in feeds})
+            return races.observe(
+                {name: feeds[name] for name in body.subgraph.feeds if name in feeds}
+            )
         except tf.errors.OpError:
             return []  # The step itself will fail, and on all ranks.
 

@@ -42,7 +42,7 @@ class ReplicaReport(Report):
         else:
             text = f"{steps} training steps ran on {self.world_size} replicas; rows by rank: "
             text += ", ".join(map(str, self.rows_per_rank))
-            if not steps:
+            if not (steps or self.replayed_steps):
                 text += ".\n  No training ran in a Session, so each rank did all the work"
         if self.merges:
             text += (

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from contextlib import nullcontext
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, ContextManager, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -12,7 +12,8 @@ from din_parallel.engine.step import Outcome, execute, first_error
 from din_parallel.engine.sync import Request, VariableSync
 from din_parallel.graph.batch import Feeds, as_array
 from din_parallel.graph.plan import Share
-from din_parallel.graph.replicated.rewrite import Factors
+from din_parallel.graph.replicated.rewrite import Factors, ReplicaPlan
+from din_parallel.graph.subgraph import Subgraph
 from din_parallel.input.iterators import Access, Iterators, Read
 from din_parallel.input.settings import digest
 from din_parallel.modes.replicate import fetches
@@ -78,21 +79,11 @@ class Stepper:
         assert prepared
         self._refuse_identical(planning, prepared, given)
         self._mode.refuse_drift(self._sync.synchronize(given.pending))
-        held = self._accumulated[prepared.gradients] if prepared.accumulating else []
-        applies = len(held) + 1 >= prepared.options.accumulate
-        values, rows = self._compute(planning, prepared, run, given, applies)
-        if applies:
-            self._report.unapplied_rows -= sum(held)
-            self._updates[prepared.gradients] += planning.trains
-            held.clear()
-        else:
-            self._report.unapplied_rows += sum(rows)
-            held.append(sum(rows))
+        values, rows = self._compute(planning, prepared, run, given)
+        self._count(planning, prepared, sum(rows))
         self._report.count_split(planning.trains, rows)
-        planning.steps += 1
         if planning.trains:
             self._report.count_operations(*prepared.operations)
-            self._mode.note_step(self)
             if self._local_sgd:
                 self._local_sgd.after_step()
             rendezvous = self._group.rendezvous
@@ -101,8 +92,53 @@ class Stepper:
             )
         return values
 
+    def advance(
+        self, planning: Planning, run: Run, part: Subgraph, known: Mapping[str, Any]
+    ) -> List[Any]:
+        """Take the input of a step that is replayed, and run only the plan's copy of `part`."""
+        given, prepared = self._gather_input(planning, run), planning.prepared
+        if prepared:
+            written = self._plan_for(prepared)
+            plan, share = written.plan, Share(0, 1, 1, first=True)
+            body = planning.body.subgraph
+            names = [name for name in part.targets if name in body.nodes and not part.done]
+            needs = {f"{plan.name}/{t}": as_array(known[t]) for t in part.feeds - body.feeds}
+            for feeds in given.feeds:
+                inputs = {**plan.feeds_for(share, feeds), **plan.describe(share, False), **needs}
+                with self._drawing_apart(prepared):
+                    self._state.replica.fetch([], [f"{plan.name}/{n}" for n in names], inputs)
+            self._count(planning, prepared, sum(size.rows for size in given.sizes if size))
+        return [given.feeds[0][tensor] for tensor in part.fetches]
+
     def audit(self) -> None:
         self._mode.refuse_drift(self._sync.audit(self._unmerged()))
+
+    def _applies(self, prepared: Prepared) -> bool:
+        held = self._accumulated[prepared.gradients] if prepared.accumulating else []
+        return len(held) + 1 >= prepared.options.accumulate
+
+    def _plan_for(self, prepared: Prepared) -> ReplicaPlan:
+        written = prepared.applying if self._applies(prepared) else prepared.accumulating
+        assert written
+        return written
+
+    def _drawing_apart(self, prepared: Prepared) -> ContextManager[None]:
+        return (
+            python_rng.of_own_batch(self._group.rank) if prepared.has_own_python else nullcontext()
+        )
+
+    def _count(self, planning: Planning, prepared: Prepared, rows: int) -> None:
+        held = self._accumulated[prepared.gradients] if prepared.accumulating else []
+        if self._applies(prepared):
+            self._report.unapplied_rows -= sum(held)
+            self._updates[prepared.gradients] += planning.trains
+            held.clear()
+        else:
+            self._report.unapplied_rows += rows
+            held.append(rows)
+        planning.steps += 1
+        if planning.trains:
+            self._mode.note_step(self)
 
     def _unmerged(self) -> List[str]:
         merger = self._mode.merger
@@ -201,12 +237,11 @@ class Stepper:
                 )
 
     def _compute(
-        self, planning: Planning, prepared: Prepared, run: Run, given: _Input, applies: bool
+        self, planning: Planning, prepared: Prepared, run: Run, given: _Input
     ) -> Tuple[List[Any], List[int]]:
         """Return the fetches for the whole job, and the rows that each rank has trained on."""
         group, replica = self._group, self._state.replica
-        written = prepared.applying if applies else prepared.accumulating
-        assert written
+        written = self._plan_for(prepared)
         plan = written.plan
         rows = [None if size is None else size.rows for size in given.sizes]
         weights = _weights(rows)
@@ -222,7 +257,7 @@ class Stepper:
             }
             metadata = run.metadata if is_seen else None
             collectives = self._mode.collectives
-            with python_rng.of_own_batch(group.rank) if prepared.has_own_python else nullcontext():
+            with self._drawing_apart(prepared):
                 outcome = execute(replica, collectives, plan, plan.trial, inputs, options, metadata)
             outcome.add_times_to(self._report)
             return outcome

@@ -84,7 +84,11 @@ class ReplicaStepTest:
             own = [t for r in reductions if r.derivation is derivation for t in _tensors(r)]
             # Or for one that the graph does not order, but that one device always makes first.
             seen = {node.name for node in subgraph.ancestors(subgraph.producers(own))}
-            first = [node.name for node in analysis.writers if node.name in seen and not flow.frame(node.name)]
+            first = [
+                node.name
+                for node in analysis.writers
+                if node.name in seen and not flow.frame(node.name)
+            ]
             self._stages += [stage(own, first, earlier)] if own else []
             earlier = [*earlier, *own]
         self._fetching = stage(list(self._scalars), [], gradients)

@@ -35,7 +35,9 @@ class SplitExecutor(Executor):
         self._plannings: Dict[Route, Optional[Planning]] = {}
 
     def prepare_graph(self, graph_def: tf.GraphDef) -> None:
-        if self._makes_plans and not self.state.is_remote:
+        # A checkpoint can hold a random op's place only if that is in a variable.
+        needs_streams = self._makes_plans or self._mode.job.safeguards.checkpoint_dir
+        if needs_streams and not self.state.is_remote:
             self.state.streams.redirect_seeded(graph_def)
 
     def run(self, route: Route, run: Run) -> List[Any]:

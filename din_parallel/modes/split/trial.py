@@ -82,7 +82,9 @@ class Trial:
             return TrialResult(plan_error=actual.error)
 
         def compare(in_chosen_order: bool) -> List[Difference]:
-            expected = references.pop() if references else self._on_one_device(feeds, in_chosen_order)
+            expected = (
+                references.pop() if references else self._on_one_device(feeds, in_chosen_order)
+            )
             return differences(self._by_probe(expected), self._by_probe(actual.values), rtol)
 
         return TrialResult(self._races.judge(compare, lambda found: not worst_of(found)))

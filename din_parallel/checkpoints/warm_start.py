@@ -1,5 +1,6 @@
-"""Gives a script the values of a checkpoint, in the midst of its own setting up.
+"""Starts a script's loop afresh from the variables of a checkpoint, where there is no replay.
 
+That is for `--train-on`, and for a checkpoint without a journal.
 Whatever the script writes before its first training step is what it wrote before the first step
 of the earlier run too: initial values, pretrained ones, or an older checkpoint of its own. So each
 such write is followed by the checkpoint's values, and the script reads the right global step.
@@ -9,21 +10,21 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Callable, Iterable, NoReturn
 
+from din_parallel.checkpoints import position
 from din_parallel.checkpoints.history import checksums
 from din_parallel.checkpoints.sharing import Sharing
-from din_parallel.checkpoints.store import Saved
+from din_parallel.checkpoints.start import START_AFRESH
+from din_parallel.checkpoints.store import Saved, read_state
 from din_parallel.errors import say
 
 if TYPE_CHECKING:
     from din_parallel.checkpoints.session import Model
     from din_parallel.checkpoints.variables import Access
 
-START_AFRESH = "Give it another --checkpoint-dir, or empty this one to train from the start."
 
-
-class Resume:
+class WarmStart:
     def __init__(self, saved: Saved, refuse: Callable[[str], NoReturn], sharing: Sharing) -> None:
-        self._prefix, self.manifest = saved
+        self._saved, self._prefix, self.manifest = saved, saved.prefix, saved.manifest
         self._refuse = refuse
         self._sharing = sharing
         self._said: set[str] = set()
@@ -67,6 +68,12 @@ class Resume:
         if absent:
             self._say(f"warning: not in the checkpoint, so starting afresh: {', '.join(absent)}.")
         self._restore(model, present.keys() - model.resumed)
+        if model.tables and self.manifest.origin is not None:
+            sessions = self._sharing.result_of(lambda: read_state(self._saved)[0][1])
+            for state in sessions.values():
+                model.write_state(
+                    position.unpack({n: state[n] for n in model.tables if n in state})
+                )
 
     def after_initialising(self, model: Model, access: Access) -> None:
         """Keras makes an optimizer's variables at its first step, which may follow another's."""
@@ -121,7 +128,7 @@ class Resume:
         model.write(dict(zip(names, values)))
         model.resumed.update(names)
         self._say(
-            f"resuming from {self._prefix}, at step {self.manifest.step}.\n  Variables and "
+            f"training on from {self._prefix}, at step {self.manifest.step}.\n  Variables and "
             "optimizer state carry over. The script's Python counters and its place in the "
             "data do not: unless it counts by the global step, it trains its full length again."
         )
