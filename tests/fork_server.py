@@ -52,7 +52,8 @@ def _supervise(client, main):
 
     def kill_on_hang_up():
         client.recv(1)
-        os.kill(command, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(command, signal.SIGKILL)
 
     try:
         streams = recvfds(client, 3)

@@ -47,6 +47,10 @@ class Outcome(NamedTuple):
         assert self.status == 0, f"status {self.status}\n{self.stdout}\n{self.stderr}"
         return self
 
+    def was_killed(self):
+        assert self.status in (-9, 128 + 9), f"status {self.status}\n{self.stdout}\n{self.stderr}"
+        return self
+
     def json(self):
         """The last line of standard output, parsed."""
         return json.loads(self.succeeded().stdout.splitlines()[-1])

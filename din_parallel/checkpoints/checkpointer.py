@@ -5,7 +5,6 @@ import dataclasses
 import enum
 import functools
 import os
-import shutil
 import threading
 import time
 from typing import TYPE_CHECKING, Any, Callable, Hashable, Iterator, List, Optional, Tuple
@@ -30,6 +29,7 @@ from din_parallel.engine.report import Report
 from din_parallel.errors import Refusal, ToolkitError, UsageError, say
 from din_parallel.notices import Notices
 from din_parallel.runtime import interrupts, recall
+from din_parallel.sandbox.library import remove_tree
 
 if TYPE_CHECKING:
     from din_parallel.checkpoints.kinds import Kind
@@ -228,7 +228,7 @@ class Checkpointer:
             if is_finished and self._steps:
                 self._files.finish(self._recorder.count)
             elif is_finished:
-                shutil.rmtree(folder.path)
+                remove_tree(folder.path)
 
     def _go_on(self, together: bool) -> None:
         """The replay has been accepted, so the job is now what this start was asked for."""

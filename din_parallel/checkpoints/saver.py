@@ -1,7 +1,6 @@
 """Takes a checkpoint on rank 0, with what the other ranks add to it."""
 
 import multiprocessing
-import shutil
 import threading
 from typing import TYPE_CHECKING, Any, Dict, List, Optional, Tuple
 
@@ -16,7 +15,7 @@ from din_parallel.checkpoints.sharing import Sharing
 from din_parallel.checkpoints.store import KEPT, STATE_SUFFIX, Saved
 from din_parallel.runtime import wire
 from din_parallel.runtime.sources import Sources
-from din_parallel.sandbox.library import real
+from din_parallel.sandbox.library import real, remove_tree
 
 if TYPE_CHECKING:
     from din_parallel.checkpoints.model import Model
@@ -132,7 +131,7 @@ class Saver:
             self._folder.kept.remove_all_but(self._saves())
         for folder in self._store.folders():
             if folder != self._folder.path:
-                shutil.rmtree(folder, ignore_errors=True)
+                remove_tree(folder)
 
     def _saves(self) -> List[str]:
         places = (saved.manifest.position for saved in self._replayable or ())

@@ -5,7 +5,6 @@ import json
 import re
 import secrets
 import shlex
-import shutil
 from pathlib import Path
 from typing import Any, List, NamedTuple, Optional
 
@@ -15,7 +14,7 @@ from din_parallel.config import SLICE, Job, Options
 from din_parallel.errors import NothingToDo, RefusedStart, UsageError, say
 from din_parallel.files import write_atomically
 from din_parallel.runtime import sources
-from din_parallel.sandbox.library import plain
+from din_parallel.sandbox.library import plain, remove_tree
 
 FORMAT_VERSION = 1
 START_AFRESH = "Give it another --checkpoint-dir, or empty this one to train from the start."
@@ -183,7 +182,7 @@ def _warm(beginning: Beginning, saved: Optional[Saved], store: Optional[Store] =
             f"from scratch, and its first model would get those values. {START_AFRESH}"
         )
     if store:
-        shutil.rmtree(store.folder(beginning.start.origin), ignore_errors=True)
+        remove_tree(store.folder(beginning.start.origin))
     return beginning._replace(warm=saved)
 
 

@@ -37,7 +37,7 @@ def unpack(packed: Any) -> Any:
 
 
 def size_of(packed: Any) -> int:
-    data = packed[2] if isinstance(packed, tuple) else packed or b""
+    data = (packed[2] if isinstance(packed, tuple) else packed) or b""
     return sum(map(len, data)) if isinstance(data, list) else len(data)
 
 

@@ -1,5 +1,6 @@
 """Gets the sandbox's library into this process, and tells it what to do."""
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -26,6 +27,14 @@ def plain(path: AnyPath) -> str:
     """Undo `real`."""
     name = os.fspath(path)
     return name[len(REAL) :] or "/" if f"{name}/".startswith(f"{REAL}/") else name
+
+
+def remove_tree(path: AnyPath) -> None:
+    """Not by `shutil`, whose names are relative to open directories, and so would be routed."""
+    for directory, folders, files in os.walk(real(path), topdown=False):
+        for entry in (*(os.path.join(directory, name) for name in (*files, *folders)), directory):
+            with contextlib.suppress(OSError):
+                os.rmdir(entry) if entry == directory else os.unlink(entry)
 
 
 def digest_of(path: str) -> str:

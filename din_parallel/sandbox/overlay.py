@@ -10,7 +10,6 @@ In `files`, a link that begins with `library.REAL` stands for a real file, which
 
 import contextlib
 import os
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -76,7 +75,7 @@ class Overlay:
             self._line = None
 
     def remove(self) -> None:
-        shutil.rmtree(real(self.directory), ignore_errors=True)
+        library.remove_tree(self.directory)
 
     def hide(self, path: str) -> None:
         """Act as if a real path did not exist. What is in a hidden directory can still be named."""

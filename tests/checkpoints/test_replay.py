@@ -52,7 +52,7 @@ def test_run_that_is_killed_in_training_and_in_replay_ends_as_an_unbroken_one(
     run, assert_unbroken, case
 ):
     for step in (8, 4):
-        assert run(case, KILL_AT=step).status == 137
+        run(case, KILL_AT=step).was_killed()
 
     resumed = run(case)
 
@@ -62,7 +62,7 @@ def test_run_that_is_killed_in_training_and_in_replay_ends_as_an_unbroken_one(
 
 def test_split_run_resumes_on_any_number_of_ranks(run, assert_unbroken):
     assert run("passes", ranks=2, KILL_AT=5).status
-    assert run("passes", KILL_AT=9).status
+    run("passes", KILL_AT=9).was_killed()
 
     resumed = run("passes", ranks=3)
 
@@ -72,7 +72,7 @@ def test_split_run_resumes_on_any_number_of_ranks(run, assert_unbroken):
 
 @pytest.mark.every_stack
 def test_unseeded_run_has_one_result_however_it_goes_on(run, here, tmp_path):
-    assert run("unseeded", KILL_AT=2).status
+    run("unseeded", KILL_AT=2).was_killed()
     shutil.copytree(here, tmp_path / "copy")
     straight = run("unseeded", cwd=tmp_path / "copy")
     assert run("unseeded", KILL_AT=7, ranks=2).status
@@ -82,19 +82,19 @@ def test_unseeded_run_has_one_result_however_it_goes_on(run, here, tmp_path):
 
 
 def test_calls_that_go_by_the_clock_are_no_departure(run, assert_unbroken):
-    assert run("by_the_clock", 12, KILL_AT=30).status
+    run("by_the_clock", 12, KILL_AT=30).was_killed()
 
     assert_unbroken(run("by_the_clock", 12), "by_the_clock", 12)
 
 
 def test_kill_before_the_first_checkpoint_starts_over_without_the_scripts_own(run, assert_unbroken):
-    assert run("own_restore", options=SAVING[:2], KILL_AT=8).status
+    run("own_restore", options=SAVING[:2], KILL_AT=8).was_killed()
 
     assert_unbroken(run("own_restore"), "own_restore")
 
 
 def test_new_host_gets_the_scripts_files_from_the_checkpoint(run, here, assert_unbroken):
-    assert run("best_so_far", KILL_AT=11).status
+    run("best_so_far", KILL_AT=11).was_killed()
     shutil.rmtree(here / "out")
 
     assert_unbroken(run("best_so_far"), "best_so_far")
@@ -142,8 +142,10 @@ def test_journal_stops_at_its_limit_and_the_result_is_still_exact(run, here, ass
     assert "has finished" in again.stderr and not again.stdout
 
 
-def test_journal_that_is_not_all_there_gives_way_to_an_earlier_checkpoint(run, here, assert_unbroken):
-    assert run("passes", KILL_AT=8).status
+def test_journal_that_is_not_all_there_gives_way_to_an_earlier_checkpoint(
+    run, here, assert_unbroken
+):
+    run("passes", KILL_AT=8).was_killed()
     journal = here / "saved/replay-0/journal-0"
     journal.write_bytes(journal.read_bytes()[:-1])
 

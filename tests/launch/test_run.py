@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import launching
 import pytest
@@ -114,6 +115,21 @@ def test_failure_reads_as_under_python_and_is_still_reported(tmp_path, source):
     assert outcome.status == expected.status != 0
     assert without_summary(outcome.stderr) == expected.stderr
     assert outcome.report["world_size"] == 2
+
+
+@pytest.mark.parametrize("mode, status", [("split", 0), ("split", 7), ("replicate", 0)])
+def test_script_that_ends_by_os_exit_leaves_its_result_and_its_status(tmp_path, mode, status):
+    trainer = Path(__file__).parents[1] / "scripts/stored_formats.py"
+    ending = f"import os; sys.stdout.flush(); os._exit({status})"
+    script = write(tmp_path / "abrupt.py", trainer.read_text() + ending)
+
+    outcome = launching.run(
+        script, 4, options=["--mode", mode, "--checkpoint-dir", tmp_path / "saved"]
+    )
+
+    assert outcome.status == status and '"global_step": 4' in outcome.stdout
+    assert sum(outcome.report["train_steps"].values()) == 4 and "error" not in outcome.stderr
+    assert list(tmp_path.glob("saved/resume-*.ckpt-4.json"))
 
 
 def test_abort_keeps_its_status_and_adds_no_noise(tmp_path):

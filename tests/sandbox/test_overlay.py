@@ -29,10 +29,16 @@ def test_random_changes_have_their_real_results_and_reach_the_disk_only_by_a_com
 
 
 @pytest.fixture
+def temporary():
+    """Its name is short, since multiprocessing makes sockets in it."""
+    with tempfile.TemporaryDirectory() as directory:
+        yield Path(directory)
+
+
+@pytest.fixture
 def project(tmp_path):
     for name in ("out/model.index", "out/logs/a/b/c/old", "shell/old", "gfile/old", "train.log"):
         launching.write(tmp_path / "project" / name, f"the user's {name}")
-    (tmp_path / "temporary").mkdir()
     return tmp_path / "project"
 
 
@@ -44,8 +50,8 @@ def project(tmp_path):
         ("explain", "is divided"),
     ],
 )
-def test_script_sees_its_own_changes_and_the_user_none(project, command, said):
-    before, temporary = snapshot(project), project.with_name("temporary")
+def test_script_sees_its_own_changes_and_the_user_none(project, temporary, command, said):
+    before = snapshot(project)
     is_alone = "replicate" not in command
     reporting = ["--report", "../report.json"] * command.startswith("verify")
 
@@ -61,8 +67,8 @@ def test_script_sees_its_own_changes_and_the_user_none(project, command, said):
     assert not reporting or project.with_name("report.json").stat().st_size
 
 
-def test_killed_verify_harms_nothing_and_leaves_nothing(project):
-    before, temporary = snapshot(project), project.with_name("temporary")
+def test_killed_verify_harms_nothing_and_leaves_nothing(project, temporary):
+    before = snapshot(project)
     command = [*DIN_PARALLEL, "verify", "-np", 2, "--steps", 10**6, CARELESS, "out", 1]
 
     with Launch(command, cwd=project, env={"TMPDIR": temporary}) as launch:

@@ -69,11 +69,17 @@ def best_so_far():
     rate = tf.placeholder(tf.float32, [], "rate")
     network = Network(rate=rate)
     summary, session = tf.summary.scalar("loss", network.loss), start()
-    best, latest, events = tf.train.Saver(), tf.train.Saver(max_to_keep=2), tf.summary.FileWriter("out")
+    best, latest, events = (
+        tf.train.Saver(),
+        tf.train.Saver(max_to_keep=2),
+        tf.summary.FileWriter("out"),
+    )
     losses, lowest, now = [], np.inf, 0.4
     for epoch in range(EPOCHS):
         for feeds in network.batches():
-            _, text, step = session.run([network.train, summary, network.step], {**feeds, rate: now})
+            _, text, step = session.run(
+                [network.train, summary, network.step], {**feeds, rate: now}
+            )
             events.add_summary(text, len(ticks))
             events.flush()
         losses.append(session.run(network.loss, {network.x: X, network.y: Y}))
@@ -157,7 +163,9 @@ def fetched_and_fed():
         for _ in range(3):
             session.run(network.train, dict(zip((network.x, network.y), session.run(batch))))
             tick()
-        losses.append(session.run(network.loss, dict(zip((network.x, network.y), session.run(batch)))))
+        losses.append(
+            session.run(network.loss, dict(zip((network.x, network.y), session.run(batch))))
+        )
     return losses, weights(session)
 
 
@@ -175,7 +183,9 @@ def unseeded():
         session.run(iterator.initializer)
         for _ in range(3):
             number = np.random.rand() + random.random() + sum(g.random() for g in generators)
-            session.run(network.train, {noise: number / 10 + hash(min({*"abc"}, key=hash)) % 2 / 10})
+            session.run(
+                network.train, {noise: number / 10 + hash(min({*"abc"}, key=hash)) % 2 / 10}
+            )
             tick()
         drawn.append(session.run(sample))
     return drawn, weights(session)
@@ -278,7 +288,11 @@ def in_a_thread():
 
 
 def keras():
-    layers = [tf.keras.layers.Dense(4, "tanh"), tf.keras.layers.Dropout(0.1), tf.keras.layers.Dense(1)]
+    layers = [
+        tf.keras.layers.Dense(4, "tanh"),
+        tf.keras.layers.Dropout(0.1),
+        tf.keras.layers.Dense(1),
+    ]
     for layer in layers[::2]:
         layer.kernel_initializer = tf.glorot_uniform_initializer(3)
     layers[1].seed = 4
@@ -289,7 +303,7 @@ def keras():
     if os.path.exists("out/best.h5"):
         model.load_weights("out/best.h5")
     watching = [
-        callbacks.LambdaCallback(on_batch_end=lambda *_: tick()),
+        callbacks.LambdaCallback(on_batch_end=lambda *_, **__: tick()),
         callbacks.ReduceLROnPlateau(patience=0, min_delta=0.5),
         callbacks.EarlyStopping(patience=9, restore_best_weights=True),
         callbacks.ModelCheckpoint("out/best.h5", save_best_only=True, save_weights_only=True),

@@ -1,4 +1,4 @@
-"""What `--checkpoint-dir` saves and gives back, whichever way a script sets up its variables."""
+"""What `--train-on` starts from, however a script sets up its variables, and the stored files."""
 
 import json
 import shutil
@@ -20,9 +20,10 @@ RELEASED = Path(__file__).parents[1] / "fixtures/v1/checkpoints"
 
 @pytest.fixture
 def train(forked, tmp_path):
-    def run(case, steps, *options, saving=True, own="own"):
+    def run(case, steps, *options, saving=True, own="own", trains_on=True):
         (tmp_path / own).mkdir(exist_ok=True)
-        how = ["--checkpoint-dir", tmp_path / "saved", *options] if saving else ["--plain"]
+        options = ["--checkpoint-dir", tmp_path / "saved", *["--train-on"] * trains_on, *options]
+        how = options if saving else ["--plain"]
         return forked("run", *how, RESUMABLE, case, steps, tmp_path / own)
 
     return run
@@ -52,7 +53,7 @@ def assert_same(outcome, expected):
         "keras",
     ],
 )
-def test_resumed_run_ends_as_an_unbroken_one(train, case):
+def test_script_that_counts_by_its_step_ends_as_an_unbroken_one(train, case):
     if case == "estimator" and not launching.HAS_ESTIMATOR:
         pytest.skip("stack: this TensorFlow has no Estimator")
     train(case, 4).succeeded()
@@ -74,11 +75,12 @@ def test_directory_of_version_1_resumes_whole(forked, tmp_path):
     resumed = forked("run", "--checkpoint-dir", directory, script, 6)
 
     assert resumed.json()["first"] == 4 and "warning:" not in resumed.stderr
+    assert "kept no journal, so only its variables carry over" in resumed.stderr
     assert resumed.json()["values"].keys() == released["variables"].keys()
     assert_same(resumed, unbroken)
     # What the manifest knew of the first run is handed on.
     latest = json.loads((directory / "resume-000005.ckpt-6.json").read_text())
-    assert {**released, "step": 6, "files": latest["files"]} == latest
+    assert {**released, "version": 2, "step": 6, "files": latest["files"]}.items() <= latest.items()
 
 
 @pytest.mark.parametrize("case", ["own_saver", "own_saver_uncounted", "own_arrays"])
@@ -103,7 +105,7 @@ def test_spare_checkpoints_make_room_on_a_full_disk(tmp_path):
     def write_if_there_is_room(prefix):
         if len(list(tmp_path.glob("*.index"))) >= 2:
             raise OSError("No space left on device")
-        for suffix in (".index", ".data-00000-of-00001"):
+        for suffix in (".index", ".data-00000-of-00001", ".state"):
             Path(prefix + suffix).write_text(prefix)
 
     store = Store(str(tmp_path))
@@ -144,16 +146,17 @@ def flip_a_bit(path):
         ("index", Path.unlink),
         ("data-*", lambda path: path.write_bytes(path.read_bytes()[:-1])),
         ("data-*", flip_a_bit),
+        ("state", flip_a_bit),
     ],
 )
 def test_partly_synced_checkpoint_gives_way_to_the_last_complete(train, tmp_path, suffix, damage):
-    unbroken = train("dropped_session", 4, "--checkpoint-every=0")
+    unbroken = train("dropped_session", 4, "--checkpoint-every=0", trains_on=False)
     (path,) = (tmp_path / "saved").glob(f"*ckpt-4.{suffix}")
     damage(path)
 
-    resumed = train("dropped_session", 4)
+    resumed = train("dropped_session", 4, trains_on=False)
 
-    assert resumed.json()["first"] == 3 and "is incomplete" in resumed.stderr
+    assert "replayed 3 training steps" in resumed.stderr and "is incomplete" in resumed.stderr
     assert_same(resumed, unbroken)
 
 
@@ -161,23 +164,23 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone(train, tmp_path):
     directory = tmp_path / "saved"
 
     def refusal(case, status):
-        before = {path: path.read_bytes() for path in directory.iterdir()}
+        before = {path: path.read_bytes() for path in directory.glob("resume-*")}
         outcome = train(case, 8)
         assert (outcome.status, outcome.stdout) == (status, "")
-        assert {path: path.read_bytes() for path in directory.iterdir()} == before
+        assert {path: path.read_bytes() for path in directory.glob("resume-*")} == before
         return outcome.stderr
 
     train("dropped_session", 2, "--checkpoint-every=0").succeeded()
     assert "is of another model" in refusal("wider", 3)
     manifest = max(directory.glob("*.json"))
-    manifest.write_text(json.dumps({"version": 2}))
+    manifest.write_text(json.dumps({"version": 3}))
     assert "from a later din-parallel" in refusal("dropped_session", 2)
     for path in directory.glob("*.json"):
         path.unlink()
     assert "none is complete" in refusal("dropped_session", 2)
     for case in ("folds", "folds_by_assignment"):
         shutil.rmtree(directory)
-        assert "a second model from scratch" in train(case, 2).succeeded().stderr
+        train(case, 2).succeeded()
         assert "model number 2" in refusal(case, 2)
 
 
@@ -200,6 +203,7 @@ def test_bad_directory_is_refused_before_the_script_starts(tmp_path):
     assert "local or mounted" in complaint("--checkpoint-dir=s3://bucket/run")
     assert "cannot use" in complaint("--checkpoint-dir", script)
     assert "needs --checkpoint-dir" in complaint("--checkpoint-every=5")
+    assert "--train-on needs --checkpoint-dir" in complaint("--train-on")
     with Launch([*DIN_PARALLEL, "run", "--checkpoint-dir", tmp_path / "busy", script]) as first:
         first.wait_for("started")
         options = ["-np", 2, "--mode=replicate", "--checkpoint-dir", tmp_path / "busy"]

@@ -1,0 +1,42 @@
+"""Where the graph leaves an order open, split mode takes the one that one device takes."""
+
+import re
+
+import numpy as np
+import pytest
+from conformance import SCRIPTS
+
+SCRIPT = SCRIPTS / "racing.py"
+NAMES_TWO_LINES = re.compile(r"warning: the script leaves open .*racing.py:\d+ .*racing.py:\d+ ")
+
+
+@pytest.mark.parametrize(
+    "case, is_named",
+    [
+        pytest.param("running_mean", True, marks=pytest.mark.every_stack),
+        ("running_mean_in_a_resource", False),
+        ("two_updates", True),
+        ("in_a_copy", False),
+    ],
+)
+def test_gives_the_one_answer_of_one_device(forked, case, is_named):
+    split = forked("run", SCRIPT, case, ranks=2)
+
+    expected = forked("run", "--plain", SCRIPT, case, "ordered")
+    np.testing.assert_allclose(split.json(), expected.json(), 1e-4)
+    assert "8 of 8 training steps" in split.stderr
+    assert bool(NAMES_TWO_LINES.search(split.stderr)) or not is_named
+
+
+@pytest.mark.parametrize("case", ["two_updates", "clipping"])
+def test_verify_does_not_fail_a_script_for_its_races(forked, case):
+    outcome = forked("verify", "--steps=6", SCRIPT, case, ranks=2).succeeded()
+
+    assert "PASSED" in outcome.stdout and NAMES_TWO_LINES.search(outcome.stderr)
+
+
+def test_write_in_place_is_refused(forked):
+    outcome = forked("run", SCRIPT, "in_place", ranks=2)
+
+    assert outcome.status == 3 and "changes its input in place" in outcome.stderr
+    assert "alias_inplace_add(counts" in outcome.stderr
