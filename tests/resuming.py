@@ -48,5 +48,4 @@ def outputs(directory):
 
 def replayed(outcome):
     """The number of steps that a run has answered from the journal."""
-    found = re.search(r"replayed (\d+) training steps", outcome.stderr)
-    return int(found[1]) if found else 0
+    return int([0, *re.findall(r"replayed (\d+) training steps", outcome.stderr)][-1])

@@ -15,7 +15,7 @@ from din_parallel.checkpoints.manifest import Entry
 from din_parallel.compat.seam import Run
 from din_parallel.engine.session import Session
 from din_parallel.engine.tables import Tables
-from din_parallel.graph import rng
+from din_parallel.graph import constants, rng
 from din_parallel.graph.batch import as_array
 from din_parallel.graph.builder import set_attr
 from din_parallel.graph.effects import is_data
@@ -110,7 +110,11 @@ class Model:
     def state_names(self, with_shared: bool) -> List[str]:
         """Return all that holds state. The global variables are shared, unless a rank has its own."""
         self._look_at_graph()
-        names = {*self._stateful, *self._state.replica.variables.names()}
+        added = self._state.replica.variables.names()
+        names = {
+            *self._stateful,
+            *(name for name in added if not name.startswith(constants.PREFIX)),
+        }
         shared = () if with_shared else self.entries.keys() - self._engine.executor.sync.exempt
         return sorted(names.difference(shared))
 

@@ -1,6 +1,6 @@
 """What is known about the runs that have the same fetches, targets and names of feeds."""
 
-from din_parallel.graph import rng
+from din_parallel.graph import constants, rng
 from din_parallel.graph.effects import Effects
 from din_parallel.graph.subgraph import Subgraph
 
@@ -15,7 +15,11 @@ class Route:
         self.random_ops = [node.operation.node_def for node in effects.random_ops]
         # A random op reads and writes the variable that holds its place in its stream.
         self.streams = {rng.stream_name(node.name) for node in self.random_ops}
-        self.reads = effects.reads | self.streams
+        large = (
+            node for node in subgraph if node.rule.constant and constants.is_stored(node.operation)
+        )
+        stored = {constants.PREFIX + node.name for node in large}
+        self.reads = effects.reads | self.streams | stored
         self.writes = effects.writes | self.streams
         # TensorFlow will reject such a run, and says why better than a refusal could.
         self.lacks_a_feed = any(node.rule.placeholder for node in subgraph)

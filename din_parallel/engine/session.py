@@ -7,8 +7,8 @@ import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.private_graph import PoolChoice, PrivateGraph
 from din_parallel.compat.seam import Run, StandIn
+from din_parallel.engine import large_constants
 from din_parallel.engine.executor import Executor, SessionState
-from din_parallel.engine.graph_size import definition_of
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.route import Route
 from din_parallel.graph.subgraph import Subgraph
@@ -63,10 +63,13 @@ class Session(StandIn):
         if self._copies and self._copied_version != self._graph.version:
             with self._state.growing:
                 version = self._graph.version
-                graph_def = definition_of(self._graph, self._notices)
+                found = large_constants.constants_of(self._graph, self._notices)
+                graph_def = self._graph.as_graph_def()
+                moved = large_constants.move_out(found, graph_def, self._replica)
                 for edit in (*self.edits, self.executor.prepare_graph):
                     edit(graph_def)
                 self._private.add(graph_def)
+                self._replica.variables.restore(moved)
                 self._state.streams.start()
                 self._copied_version = version
 

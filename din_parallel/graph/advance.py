@@ -70,7 +70,9 @@ class Advance:
             bodies = functions.called_by(node.operation.node_def, graph).values()
             rules = (rule_of(inner.op) for body in bodies for inner in body.node_def)
             return any(inner.random or inner.calls_python or inner.dequeues for inner in rules)
-        is_passive = rule.saves or rule.restores or rule.summary or rule.reads_table or rule.allocates
+        is_passive = (
+            rule.saves or rule.restores or rule.summary or rule.reads_table or rule.allocates
+        )
         return (node.op_def.is_stateful or not node.outputs) and not is_passive
 
     def _add(self, root: Node) -> None:

@@ -6,7 +6,7 @@ from typing import Sequence
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import functions, rng
+from din_parallel.graph import constants, functions, rng
 from din_parallel.graph.batch import Batch
 from din_parallel.graph.builder import Builder, Output, set_attr
 from din_parallel.graph.effects import Effects, only_makes_a_handle
@@ -93,6 +93,12 @@ class Copier:
 
     def _definition(self, node: Node) -> tf.NodeDef:
         """The copy of a node, as yet without inputs."""
+        if node.rule.constant and constants.is_stored(node.operation):
+            name = self._copy_name(node.name)
+            handle, read = constants.read_of(node.operation, name, self._controls(node))
+            self._builder.graph_def.node.append(handle)
+            self._variables.node.append(constants.variable_of(node.operation))
+            return read
         definition = tf.NodeDef()
         definition.CopyFrom(node.operation.node_def)
         definition.name = self._copy_name(node.name)

@@ -112,10 +112,9 @@ def _fill(node: Node, shape: Info, value: Info) -> list[Any]:
 
 
 def _constant(node: Node) -> list[Any]:
-    proto = node.attr("value")
-    if np.prod([dim.size for dim in proto.tensor_shape.dim]) > MOST_ELEMENTS:
+    if (node.operation.outputs[0].shape.num_elements() or 0) > MOST_ELEMENTS:
         raise Unknown
-    return [tf.make_ndarray(proto).tolist()]
+    return [tf.make_ndarray(node.attr("value")).tolist()]
 
 
 def _stitch(node: Node, *inputs: Info) -> list[Any]:

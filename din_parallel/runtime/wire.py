@@ -72,6 +72,6 @@ def _find(module: str, name: str) -> Any:
 
 def _without_constructor(kind: type, arguments: Any) -> BaseException:
     base = next(parent for parent in kind.__mro__ if parent.__module__ == "builtins")
-    error: BaseException = base.__new__(kind, *arguments)  # type: ignore[call-overload]
+    error: BaseException = base.__new__(kind, *arguments)
     error.args = arguments
     return error

@@ -14,6 +14,7 @@ T = TypeVar("T")
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "HOROVOD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 # Fixed for good, since ranks of different releases must be able to tell each other so.
 _TEXT_BYTES = 2048
+_TRANSPORTS = "OMPI_MCA_btl"
 
 
 class World(NamedTuple):
@@ -137,8 +138,8 @@ def _keep_off_the_network() -> None:
     if size is None and os.environ.get("SLURM_STEP_NUM_NODES") == "1":
         size = here = "all"
     # Launchers only exclude transports. A list of them is the user's choice.
-    if size and size == here and os.environ.get("OMPI_MCA_btl", "^").startswith("^"):
-        os.environ.update(OMPI_MCA_btl="self,vader", OMPI_MCA_pml="ob1")
+    if size and size == here and os.environ.get(_TRANSPORTS, "^").startswith("^"):
+        os.environ.update({_TRANSPORTS: "self,vader", "OMPI_MCA_pml": "ob1"})
 
 
 def _gather_text(comm: Any, text: str) -> List[str]:

@@ -66,7 +66,7 @@ def here(finished, tmp_path):
             ("rows.txt", "5\n", "7\n"),
             "after 2 training steps, the input that 'IteratorGetNext'",
         ),
-        ("", ("train.py", "tf.square(", "tf.abs("), "the Abs op 'Abs' (train.py:16"),
+        ("", ("train.py", "tf.square(", "tf.abs("), "(train.py:16: loss = tf.reduce_mean(tf.abs("),
     ],
 )
 def test_first_difference_is_named_and_nothing_changes(forked, here, flags, edit, difference):

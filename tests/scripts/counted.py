@@ -38,12 +38,11 @@ shown = {v.op.name: v for v in tf.global_variables() if v is not ballast}
 
 with tf.Session() as session:
     session.run(tf.global_variables_initializer())
-    first = int(session.run(step))
-    for now in range(first, flags.steps):
+    for now in range(int(session.run(step)), flags.steps):
         if now == flags.slow_from:
             print("ready", flush=True)
         if now >= flags.slow_from and not os.path.exists(flags.until):
             time.sleep(0.1)
         session.run(train, {rows: np.random.RandomState(now).randn(8, 3)[rank::size]})
     values = {name: value.tolist() for name, value in session.run(shown).items()}
-print(json.dumps({"first": first, "values": values}))
+print(json.dumps({"values": values}))

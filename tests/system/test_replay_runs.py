@@ -80,7 +80,7 @@ def test_kills_at_random_moments_in_saves_and_in_replays(tmp_path):
         return bool(list(tmp_path.glob("din-parallel-replay-*/files/**/log.txt")))
 
     def has_trained_for_a_while(start):
-        return latest() > start and draw.random() < 0.01
+        return latest() > max(start, "resume-000020") and draw.random() < 0.01
 
     variables = {"PAUSE": 0.01, "TMPDIR": tmp_path}
     with Launch([*command, "best_so_far", epochs], cwd=here, env=variables) as launch:

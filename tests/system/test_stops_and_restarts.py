@@ -11,6 +11,7 @@ import psutil
 import pytest
 from faulting import DAWDLING, PROMISED_SECONDS, SCRIPT, STEPS, in_both_modes, on_two, under_mpirun
 from launching import DIN_PARALLEL, Launch
+from resuming import replayed
 
 
 def checkpoints(directory):
@@ -31,7 +32,7 @@ def assert_unbroken():
 
     def check(outcome, first):
         result = outcome.json()
-        assert result["first"] in first
+        assert replayed(outcome) in first
         assert result["values"].keys() == expected.keys()
         for name, value in expected.items():
             np.testing.assert_allclose(result["values"][name], value, 1e-6, 1e-9, err_msg=name)
@@ -39,8 +40,9 @@ def assert_unbroken():
     return check
 
 
-def test_stops_save_the_state_and_the_run_ends_as_an_unbroken_one(tmp_path, assert_unbroken):
-    """Each run resumes from the one before, which had another mode or launcher."""
+@in_both_modes
+def test_stops_save_the_state_and_the_run_ends_as_an_unbroken_one(tmp_path, mode, assert_unbroken):
+    """Each run resumes from the one before, which had another launcher or number of ranks."""
     saving = ["--checkpoint-dir", tmp_path]
     steps = [0]
 
@@ -52,24 +54,21 @@ def test_stops_save_the_state_and_the_run_ends_as_an_unbroken_one(tmp_path, asse
         assert "din-parallel: error" not in outcome.stderr
         assert checkpoints(tmp_path)[-1] >= steps[-1] + 5, outcome.stderr
         assert "training steps" in outcome.stderr
-        assert outcome.stderr.count("Python counters") == (steps[-1] > 0)
+        assert replayed(outcome) == steps[-1]
         steps.append(checkpoints(tmp_path)[-1])
         return outcome.status
 
-    for mode in ("split", "replicate"):
-        # A spot interruption takes one host, which need not be the first.
-        status = interrupt(under_mpirun(mode, *saving), lambda it: it.rank(1).terminate())
-        assert status == 128 + signal.SIGTERM
-        status = interrupt(
-            on_two(mode, *saving), lambda it: os.killpg(it.process.pid, signal.SIGINT)
-        )
-        assert status in (1, -signal.SIGINT)
-    alone = [*DIN_PARALLEL, "run", *saving]
-    assert interrupt(alone, lambda launch: launch.process.terminate()) == -signal.SIGTERM
+    # A spot interruption takes one host, which need not be the first.
+    status = interrupt(under_mpirun(mode, *saving), lambda it: it.rank(1).terminate())
+    assert status == 128 + signal.SIGTERM
+    status = interrupt(on_two(mode, *saving), lambda it: os.killpg(it.process.pid, signal.SIGINT))
+    assert status in (1, -signal.SIGINT)
+    last = on_two(mode, *saving)
+    if mode == "split":
+        last = [*DIN_PARALLEL, "run", *saving]
+        assert interrupt(last, lambda launch: launch.process.terminate()) == -signal.SIGTERM
 
-    outcome = launching.execute([*alone, SCRIPT, f"--steps={STEPS}"])
-    assert_unbroken(outcome, first=steps[-1:])
-    assert outcome.stderr.count("Python counters") == 1
+    assert_unbroken(launching.execute([*last, SCRIPT, f"--steps={STEPS}"]), first=steps[-1:])
 
 
 @in_both_modes
@@ -118,6 +117,6 @@ def test_full_disk_leaves_the_last_checkpoint(tmp_path, mode, assert_unbroken):
 
     assert full.status == 1 and '"global_step": 5' in full.stdout
     assert "No space left" in full.stderr and "no checkpoint was taken at the end" in full.stderr
-    assert checkpoints(kept) == [1] and len(list(kept.glob("resume-*"))) == 3
-    resuming = [*DIN_PARALLEL, "run", "--checkpoint-dir", kept, *script, f"--steps={STEPS}"]
+    assert checkpoints(kept) == [1] and len(list(kept.glob("resume-*"))) == 4
+    resuming = [*on_two(mode, "--checkpoint-dir", kept), *script, f"--steps={STEPS}"]
     assert_unbroken(launching.execute(resuming), first=[1])
