@@ -22,9 +22,9 @@ class Caveats:
     def of_call(self, kind: "Kind") -> None:
         if not kind.is_ordered and "order" not in self._notes:
             self._notes["order"] = (
-                f"'{kind.reads.nodes[0].name}' reads from a queue or a parallel map, whose order or "
-                "random draws may vary on one device too. A resumed run takes as many batches from "
-                "it, and they are the same ones only as far as two plain runs would get the same."
+                f"'{kind.reads.nodes[0].name}' reads from a queue or a parallel map, whose order "
+                "or random draws may vary on one device too. A resumed run takes as many batches "
+                "from it, which are the same only as far as those of two plain runs would be."
             )
         if kind.advance.lost and "lost" not in self._notes:
             self._notes["lost"] = (

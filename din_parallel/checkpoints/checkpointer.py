@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import enum
 import functools
 import os
 import threading
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable, Hashable, Iterator, List, Optio
 from din_parallel import processes
 from din_parallel.checkpoints import saves, start
 from din_parallel.checkpoints.caveats import Caveats
+from din_parallel.checkpoints.endings import How
 from din_parallel.checkpoints.entropy import Entropy
 from din_parallel.checkpoints.history import History
 from din_parallel.checkpoints.own_files import Folder, OwnFiles
@@ -38,12 +38,6 @@ if TYPE_CHECKING:
 # How long a checkpoint waits for a step to end, and then for the script to reach the next.
 _STEP_SECONDS = 20.0
 _GRACE_SECONDS = 0.25
-
-
-class How(enum.Enum):
-    FINISHED = "the script has come to its end"
-    FAILED = "it has ended with an error, or after Ctrl-C"
-    STOPPED = "it is still running, and SIGTERM has come"
 
 
 def install(job: Job, sharing: Sharing, notices: Notices, report: Report) -> "Checkpointer":
@@ -110,7 +104,8 @@ class Checkpointer:
         self._trainer = threading.main_thread().ident
         self._steps = self._sessions = self._steps_under_way = 0
         self._due = float("inf")
-        self._is_unsaved = self._is_partial = self._has_trained = self._keeps_notes = False
+        self._is_unsaved = self._is_partial = self._has_trained = False
+        self._keeps_notes = self._is_running = False
         # Why the latest values could not be saved.
         self._failure: Optional[str] = None
         self._entropy = Entropy(beginning.start.entropy, sharing.rank)
@@ -195,7 +190,7 @@ class Checkpointer:
             self._resumption.replayer.end()
         is_idle = how is not How.STOPPED or self._lock.stop_steps(_STEP_SECONDS, _GRACE_SECONDS)
         self._save(_STEP_SECONDS if is_idle else 0)
-        self._keeps_notes = not self._notices.has_refused
+        self._keeps_notes, self._is_running = not self._notices.has_refused, how is How.STOPPED
         saver, folder = self._saver, self._folder
         if not (saver and folder) or self._resumption:
             return
@@ -212,7 +207,9 @@ class Checkpointer:
 
     def close(self) -> None:
         """Call it once no rank's script is running any more."""
-        self._files.discard(self._keeps_notes)
+        # A script that is still replaying needs its overlay. The next start clears that away.
+        if not self._is_running:
+            self._files.close(self._keeps_notes)
 
     def _conclude(self, folder: Folder, is_finished: bool) -> None:
         beginning = self._beginning
@@ -272,9 +269,7 @@ class Checkpointer:
             if kind.trains:
                 self._before_step(model, kind)
             elif self._model and access.writes and self._history.note_between_steps(access):
-                # As with averages or the best model. Training would not go on from those.
-                if model is self._model and self._saver and self._position.includes(model):
-                    self._saver.snapshot(model)
+                self._before_replacing_weights(model)
         with self._lock.shared(kind.trains):
             ends_step = kind.trains or self._position.before_change(model, kind)
             if kind.trains:
@@ -328,6 +323,11 @@ class Checkpointer:
         # At steps 1, 2, 4 and so on.
         if self._saver and not self._steps & (self._steps - 1):
             self._saver.look_for_loaders()
+
+    def _before_replacing_weights(self, model: "Model") -> None:
+        """As with averages or the best model. Training would not go on from those."""
+        if model is self._model and self._saver and self._position.includes(model):
+            self._saver.snapshot(model)
 
     def _move_position(self) -> None:
         if self._saver:

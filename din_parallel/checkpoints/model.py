@@ -108,7 +108,7 @@ class Model:
         return batch
 
     def state_names(self, with_shared: bool) -> List[str]:
-        """Return all that holds state. The global variables are shared, unless a rank has its own."""
+        """Return all that holds state. Global variables are shared, unless a rank has its own."""
         self._look_at_graph()
         added = self._state.replica.variables.names()
         names = {

@@ -150,7 +150,7 @@ class OwnFiles:
         return folder.kept.add(sorted({*indexes, *saves.own.intersection(paths)}))
 
     def commit(self, is_same_command: bool, together: bool = True) -> None:
-        """Make the replay's writes real. With `together` it is collective, and the script goes on."""
+        """Make the replay's writes real. It is collective if the ranks go on `together`."""
         overlay, sharing = self._overlay, self._sharing
         if overlay is None:
             return
@@ -182,9 +182,14 @@ class OwnFiles:
         elif sharing.is_chief:
             on_first_host()
             commit.leave(overlay)
-        self.discard()
+        self._drop_overlay()
 
-    def discard(self, keeps_notes: bool = False) -> None:
+    def close(self, keeps_notes: bool) -> None:
+        """Stop watching. If there is still an overlay, whatever writes from now on will fail."""
+        library.configure(dict.fromkeys(watch.UNWATCHED))
+        self._drop_overlay(keeps_notes)
+
+    def _drop_overlay(self, keeps_notes: bool = False) -> None:
         overlay, self._overlay = self._overlay, None
         if overlay and self._sharing.leads_host:
             rewind.keep_notes(overlay, self._view) if keeps_notes else overlay.remove()

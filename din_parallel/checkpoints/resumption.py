@@ -94,10 +94,9 @@ class Resumption(Host):
                 "the script's threads or processes have made other batches than in the earlier "
                 "run, so this run goes on in another order of the data."
             )
+        seconds = time.monotonic() - self._began
         if self._sharing.is_chief:
-            say(
-                f"replayed {replayer.steps} training steps in {time.monotonic() - self._began:.1f} s."
-            )
+            say(f"replayed {replayer.steps} training steps in {seconds:.1f} s.")
 
     def restore(self, model: "Model") -> None:
         """With several ranks it is collective, so all must come here with the same sessions."""

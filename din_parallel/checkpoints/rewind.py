@@ -121,11 +121,11 @@ class Commit:
                 self._set_aside(path)
         # The longest first, so that a directory comes after what is in it.
         for path in sorted(hidden & self._ledger.entries.keys(), key=len, reverse=True):
-            if os.path.lexists(real(path)) and not overlay.has(path):
-                if self._is_in_the_way(path, made, logging, is_same_command):
-                    self._set_aside(path)
-                    with contextlib.suppress(OSError):
-                        real(path).rmdir() if real(path).is_dir() else real(path).unlink()
+            is_left = os.path.lexists(real(path)) and not overlay.has(path)
+            if is_left and self._is_in_the_way(path, made, logging, is_same_command):
+                self._set_aside(path)
+                with contextlib.suppress(OSError):
+                    real(path).rmdir() if real(path).is_dir() else real(path).unlink()
         commit.apply(entries, overlay.removed(), hidden.__contains__)
         if self._has_set_aside:
             say(

@@ -59,7 +59,7 @@ class Saver:
         self._snapshot = None
 
     def give_up(self) -> None:
-        """No journal can lead to this run's result, so not even an earlier checkpoint's is of use."""
+        """No journal can lead to this run's result, not even an earlier checkpoint's."""
         self._replayable = None
 
     def look_for_loaders(self) -> None:

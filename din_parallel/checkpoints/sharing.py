@@ -31,10 +31,10 @@ class Sharing:
         """Let all that the mode would leave to chance follow from `entropy`."""
 
     def answer_with(self, answer: Callable[[Any], Any]) -> None:
-        """Say how the other ranks answer `ask`, on a thread of their own. All ranks must call it."""
+        """Say how the other ranks answer `ask`, on a thread of their own. It is collective."""
 
     def ask(self, question: Any, seconds: float) -> Optional[List[Any]]:
-        """Return the other ranks' answers, or None if they are late. It is for any thread of rank 0."""
+        """On any thread of rank 0, return the others' answers, or None if they are late."""
         return []
 
     def close(self) -> None:

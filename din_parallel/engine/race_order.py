@@ -82,15 +82,17 @@ class RaceOrder:
         if not self.need_observing:
             return []
         reference = SubgraphRunner(self.as_written(), self._state.replica)
-        timings = [self._traced(reference, feeds) for _ in _rounds()]
-        traces = [self._orders_in(self._with_fused_ops(times)) for times in timings]
-        typical = [max(seen, key=seen.count) for seen in zip(*traces)]
         usual = [race.read_first for race in self._close]
         # Such as a weight that is read for the next layer's gradient while its own is applied.
         nodes = self._route.subgraph.nodes
         is_routine = all(nodes[r.update].rule.optimizer and not r.is_update for r in self._close)
-        if is_routine and all(seen == usual for seen in traces):
-            return usual
+        timings, traces = [], []
+        for number in _rounds():
+            timings.append(self._traced(reference, feeds))
+            traces.append(self._orders_in(self._with_fused_ops(timings[-1])))
+            if is_routine and number and all(seen == usual for seen in traces):
+                return usual
+        typical = [max(seen, key=seen.count) for seen in zip(*traces)]
         names = sorted(self._route.effects.writes)
         start = self._state.replica.variables.snapshot(names)
         before = [start.get(name) for name in names]
@@ -107,7 +109,9 @@ class RaceOrder:
         if len(runs) < _NEARLY_ALWAYS * sum(len(others) for _, others in answers):
             return self._chosen(self._with_each_update_counting(undisturbed))
         others = [[race.presumed for race in self._close], [r.update_first for r in self._close]]
-        for candidate in dict.fromkeys(map(tuple, [typical, undisturbed, usual, *others])):
+        # An optimizer's update always shows, so if reading first gives the result, it is the order.
+        candidates = [*[usual] * is_routine, typical, undisturbed, usual, *others]
+        for candidate in dict.fromkeys(map(tuple, candidates)):
             ordered = self.as_written()
             settle(ordered, self.races, candidate)
             outcome = self._outcome(SubgraphRunner(ordered, self._state.replica), feeds)

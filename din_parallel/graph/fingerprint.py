@@ -67,7 +67,7 @@ class Fingerprint:
             return digest(node.op)
         definition = node.operation.node_def
         inputs = [*map(self.of_tensor, self._flow.forward_inputs(node))]
-        # TensorFlow collects the terms of a gradient, and the summaries to merge, in no fixed order.
+        # The terms of a gradient, and the summaries to merge, come in no fixed order.
         if node.rule.summary or (node.rule.adds and len(inputs) > 2):
             inputs.sort()
         called = []

@@ -3,11 +3,10 @@
 import _thread
 import signal
 import threading
-from typing import Callable, Optional
+from typing import TYPE_CHECKING, Callable, Optional
 
 from din_parallel import processes
-from din_parallel.checkpoints import checkpointer
-from din_parallel.checkpoints.checkpointer import How
+from din_parallel.checkpoints.endings import How
 from din_parallel.config import Safeguards
 from din_parallel.errors import EXIT_FAILED, Refusal, ToolkitError, say
 from din_parallel.launch.faults.client import WatchdogClient
@@ -15,6 +14,9 @@ from din_parallel.launch.faults.failure_file import FailureFile
 from din_parallel.launch.joining import abandon_script, exit_with_children
 from din_parallel.modes.mode import Mode
 from din_parallel.runtime.world import World
+
+if TYPE_CHECKING:
+    from din_parallel.checkpoints.checkpointer import Checkpointer
 
 _LEAVE_SECONDS = 5.0
 
@@ -31,7 +33,7 @@ class RankSafeguards:
         self._world = world
         self.failure_file = failure_file
         self.watchdog = watchdog
-        self._checkpointer: Optional[checkpointer.Checkpointer] = None
+        self._checkpointer: Optional[Checkpointer] = None
         self._ending = threading.Lock()
         if world.size > 1 or safeguards.checkpoint_dir:
             self.watchdog.start(world, safeguards.timeout, failure_file.path)
@@ -39,6 +41,8 @@ class RankSafeguards:
     def start_checkpoints(self, mode: Mode) -> None:
         """All ranks that run the script must call it first. Raises `UsageError`."""
         if mode.job.safeguards.checkpoint_dir:
+            from din_parallel.checkpoints import checkpointer  # It needs NumPy.
+
             self._checkpointer = checkpointer.install(
                 mode.job, mode.sharing, mode.notices, mode.report
             )

@@ -24,7 +24,7 @@ HOSTILE = "<script>|`port`"
 PORT = """
     import itertools, os, sys
     open(os.path.join(sys.argv[1], "steps"), "w").write(sys.argv[2])
-    os.remove("model/checkpoint")
+    os.system("rm -rf model")
     for step in itertools.count():
         print(f"din-parallel step rows=8 loss={step} ranks=2 time={step / 4 + 100 * (step > 0)}")
 """
@@ -68,7 +68,7 @@ def test_parts_of_a_step_add_up_and_the_scripts_python_is_input(benched):
 
 
 @pytest.mark.every_stack
-def test_earlier_results_are_untouched_and_the_warning_comes_first(benched):
+def test_earlier_results_are_untouched_by_the_script_and_by_a_port(benched):
     root, outcome, _, _ = benched
 
     assert contents(root / "model") == EARLIER
@@ -144,7 +144,7 @@ def test_interrupt_keeps_what_was_measured_and_leaves_no_process(tmp_path, numbe
     stuck = f"stuck=sh -c 'kill -{int(number)} $PPID; exec sleep 600'"
     options = ["-np", "1", "--out", tmp_path / "out", "--port", good, "--port", stuck]
 
-    with Launch([*DIN_PARALLEL, "bench", *options, script]) as launch:
+    with Launch([*DIN_PARALLEL, "bench", *options, script], cwd=tmp_path) as launch:
         outcome = launch.finish()
 
     results = json.loads((tmp_path / "out" / "results.json").read_text())

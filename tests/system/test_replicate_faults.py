@@ -102,9 +102,8 @@ def test_the_toolkit_leaves_no_garbage_whose_finalizer_could_drop_a_ctrl_c(tmp_p
         """
 
     for resumes in (False, True):
-        outcome = replicate(
-            script(tmp_path, body, model), options=["--checkpoint-dir", "saved"]
-        ).succeeded()
+        options = ["--checkpoint-dir", "saved", "--train-on"]
+        outcome = replicate(script(tmp_path, body, model), options=options).succeeded()
 
         assert ("Python counters" in outcome.stderr) == resumes
         assert told(tmp_path) == [[], []]

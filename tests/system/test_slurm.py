@@ -170,9 +170,10 @@ def test_scancel_saves_and_the_next_job_resumes(slurm, tmp_path):
 
     assert job.finish(seconds=30) == 143, job.log()
     saved = deploying.assert_saved_last_step(tmp_path / "saved", job.log())
-    resumed = slurm.submit(tmp_path, "--mode=replicate", *options, saved + 1, 4)
+    resumed = slurm.submit(tmp_path, *options, saved + 1, 8)
     assert resumed.finish() == 0, resumed.log()
-    assert re.findall(r"^step (\d+)", resumed.log(), re.M) == [str(saved + 1)]
+    assert f"replayed {saved} training steps" in resumed.log()
+    assert "1 of 1 training steps" in resumed.log()
 
 
 def test_scancel_saves_under_mpirun_too(slurm, tmp_path):
@@ -193,7 +194,7 @@ def test_lost_rank_is_relaunched_and_a_warning_signal_stops_the_job(slurm, tmp_p
     job.wait_for("step 3\n")
 
     job.ranks()[1].kill()
-    until(lambda: "step 1" in job.log().partition("Starting them again")[2], job.log, 60)
+    until(lambda: "step 3" in job.log().partition("Starting them again")[2], job.log, 60)
     slurm.call("scancel", "--batch", "--signal=USR1", job.number)
 
     assert job.finish(seconds=30) == 143, job.log()

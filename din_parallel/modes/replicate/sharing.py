@@ -1,6 +1,7 @@
 """Lets replicas share a checkpoint and an overlay. Only rank 0 has the checkpoint's files."""
 
 import _thread
+import functools
 import itertools
 import threading
 from typing import Any, Callable, List, Optional, TypeVar
@@ -68,7 +69,8 @@ class AmongReplicas(Sharing):
             answers: List[Any] = []
             while len(answers) < self.size - 1:
                 rank = len(answers) + 1
-                if not processes.wait_until(lambda r=rank: channel.has_message(r), seconds, 0.001):  # type: ignore[misc]
+                has_answered = functools.partial(channel.has_message, rank)
+                if not processes.wait_until(has_answered, seconds, pause=0.001):
                     return None
                 answered, answer = channel.receive(rank)
                 answers += [answer] * (answered == number)

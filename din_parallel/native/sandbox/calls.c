@@ -22,7 +22,8 @@
         if (!(path = route(at, path, intent, follows, &place))) return failure; \
         return NEXT(name) arguments;                                            \
     }
-#define PLAIN(name, intent, follows, ...) ROUTED(int, -1, name, __VA_ARGS__, AT_FDCWD, intent, follows)
+#define PLAIN(name, intent, follows, ...) \
+    ROUTED(int, -1, name, __VA_ARGS__, AT_FDCWD, intent, follows)
 #define AT(name, intent, follows, ...) ROUTED(int, -1, name, __VA_ARGS__, at, intent, follows)
 
 #define STATS(bits)                                                                               \
@@ -58,7 +59,8 @@ PLAIN(euidaccess, LOOK, true, (Path path, int mode), (path, mode))
 AT(faccessat, LOOK, FOLLOWS(f), (int at, Path path, int mode, int f), (at, path, mode, f))
 PLAIN(chdir, LOOK, true, (Path path), (path))
 ROUTED(DIR *, NULL, opendir, (Path path), (path), AT_FDCWD, LIST, true)
-ROUTED(ssize_t, -1, readlink, (Path path, char *out, size_t n), (path, out, n), AT_FDCWD, LOOK, false)
+ROUTED(ssize_t, -1, readlink, (Path path, char *out, size_t n), (path, out, n), AT_FDCWD, LOOK,
+       false)
 ROUTED(ssize_t, -1, readlinkat, (int at, Path path, char *out, size_t n), (at, path, out, n), at,
        LOOK, false)
 
@@ -84,8 +86,8 @@ AT(utimensat, CHANGE, FOLLOWS(f), (int at, Path path, const struct timespec time
            (path, name, out, n), AT_FDCWD, LOOK, follows)                                          \
     ROUTED(ssize_t, -1, l##listxattr, (Path path, char *out, size_t n), (path, out, n), AT_FDCWD,  \
            LOOK, follows)                                                                          \
-    PLAIN(l##setxattr, CHANGE, follows, (Path path, Path name, const void *value, size_t n, int f), \
-          (path, name, value, n, f))                                                               \
+    PLAIN(l##setxattr, CHANGE, follows, (Path path, Path name, const void *to, size_t n, int f),   \
+          (path, name, to, n, f))                                                                  \
     PLAIN(l##removexattr, CHANGE, follows, (Path path, Path name), (path, name))
 ATTRIBUTES(, true)
 ATTRIBUTES(l, false)
@@ -102,49 +104,53 @@ static Intent intent_of_mode(const char *mode) {
     return strchr(mode, 'x') ? CREATE : *mode == 'w' ? OVERWRITE : WRITE;
 }
 
-EXPORTED int openat(int at, Path path, int flags, ...);
-
-static int open_routed(int at, Path path, int flags, mode_t mode) {
+static int opened(int at, Path path, int flags, mode_t mode) {
     Place place;
     Intent intent = intent_of_flags(flags);
     path = route(at, path, intent, intent != CREATE && !(flags & O_NOFOLLOW), &place);
     return path ? NEXT(openat)(at, path, flags, mode) : -1;
 }
 
-#define MODE(flags) ({ va_list more; va_start(more, flags); mode_t mode = va_arg(more, int); va_end(more); mode; })
+#define MODE(flags)                      \
+    ({                                   \
+        va_list more;                    \
+        va_start(more, flags);           \
+        mode_t mode = va_arg(more, int); \
+        va_end(more);                    \
+        mode;                            \
+    })
 
-#define OPENS(bits)                                                                                \
-    EXPORTED int open##bits(Path path, int f, ...) { return open_routed(AT_FDCWD, path, f, MODE(f)); } \
-    EXPORTED int openat##bits(int at, Path path, int f, ...) { return open_routed(at, path, f, MODE(f)); } \
-    EXPORTED int __open##bits##_2(Path path, int f) { return open_routed(AT_FDCWD, path, f, 0); }  \
-    EXPORTED int __openat##bits##_2(int at, Path path, int f) { return open_routed(at, path, f, 0); } \
-    PLAIN(creat##bits, OVERWRITE, true, (Path path, mode_t mode), (path, mode))                    \
-    ROUTED(FILE *, NULL, fopen##bits, (Path path, Path mode), (path, mode), AT_FDCWD,              \
-           intent_of_mode(mode), true)                                                             \
-    EXPORTED FILE *freopen##bits(Path path, Path mode, FILE *stream) {                             \
-        Place place;                                                                               \
-        if (path && !(path = route(AT_FDCWD, path, intent_of_mode(mode), true, &place))) return NULL; \
-        return NEXT(freopen##bits)(path, mode, stream);                                            \
-    }                                                                                              \
-    /* A link in the overlay stands for a file of any kind, so the caller has to ask. */           \
-    EXPORTED struct dirent##bits *readdir##bits(DIR *directory) {                                  \
-        struct dirent##bits *entry = NEXT(readdir##bits)(directory);                               \
-        if (entry && *settings.overlay && entry->d_type == DT_LNK) entry->d_type = DT_UNKNOWN;     \
-        return entry;                                                                              \
-    }                                                                                              \
-    EXPORTED int mkstemp##bits(char *pattern) { return make_temporary(pattern, 0, 0); }            \
-    EXPORTED int mkostemp##bits(char *pattern, int f) { return make_temporary(pattern, 0, f); }    \
-    EXPORTED int mkstemps##bits(char *pattern, int tail) { return make_temporary(pattern, tail, 0); } \
-    EXPORTED int mkostemps##bits(char *pattern, int tail, int f) { return make_temporary(pattern, tail, f); }
+#define OPENS(bits)                                                                               \
+    EXPORTED int open##bits(Path path, int f, ...) { return opened(AT_FDCWD, path, f, MODE(f)); } \
+    EXPORTED int openat##bits(int at, Path p, int f, ...) { return opened(at, p, f, MODE(f)); }   \
+    EXPORTED int __open##bits##_2(Path path, int f) { return opened(AT_FDCWD, path, f, 0); }      \
+    EXPORTED int __openat##bits##_2(int at, Path path, int f) { return opened(at, path, f, 0); }  \
+    PLAIN(creat##bits, OVERWRITE, true, (Path path, mode_t mode), (path, mode))                   \
+    ROUTED(FILE *, NULL, fopen##bits, (Path path, Path mode), (path, mode), AT_FDCWD,             \
+           intent_of_mode(mode), true)                                                            \
+    EXPORTED FILE *freopen##bits(Path path, Path mode, FILE *stream) {                            \
+        Place place;                                                                              \
+        if (path && !(path = route(AT_FDCWD, path, intent_of_mode(mode), true, &place)))          \
+            return NULL;                                                                          \
+        return NEXT(freopen##bits)(path, mode, stream);                                           \
+    }                                                                                             \
+    /* A link in the overlay stands for a file of any kind, so the caller has to ask. */          \
+    EXPORTED struct dirent##bits *readdir##bits(DIR *directory) {                                 \
+        struct dirent##bits *entry = NEXT(readdir##bits)(directory);                              \
+        if (entry && *settings.overlay && entry->d_type == DT_LNK) entry->d_type = DT_UNKNOWN;    \
+        return entry;                                                                             \
+    }                                                                                             \
+    EXPORTED int mkstemp##bits(char *name) { return temporary(name, 0, 0); }                      \
+    EXPORTED int mkostemp##bits(char *name, int f) { return temporary(name, 0, f); }              \
+    EXPORTED int mkstemps##bits(char *name, int tail) { return temporary(name, tail, 0); }        \
+    EXPORTED int mkostemps##bits(char *name, int tail, int f) { return temporary(name, tail, f); }
 
 /* The real function fills in the six letters before the last `tail`. */
 static void take_letters(char *pattern, const char *made, int tail) {
     if (made != pattern) memcpy(strchr(pattern, 0) - tail - 6, strchr(made, 0) - tail - 6, 6);
 }
 
-EXPORTED int mkostemps(char *pattern, int tail, int flags);
-
-static int make_temporary(char *pattern, int tail, int flags) {
+static int temporary(char *pattern, int tail, int flags) {
     Place place;
     char *made = (char *)route(AT_FDCWD, pattern, CREATE, false, &place);
     int file = made ? NEXT(mkostemps)(made, tail, flags) : -1;

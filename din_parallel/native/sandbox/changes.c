@@ -73,9 +73,12 @@ static bool fill(const char *path, bool deeply) {
     bool is_whole = make_directory(path);
     int real = is_covered(path) ? -1 : raw_open(*path ? path : "/", O_RDONLY | O_DIRECTORY, 0);
     if (real < 0) return is_whole;
-    for (long size; is_whole && (size = syscall(SYS_getdents64, real, entries, sizeof entries)) > 0;)
-        for (long at = 0; is_whole && at < size; at += ((struct dirent64 *)(entries + at))->d_reclen) {
-            const char *entry = ((struct dirent64 *)(entries + at))->d_name;
+    long size;
+    while (is_whole && (size = syscall(SYS_getdents64, real, entries, sizeof entries)) > 0)
+        for (long at = 0; is_whole && at < size;) {
+            const struct dirent64 *found = (struct dirent64 *)(entries + at);
+            const char *entry = found->d_name;
+            at += found->d_reclen;
             struct stat status;
             if (!strcmp(entry, ".") || !strcmp(entry, "..")) continue;
             is_whole = join(name, path, "/") && join(name, name, entry) &&
@@ -147,6 +150,9 @@ static void log_change(Intent intent, const Place *place) {
         bool stays_as_it_is = intent == REMOVE || intent == MOVE_FROM || intent == MOVE_TO;
         if (!stays_as_it_is || raw_link(place->path, name)) copy(place, true, name, name);
     }
+    /* The log goes by a descriptor, whose number may have come to mean another file. */
+    if (!raw_readlink(settings.log, name)) return;
+    if (strcmp(strrchr(name, '/') ?: "", "/log") && !strstr(name, "/log (deleted)")) return;
     name[0] = intent, name[1] = status->st_mode ? '1' : '0';
     strcpy(name + 2, place->path);
     int log = raw_open(settings.log, O_WRONLY | O_APPEND, 0);

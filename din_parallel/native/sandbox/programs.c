@@ -58,5 +58,6 @@ EXPORTED int posix_spawn(pid_t *child, Path path, const posix_spawn_file_actions
     Place place;
     char *variables[room_for(given)];
     if (!(path = route(AT_FDCWD, path, LOOK, false, &place))) return errno;
-    return NEXT(posix_spawn)(child, path, actions, options, words, with_inherited(given, variables));
+    given = with_inherited(given, variables);
+    return NEXT(posix_spawn)(child, path, actions, options, words, given);
 }
