@@ -144,6 +144,8 @@ class Checkpointer:
         prefix = saves.prefix_in(run.feeds) if kind.saves else None
         resumption = self._resumption
         if resumption:
+            if self._notices.refusal:  # The script has caught it.
+                self._notices.refuse(self._notices.refusal)
             self._note_files(kind, resumption.replayer.count, prefix)
             found = resumption.replayer.answer(model, kind, run, is_background)
             if found is not None:

@@ -19,7 +19,7 @@ shutil.rmtree("out", ignore_errors=True)
 tf.set_random_seed(0)
 rows = tf.data.TextLineDataset("rows.txt").map(tf.strings.to_number).repeat(flags.steps).batch(2)
 hidden = tf.data.make_one_shot_iterator(rows).get_next()[:, None]
-target, decay = tf.placeholder(tf.float32, [2, 1], "target"), tf.placeholder(tf.float32, [], "decay")
+target, decay = tf.placeholder("float32", [2, 1], "target"), tf.placeholder("float32", [], "decay")
 for number in range(flags.layers):
     hidden = tf.layers.dense(hidden, 1, tf.tanh, name=f"hidden{number}")
 loss = tf.reduce_mean(tf.square(hidden - target))
@@ -121,7 +121,8 @@ def test_training_in_several_threads_says_at_once_that_it_cannot_be_replayed(for
         import tensorflow as tf
 
         pause = tf.py_func(lambda: time.sleep(0.2) or 1.0, [], tf.float64)
-        train = tf.train.GradientDescentOptimizer(0.1).minimize(tf.Variable(1.0, dtype="float64") * pause)
+        loss = tf.Variable(1.0, dtype="float64") * pause
+        train = tf.train.GradientDescentOptimizer(0.1).minimize(loss)
         session = tf.Session()
         session.run(tf.global_variables_initializer())
         threads = [threading.Thread(target=session.run, args=[train]) for _ in "ab"]

@@ -77,9 +77,7 @@ def best_so_far():
     losses, lowest, now = [], np.inf, 0.4
     for epoch in range(EPOCHS):
         for feeds in network.batches():
-            _, text, step = session.run(
-                [network.train, summary, network.step], {**feeds, rate: now}
-            )
+            _, text = session.run([network.train, summary], {**feeds, rate: now})
             events.add_summary(text, len(ticks))
             events.flush()
         losses.append(session.run(network.loss, {network.x: X, network.y: Y}))
