@@ -101,8 +101,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     found = defaultdict(list)
-    for way in WAYS * options.rounds:
-        found[way].append(measure(*way, options.data_dir.resolve(), options.steps))
+    for mode, how in WAYS * options.rounds:
+        found[mode, how].append(measure(mode, how, options.data_dir.resolve(), options.steps))
     columns = ["Mode", "Input", "Step, ms", "Journal, ms", "%", "KiB in all", "Replay, ms", "%"]
     print(f"| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
     for way, rounds in found.items():

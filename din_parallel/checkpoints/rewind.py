@@ -8,6 +8,7 @@ import contextlib
 import filecmp
 import os
 import shutil
+import socket
 import stat
 import tempfile
 from pathlib import Path
@@ -53,7 +54,8 @@ def view_of(ledger: Ledger, originals: Path, ours: List[str]) -> View:
 
 def open_overlay(identity: str, view: View, with_originals: bool) -> Overlay:
     """Its place follows from `identity`, so that the next start finds what a killed one left."""
-    name = f"din-parallel-replay-{os.geteuid()}-{digest_of(identity)}"
+    # Hosts may share their temporary directory.
+    name = f"din-parallel-replay-{os.geteuid()}-{digest_of(socket.gethostname() + identity)}"
     directory = os.path.join(os.path.realpath(tempfile.gettempdir()), name)
     try:
         with contextlib.suppress(FileExistsError):

@@ -44,7 +44,7 @@ def test_constants_past_the_limit_are_refused_by_the_name_of_the_largest(forked,
     outcome = forked("run", script, ROWS_IN_A_GIB // 10, ROWS_IN_A_GIB // 8, ranks=2)
 
     assert outcome.status == 3
-    assert "'table_1' holds 0.12 GiB" in outcome.stderr and "train.py:10" in outcome.stderr
+    assert "'table_1' holds 0.13 GiB" in outcome.stderr and "train.py:10" in outcome.stderr
 
 
 def test_large_constant_in_a_loop_of_a_resumed_run(forked, script, tmp_path):

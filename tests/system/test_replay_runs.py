@@ -10,6 +10,7 @@ import launching
 import psutil
 import pytest
 from launching import DIN_PARALLEL, Launch
+from other_hosts import hosts_or_skip
 from queueing import prepare
 from resuming import SAVING, SCRIPT, assert_close, outputs, replayed
 
@@ -49,7 +50,6 @@ def test_estimator_resumes_without_its_own_restore_and_then_trains_longer(tmp_pa
     [
         ("passes", ["--accumulate=2"]),
         ("passes", ["--merge-every=2", "--shares=equal"]),
-        ("keras", []),
         pytest.param("estimator", [], marks=needs_estimator),
     ],
 )
@@ -61,6 +61,22 @@ def test_replicas_end_as_an_unbroken_run_of_replicas(tmp_path, case, options):
 
     assert_close(resumed.json(), run(tmp_path / "unbroken", options, case, WIRED=1).json())
     assert_close(outputs(here), outputs(tmp_path / "unbroken"))
+    assert replayed(resumed) >= 6
+
+
+def test_replicas_on_two_hosts_resume_a_script_that_would_restore_its_own(tmp_path):
+    def on_both(directory, *options, **variables):
+        directory.mkdir(exist_ok=True)
+        command = [*DIN_PARALLEL, "run", "-H", link.hosts, "--mode=replicate", *options, SCRIPT]
+        variables.update(link.environment, WIRED=1)
+        return launching.execute([*link.prefix, *command, "keras"], cwd=directory, env=variables)
+
+    with hosts_or_skip(None) as link:
+        assert on_both(tmp_path / "here", *SAVING, KILL_AT=7).status
+        resumed, unbroken = on_both(tmp_path / "here", *SAVING), on_both(tmp_path / "unbroken")
+
+    assert_close(resumed.json(), unbroken.json())
+    assert_close(outputs(tmp_path / "here"), outputs(tmp_path / "unbroken"))
     assert replayed(resumed) >= 6
 
 
