@@ -324,7 +324,7 @@ class Checkpointer:
             self._has_trained, self._due = True, time.monotonic() + self._seconds
         # At steps 1, 2, 4 and so on.
         if self._saver and not self._steps & (self._steps - 1):
-            self._saver.look_for_loaders()
+            self._saver.look_for_loaders(self._steps)
 
     def _before_replacing_weights(self, model: "Model") -> None:
         """As with averages or the best model. Training would not go on from those."""
@@ -383,9 +383,8 @@ class Checkpointer:
                 return
             if is_idle:
                 self._failure = saver.save(self._model, self._position, self._recorder)
-                self._caveats.at_checkpoint(
-                    saver.has_loaders, self._recorder, self._steps - self._report.replayed_steps
-                )
+                steps = self._steps - self._report.replayed_steps
+                self._caveats.at_checkpoint(saver.varies_from is not None, self._recorder, steps)
             else:
                 self._failure = f"a step did not end within {_STEP_SECONDS:.0f} s."
             self._is_unsaved = self._failure is not None

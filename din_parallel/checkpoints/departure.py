@@ -5,6 +5,8 @@ from __future__ import annotations
 import linecache
 from typing import TYPE_CHECKING, Any, Dict, List, Optional, Sequence
 
+import numpy as np
+
 from din_parallel.checkpoints import values
 from din_parallel.checkpoints.journal import CallRecord, RouteRecord
 
@@ -25,7 +27,7 @@ def in_feeds(route: RouteRecord, call: CallRecord, feeds: Dict[str, Any]) -> Opt
         now = feeds.get(name)
         if now is not None and not values.agree(before, now):
             if isinstance(now[0], str):
-                return "it restores a checkpoint that has other values"
+                return f"{name} has other values"
             this, that = values.describe(now), values.describe(before)
             if this == that:
                 return f"it feeds {name} other values"
@@ -69,5 +71,16 @@ def in_input(
         return f"{reader} fails ({failure.message.splitlines()[0]})"
     if ended and not failure:
         return f"{reader} goes on where it ended"
-    pairs = zip(call.batch, map(values.digest, batch or ()))
+    count = len(kind.batch_places) - len(kind.from_python)
+    pairs = zip(call.batch[:count], map(values.digest, batch or ()))
     return None if all(values.agree(*pair) for pair in pairs) else f"{reader} has another batch"
+
+
+def from_python(kind: Kind, call: CallRecord, batch: List[Any]) -> Dict[str, bool]:
+    """Return the tensors from Python functions that differ, and whether each is an array."""
+    start = len(kind.batch)
+    return {
+        tensor: np.ndim(value) > 0
+        for tensor, before, value in zip(kind.from_python, call.batch[start:], batch[start:])
+        if not values.agree(before, values.digest(value))
+    }

@@ -1,7 +1,7 @@
 """What a journal needs to know about the runs that have the same fetches, targets and feeds."""
 
 import os
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, Optional, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -17,6 +17,7 @@ from din_parallel.graph.subgraph import producer_name
 from din_parallel.input.reads import Reads
 from din_parallel.input.seeding import SeededIterators, has_fixed_batches
 from din_parallel.input.traits import Trait, traits_of
+from din_parallel.runtime import sources
 
 _FILES_TO_COMPARE = 1000
 # A smaller constant is a setting, such as a number of epochs.
@@ -32,7 +33,6 @@ class Kind:
         self.access = access = Access(route, run)
         self.reads = Reads(subgraph)
         self.advance = advance = Advance(subgraph, effects)
-        self.stage = Route(advance.part())
         self.fingerprint = fingerprint = Fingerprint(subgraph)
         self.trains = access.trains
         self.saves = any(node.rule.saves for node in subgraph)
@@ -56,10 +56,27 @@ class Kind:
         # Their results are those of this start, and are not recorded.
         self.is_repeated = not advance.has_model and self.is_ordered
         self.batch = advance.batch if self.is_ordered else []
-        wanted = [] if self.is_repeated else [*self.batch, *advance.needs]
+        # Python gets the model's tensors from the journal, but a replica's own rows only in a step.
+        is_comparable = self.is_ordered and not (is_dealt or self.is_repeated)
+        self.from_python = [t for t in advance.from_python if is_comparable and _is_used(route, t)]
+        python = [node for node in subgraph if node.rule.calls_python]
+        self.has_several_calls = len(python) > 1
+        # An op that gives the model something from Python, which no replay can compare.
+        unseen = (t for node in python for t in node.outputs if t not in self.from_python)
+        self.opaque = next((producer_name(t) for t in unseen if subgraph.consumers[t]), None)
+        handles = [subgraph.fetches[place] for place, _ in self.reads.fetched_handles]
+        again = [*self.batch, *self.from_python, *handles * (not self.reads.nodes)]
+        self.stage = Route(advance.part(again))
+        # For each fetch that a replay makes again, and so is not recorded, its place in the stage's.
+        self.made_again = {
+            number: again.index(tensor)
+            for number, tensor in enumerate(subgraph.fetches)
+            if tensor in again and tensor not in self.from_python
+        }
+        wanted = [] if self.is_repeated else [*self.batch, *self.from_python, *advance.needs]
         self.extra = tuple(t for t in dict.fromkeys(wanted) if t not in subgraph.fetches)
         places = {tensor: place for place, tensor in enumerate([*subgraph.fetches, *self.extra])}
-        self.batch_places = [places[tensor] for tensor in self.batch if tensor in places]
+        self.batch_places = [places[t] for t in (*self.batch, *self.from_python) if t in places]
         if self.is_repeated and self.reads.nodes:
             self.batch_places = sorted(range(len(run.fetches)), key=subgraph.fetches.__getitem__)
         # The tensors whose values are recorded, and where a run's results have them.
@@ -76,6 +93,14 @@ class Kind:
         )
         self.fetches_weights = any(variable.op.name in fetched for variable in trainable)
         self._restored = [] if self.saves else [node.operation.inputs[0] for node in restores[:1]]
+        # By the name of a table, the words or the vocabulary's file that the run fills it from.
+        self._entries = [
+            (node.operation.inputs[0].op.name, tensor)
+            for node in sorted(subgraph, key=lambda node: node.name)
+            if node.rule.fills_table
+            for tensor in node.operation.inputs[1:]
+            if tensor.dtype == tf.string and not restores
+        ]
         # Whatever a replay executes may read these.
         self._used_feeds = (
             subgraph.feeds
@@ -88,7 +113,11 @@ class Kind:
             fingerprint.of_ops(changing + advance.targets if self.trains else asked),
             (*run.fetches, *run.targets),
             tuple(map(fingerprint.of_tensor, self.results)),
-            (*sorted(run.feeds), *(f"the checkpoint of {t.name}" for t in self._restored)),
+            (
+                *sorted(run.feeds),
+                *("the checkpoint that it restores" for _ in self._restored),
+                *(f"what it fills the table '{t}' from ({text.name})" for t, text in self._entries),
+            ),
             self.trains,
             bool(access.writes or advance.tables_written),
             bool(self.state or advance.targets),
@@ -107,6 +136,8 @@ class Kind:
         for tensor in self._restored:
             prefix = saves.prefix_in(run.feeds) or _text(tf.get_static_value(tensor))
             found.append(saves.digest_of_foreign(prefix) if prefix else None)
+        for _, tensor in self._entries:
+            found.append(_of_entries(run.feeds.get(tensor.name, tf.get_static_value(tensor))))
         return found
 
     def blank(self, tensor: str) -> Any:
@@ -138,6 +169,17 @@ def _op_behind(graph: tf.Graph, tensor: str) -> str:
 
 def _text(value: Any) -> Optional[str]:
     return None if value is None else saves.prefix_in({"": value})
+
+
+def _is_used(route: Route, tensor: str) -> bool:
+    return bool(route.subgraph.consumers[tensor]) or tensor in route.subgraph.fetches
+
+
+def _of_entries(value: Any) -> Optional[Tuple[str]]:
+    if value is None or np.ndim(value):
+        return None if value is None else (str(digest(np.asarray(value).tolist())),)
+    found = sources.checksum(_text(value) or "")
+    return None if found is None else (str(found),)
 
 
 def _sources(graph: tf.Graph) -> int:

@@ -1,8 +1,8 @@
 """Which files are a job's own output, which its first start did not see and a replay must not.
 
 A file is output if a save has written it, if it was written along with a save or a fetch of the
-weights, or if training writes to it again and again, as to a log. Any other file stays in view:
-a cache, say, or a note that a script leaves for its next start.
+weights, or if training appends to it or writes it again and again, as with a log. Any other file
+stays in view: a cache, say, or a note that a script leaves for its next start.
 """
 
 import contextlib
@@ -12,13 +12,16 @@ from pathlib import Path
 from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Set
 
 from din_parallel.checkpoints.store import STATE_FILE
-from din_parallel.sandbox.library import digest_of, real
-from din_parallel.sandbox.watch import MOVE_TO, Line
+from din_parallel.sandbox.library import AnyPath, digest_of, real
+from din_parallel.sandbox.watch import APPEND, IN_PLACE, MOVE_TO, Line
 
 # Our own notes in the log: the journal's length, a save's prefix, and a fetch of weights.
 POSITION, SAVE, WEIGHTS = "P", "S", "W"
-# A note that was written just before a kill is smaller than any model.
-_LARGEST_NOTE = 1 << 10
+# A note that was written just before a kill is smaller than any model, and one that is named like
+# a document is smaller than any record of where training has got to.
+LARGEST_NOTE, _LARGEST_NAMED_NOTE = 1 << 10, 8
+# `Dataset.cache` leaves this behind when it is killed, and does not start again while it is there.
+_LOCK = ".lockfile"
 
 
 class Entry(NamedTuple):
@@ -28,6 +31,8 @@ class Entry(NamedTuple):
     born: int
     # False for a directory that the job has made.
     is_output: bool
+    # Its `stamp_of`, if it was written between two steps and closed.
+    stamp: Optional[List[int]] = None
 
 
 class Ledger:
@@ -38,6 +43,9 @@ class Ledger:
         self.entries: Dict[str, Entry] = {}
         # The files that this start has written and that are no output so far, with when it did.
         self.others: Dict[str, Entry] = {}
+        # The older files that it has opened for writing in place, perhaps only to read them.
+        self.opened: Dict[str, Entry] = {}
+        self.written_last: Set[str] = set()
         self._written_before: Set[str] = set()
         self._old_directories: Set[str] = set()
         self._unwritten: List[str] = []
@@ -60,23 +68,35 @@ class Ledger:
         self, log: Sequence[Line], position: int, is_first: bool, open_files: Iterable[str]
     ) -> None:
         """Take in what was written between two steps, or before the first."""
-        written = self._note(log, position)
+        written = self.written_last = self._note(log, position)
+        appended = {line.text for line in log if line.intent == APPEND and not is_first}
         with_weights = not is_first and any(line.intent in (SAVE, WEIGHTS) for line in log)
         held = set(open_files) if written - self.entries.keys() else ()
         for path in written - self.entries.keys():
             recurs = path in self._written_before and not is_first
             # An empty file is no part of a model. One that is gone may have been there at first.
-            is_of_model = with_weights and _size(path) != 0
-            if path in held or recurs or is_of_model:
+            is_result = (with_weights or path in appended) and _size(path) != 0
+            if path in held or recurs:
                 self._make_output(path)
+            elif is_result:
+                self._make_output(path, stamp_of(path))
         self._written_before |= written
 
     def end_attempt(self, log: Sequence[Line], position: int, is_finished: bool) -> None:
         """Take in what was written after the last step."""
         with_weights = any(line.intent in (SAVE, WEIGHTS) for line in log)
-        for path in self._note(log, position):
-            if is_finished or (with_weights and (_size(path) or 0) > _LARGEST_NOTE):
+        self.written_last = self._note(log, position)
+        for path in self.written_last:
+            note = _LARGEST_NAMED_NOTE if Path(path).suffix else LARGEST_NOTE
+            if is_finished or (with_weights and (_size(path) or 0) > note):
                 self._make_output(path)
+
+    def add_changed_in_place(self, originals: Path) -> None:
+        """Call it only while the job runs, since at other times a change is the user's."""
+        for path, entry in self.opened.items():
+            before = stamp_of(originals / digest_of(path))
+            if before and before != stamp_of(path):
+                self.add(path, entry)
 
     def flush(self, everything: bool = False) -> None:
         paths = list(self.entries) if everything else self._unwritten
@@ -96,9 +116,9 @@ class Ledger:
     def path_of(self, root: Optional[int], rest: str) -> str:
         return rest if root is None else self._roots[root] + rest
 
-    def _make_output(self, path: str) -> None:
+    def _make_output(self, path: str, stamp: Optional[List[int]] = None) -> None:
         if path in self.others:
-            self.add(path, self.others.pop(path))
+            self.add(path, self.others.pop(path)._replace(stamp=stamp))
 
     def _note(self, log: Sequence[Line], position: int) -> Set[str]:
         """Return the files that the log names. Those of saves and new directories are entered."""
@@ -120,7 +140,11 @@ class Ledger:
                         self._old_directories.add(path)
                     elif path not in self._old_directories:
                         self.add(path, entry._replace(is_output=False))
-                elif path not in self.entries:
+                elif path in self.entries:
+                    written.add(path)
+                elif existed and line.intent in IN_PLACE and path not in self.others:
+                    self.opened.setdefault(path, entry)
+                else:
                     made.update([] if existed or path in self.others else [path])
                     self.others.setdefault(path, entry)
                     written.add(path)
@@ -132,6 +156,7 @@ class Ledger:
             if (
                 path in states
                 or path in prefixes
+                or path.endswith(_LOCK)
                 or path.startswith(tuple(f"{p}." for p in prefixes))
             ):
                 self._make_output(path)
@@ -146,8 +171,15 @@ def _with_contents(line: Line) -> Iterator[str]:
             yield from (os.path.join(directory, name) for name in (*folders, *files))
 
 
-def _size(path: str) -> Optional[int]:
+def stamp_of(path: AnyPath) -> Optional[List[int]]:
+    """Return a file's size and time, which show that nothing has written to it since."""
     try:
-        return os.path.getsize(path)
+        status = os.stat(path)
     except OSError:
         return None
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _size(path: str) -> Optional[int]:
+    stamp = stamp_of(path)
+    return stamp[0] if stamp else None

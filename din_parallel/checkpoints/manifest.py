@@ -35,8 +35,9 @@ class Place(NamedTuple):
     journals: List[List[int]]
     # The ids of the script's own checkpoints that are kept for it.
     saves: List[str]
-    # Whether the script had several threads or child processes, which may have made its batches.
-    has_loaders: bool
+    # If the script had several threads or child processes, which may have made its batches: the
+    # number of steps after which their order is open.
+    varies_from: Optional[int]
 
 
 class Manifest(NamedTuple):

@@ -95,7 +95,7 @@ class Model:
         return found
 
     def advance(self, kind: Kind, run: Run, results: List[Any]) -> List[Any]:
-        """Do what a replay must of a run that has these results, and return its batch."""
+        """Do what a replay must of a run, add to its recorded results, and return its batch."""
         known = kind.known_to_stage(run, results)
         if not self._is_dealt:
             self._iterators.before_run(kind.reads)
@@ -105,6 +105,8 @@ class Model:
         )
         if not self._is_dealt:
             self._iterators.after_run(kind.reads, known)
+        for number, place in kind.made_again.items():
+            results[number] = batch[place]
         return batch
 
     def state_names(self, with_shared: bool) -> List[str]:

@@ -46,6 +46,13 @@ class Folder:
         if not self.path.exists():
             self.write()
 
+    def drop_outdated_originals(self) -> None:
+        """The user may have changed a data file since the job first opened it."""
+        for path in self.ledger.opened.keys() - self.ledger.entries.keys():
+            original = self.originals / digest_of(path)
+            if ledger.stamp_of(original) not in (None, ledger.stamp_of(real(path))):
+                original.unlink()
+
     def has_all_outputs(self) -> bool:
         return all(real(self.ledger.path_of(*name)).exists() for name in self.start.outputs or ())
 
@@ -130,6 +137,8 @@ class OwnFiles:
                     folder.ledger.flush()
                 folder.log.clear()
                 self._noted, self._has_weights = 0, False
+            else:
+                folder.ledger.written_last = set()
             if not status.st_nlink:
                 with contextlib.suppress(OSError):
                     folder.write()
@@ -145,6 +154,9 @@ class OwnFiles:
         folder = self._folder
         assert folder and folder.log
         with self._lock:
+            if not self.is_rewound:
+                folder.ledger.add_changed_in_place(folder.originals)
+                folder.ledger.flush()
             paths = {*folder.ledger.outputs, *(line.text for line in folder.log.lines())}
         indexes = (path[: -len(saves.INDEX)] for path in paths if path.endswith(saves.INDEX))
         return folder.kept.add(sorted({*indexes, *saves.own.intersection(paths)}))
@@ -158,8 +170,11 @@ class OwnFiles:
         def on_first_host() -> None:
             folder = self._folder
             assert folder and folder.log
-            aside = folder.path / "replaced"
+            aside = folder.store.new_aside()
             try:
+                if not together:
+                    folder.ledger.end_attempt(folder.log.lines(), 2**62, is_finished=False)
+                folder.drop_outdated_originals()
                 rewind.Commit(overlay, self._view, folder.ledger, self._position, aside).run(
                     is_same_command
                 )
@@ -200,6 +215,7 @@ class OwnFiles:
         assert folder and folder.log
         with self._lock:
             folder.ledger.end_attempt(folder.log.lines(), position, is_finished=True)
+            folder.ledger.add_changed_in_place(folder.originals)
             folder.log.clear()
             there = (path for path in folder.ledger.outputs if real(path).exists())
             folder.start.outputs = [*map(folder.ledger.name_of, there)]
@@ -225,7 +241,8 @@ class OwnFiles:
     def _drop_cleared_originals(self, folder: Folder) -> None:
         """A script that clears its directory as it starts wants the space back."""
         needed = {entry.original for entry in folder.ledger.entries.values()}
-        needed |= {digest_of(path) for path in folder.ledger.others if real(path).exists()}
+        others = (*folder.ledger.others, *folder.ledger.opened)
+        needed |= {digest_of(path) for path in others if real(path).exists()}
         with contextlib.suppress(OSError):
             for path in folder.originals.iterdir():
                 if path.name not in needed and path.stat().st_size > _SMALL_BYTES:

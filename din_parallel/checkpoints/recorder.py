@@ -150,6 +150,8 @@ class Recorder:
 
     def _result(self, kind: Kind, number: int, found: List[Any], run: Run) -> Any:
         place, tensor = kind.result_places[number], kind.results[number]
+        if number in kind.made_again:
+            return None
         value = found[place]
         is_large = isinstance(value, np.ndarray) and value.nbytes >= _WATCHED_BYTES
         # The script's own fetches come first. The stage is given the others.

@@ -22,6 +22,7 @@ from typing import (
     NoReturn,
     Optional,
     Sequence,
+    Set,
     Tuple,
 )
 
@@ -41,10 +42,10 @@ _MOST_PASSED = 1000
 class Host:
     """What a replayer needs of the job."""
 
-    # Whether nothing is known to differ but the training's length, and whether the script has
-    # threads or processes that may make its batches in another order each time.
+    # Whether nothing is known to differ but the training's length.
     is_same_job: bool
-    has_loaders: bool
+    # As in `manifest.Place`.
+    varies_from: Optional[int]
 
     def refuse(self, difference: str) -> NoReturn:
         raise NotImplementedError
@@ -72,6 +73,8 @@ class Replayer:
         # The calls that were not answered as before, and whether any step was fed other batches.
         self.by_the_clock = 0
         self.has_other_batches = False
+        # The tensors that were answered by zeros, though the script has looked at them this time.
+        self.zeroed: Set[str] = set()
         # The records up to the next step that have not been used, and other threads' from before.
         self._calls: List[CallRecord] = []
         self._recalls: List[Record] = []
@@ -153,11 +156,8 @@ class Replayer:
                     return self._take(call, kind)
                 first = first or call
             if first and not is_background:
-                if not (
-                    self._host.is_same_job
-                    and self._host.has_loaders
-                    and departure.only_in_batches(self.routes[first.route], first, feeds)
-                ):
+                in_batches = departure.only_in_batches(self.routes[first.route], first, feeds)
+                if not (in_batches and self._may_vary()):
                     self._depart(departure.in_feeds(self.routes[first.route], first, feeds))
                 self.has_other_batches = True
                 return self._take(first, kind)
@@ -169,6 +169,10 @@ class Replayer:
             elif not (is_background and self._changed.wait(_PATIENCE_SECONDS)):
                 break
         return None
+
+    def _may_vary(self) -> bool:
+        first = self._host.varies_from
+        return self._host.is_same_job and first is not None and self.steps >= first
 
     def _take(self, call: CallRecord, kind: Kind) -> CallRecord:
         if kind.trains:
@@ -185,6 +189,8 @@ class Replayer:
             self._depart(
                 "its batches come in no fixed order, so they cannot be shown to be the same"
             )
+        if kind.trains and kind.opaque and not self._host.is_same_job:
+            self._depart(f"'{kind.opaque}' calls Python, which cannot be shown to give the same")
         return call
 
     def _skip_calls(self) -> None:
@@ -207,11 +213,13 @@ class Replayer:
             if not self._host.is_same_job or route.names == kind.record.names:
                 self._depart(departure.in_graph(kind, [route]))
             self.by_the_clock += 1
-        results = self._results(kind)
+        results, batch = self._results(kind), []
         try:
             if kind.is_repeated or kind.initialises:
                 found = model.execute(kind, run)
                 batch = [found[place] for place in kind.batch_places]
+                for number in kind.made_again:
+                    results[number : number + 1] = [found[number]]
                 results = found if kind.is_repeated else results
             else:
                 batch = model.advance(kind, run, results)
@@ -221,6 +229,12 @@ class Replayer:
             difference = departure.in_input(kind, call, failure, None if failure else batch)
             if difference:
                 self._depart(difference)
+        for tensor, is_array in departure.from_python(kind, call, batch).items():
+            # A number may be a time, and two functions may draw from one generator in any order.
+            is_open = self._host.is_same_job and (kind.has_several_calls or not is_array)
+            if not (is_open or self._may_vary()):
+                self._depart(f"the Python function behind {tensor} returns other values")
+            self.has_other_batches = True
         if kind.is_repeated and failure:
             raise failure
         if call.error:
@@ -274,7 +288,11 @@ class Replayer:
         self._blanks = [blank for blank in self._blanks if blank not in due]
         for tensor, watched in due:
             if unread.is_possible() and watched.was_read():
-                self._depart(f"it looks at the value of {tensor}, which the earlier run did not")
+                if not self._host.is_same_job:
+                    self._depart(
+                        f"it looks at the value of {tensor}, which the earlier run did not"
+                    )
+                self.zeroed.add(tensor)
 
     def _finish(self) -> None:
         if not self.is_over:

@@ -48,7 +48,7 @@ class Resumption(Host):
         assert beginning.replayed and beginning.replayed.manifest.position
         self.saved: Saved = beginning.replayed
         self.place = beginning.replayed.manifest.position
-        self.is_same_job, self.has_loaders = beginning.is_same_job, self.place.has_loaders
+        self.is_same_job, self.varies_from = beginning.is_same_job, self.place.varies_from
         self._sharing, self._files, self._notices, self._on_end = sharing, files, notices, on_end
         self._way_forward = stored.way_forward
         self.tail, self._own = stored.ranks[sharing.rank]
@@ -91,8 +91,14 @@ class Resumption(Host):
             )
         if replayer.has_other_batches:
             self._notices.warn_once(
-                "the script's threads or processes have made other batches than in the earlier "
-                "run, so this run goes on in another order of the data."
+                "the script's threads, processes or Python functions have made other batches than "
+                "in the earlier run. Their order may vary, so this run goes on. If the data have "
+                "changed instead, stop it: the model so far is of the old data."
+            )
+        if replayer.zeroed:
+            self._notices.warn_once(
+                f"the script has looked at {min(replayer.zeroed)} after steps where the earlier "
+                "run did not, as if it went by the clock. There it saw zeros."
             )
         seconds = time.monotonic() - self._began
         if self._sharing.is_chief:

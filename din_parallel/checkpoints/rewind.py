@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Dict, List, NamedTuple, Optional, Set
 
 from din_parallel.checkpoints import saves
-from din_parallel.checkpoints.ledger import Ledger
+from din_parallel.checkpoints.ledger import LARGEST_NOTE, Ledger, stamp_of
 from din_parallel.errors import UsageError, say
 from din_parallel.sandbox import commit
 from din_parallel.sandbox.library import digest_of, plain, real
@@ -23,7 +23,6 @@ from din_parallel.sandbox.overlay import Entry, Overlay
 
 # The library keeps no original of a larger file.
 _LARGEST_ORIGINAL = 1 << 30
-_LARGEST_NOTE = 1 << 10
 _EVENTS = "tfevents"
 
 
@@ -83,7 +82,7 @@ def keep_notes(overlay: Overlay, view: View) -> None:
     def is_note(path: str, file: Optional[Path]) -> bool:
         if file is None or path in outputs or _EVENTS in path or saves.is_stub(file):
             return False
-        return file.is_file() and file.stat().st_size <= _LARGEST_NOTE
+        return file.is_file() and file.stat().st_size <= LARGEST_NOTE
 
     with contextlib.suppress(OSError):
         for path in overlay.removed():
@@ -136,9 +135,15 @@ class Commit:
 
     def _final(self, entry: Entry) -> Optional[Entry]:
         path, source, is_own = entry
-        if source and is_own and saves.is_stub(source):
-            if path.endswith(saves.INDEX) and not real(path).exists():
-                say(f"warning: the script's save {path[: -len(saves.INDEX)]} was not kept.")
+        if source and is_own and self._is_complete(path):
+            return Entry(path, real(path))
+        if source and is_own and saves.holds_stub(source):
+            # One warning for each save.
+            is_named = path.endswith(saves.INDEX) or not saves.is_stub(source)
+            if real(path).is_file() and path in self._ledger.entries:
+                return Entry(path, real(path))
+            if is_named:
+                say(f"warning: {path} is missing, since it is of a save that was not kept.")
             return None
         if source and plain(source) == self._view.originals.get(path):
             if self._ledger.entries[path].born < self._position:
@@ -147,6 +152,13 @@ class Commit:
             copy = real(f"{self._overlay.directory}/{digest_of(path)}")
             return entry._replace(source=Path(shutil.copy2(source, copy)))
         return entry
+
+    def _is_complete(self, path: str) -> bool:
+        """The earlier run's file is the better one, as with an archive of a save that is gone."""
+        entry = self._ledger.entries.get(path)
+        if not (entry and entry.stamp and entry.born < self._position):
+            return False
+        return path not in self._ledger.written_last and entry.stamp == stamp_of(real(path))
 
     def _is_in_the_way(self, path: str, made: Set[str], logging: Set[str], is_same: bool) -> bool:
         """An earlier file that the replay has not written again stays, as under a dated name."""

@@ -1,6 +1,7 @@
 """Takes a checkpoint on rank 0, with what the other ranks add to it."""
 
 import multiprocessing
+import re
 import threading
 from typing import TYPE_CHECKING, Any, Dict, List, Optional, Tuple
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from din_parallel.checkpoints.tensors import Writer
 
 ANSWER_SECONDS = 20.0
+_DISPATCHES = re.compile(r"Pool\._handle_|Enqueuer\._run$")
 
 # A rank's new blocks of the journal, the records after them, and its sessions' state.
 Part = Tuple[List[bytes], List[Any], Dict[int, Any]]
@@ -44,10 +46,10 @@ class Saver:
         self._journals = [JournalFile(folder.path / f"journal-{n}") for n in range(sharing.size)]
         # The last checkpoints that can be replayed. None after `give_up`.
         self._replayable: Optional[List[Saved]] = []
-        self.has_loaders = False
+        self.varies_from: Optional[int] = None
         if resumed and resumed.manifest.position:
             self._journals = start.journal_files(self._store, resumed)
-            self._replayable, self.has_loaders = [resumed], resumed.manifest.position.has_loaders
+            self._replayable, self.varies_from = [resumed], resumed.manifest.position.varies_from
         self.last: Optional[Saved] = None
 
     def snapshot(self, model: "Model") -> None:
@@ -62,7 +64,7 @@ class Saver:
         """No journal can lead to this run's result, not even an earlier checkpoint's."""
         self._replayable = None
 
-    def look_for_loaders(self) -> None:
+    def look_for_loaders(self, steps: int) -> None:
         """One thread that makes batches has a fixed order. Several, or processes, need not."""
         threads = [
             thread
@@ -70,7 +72,11 @@ class Saver:
             if thread not in (threading.main_thread(), threading.current_thread())
             and not type(thread).__module__.startswith(("tensorflow", "tensorboard", "tqdm"))
         ]
-        self.has_loaders |= len(threads) > 1 or bool(multiprocessing.active_children())
+        has_children = bool(multiprocessing.active_children())
+        if self.varies_from is None and (len(threads) > 1 or has_children):
+            # A pool has threads that only hand out work. With one worker, it begins in order.
+            workers = [thread for thread in threads if not _DISPATCHES.search(_task_of(thread))]
+            self.varies_from = 0 if steps or has_children or len(workers) > 1 else 1
 
     def save(self, model: "Model", position: Position, recorder: Recorder) -> Optional[str]:
         """Returns why it has failed, if it has."""
@@ -117,7 +123,7 @@ class Saver:
             saves = sorted({*saves, *self._saves()})
         extents = [file.extent for file in self._journals]
         return Place(
-            recorder.position, position.steps, model.number or 0, extents, saves, self.has_loaders
+            recorder.position, position.steps, model.number or 0, extents, saves, self.varies_from
         )
 
     def _add(self, manifest: Manifest, write: Any) -> None:
@@ -136,3 +142,7 @@ class Saver:
     def _saves(self) -> List[str]:
         places = (saved.manifest.position for saved in self._replayable or ())
         return [name for place in places if place for name in place.saves]
+
+
+def _task_of(thread: threading.Thread) -> str:
+    return str(getattr(getattr(thread, "_target", None), "__qualname__", ""))

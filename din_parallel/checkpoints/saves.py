@@ -7,6 +7,7 @@ kept, by hard links where possible. A replayed save shows the kept files, or els
 import contextlib
 import glob
 import hashlib
+import mmap
 import os
 import shutil
 from pathlib import Path
@@ -19,7 +20,8 @@ from din_parallel.sandbox.library import real
 from din_parallel.sandbox.overlay import Overlay
 
 INDEX = ".index"
-_STUB = b"din-parallel has replayed this save, and no longer has its files."
+# Put together here, so that a copy of this source does not hold it.
+_STUB = b"%s has replayed this save, and no longer has its files." % b"din-parallel"
 
 # The absolute prefixes that this start of the script has saved to.
 own: Set[str] = set()
@@ -57,6 +59,15 @@ def digest_of_foreign(prefix: str) -> Optional[Tuple[str]]:
 def is_stub(path: Any) -> bool:
     with contextlib.suppress(OSError):
         return os.path.getsize(path) == len(_STUB) and Path(path).read_bytes() == _STUB
+    return False
+
+
+def holds_stub(path: Path) -> bool:
+    """As a copy of one does, or an archive that is not compressed."""
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file() and not path.is_symlink():
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+                return data.find(_STUB) >= 0
     return False
 
 

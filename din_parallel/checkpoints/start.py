@@ -21,7 +21,9 @@ START_AFRESH = "Give it another --checkpoint-dir, or empty this one to train fro
 _FILE = "start.json"
 # The flags that say for how long to train, with their values.
 _LENGTH = re.compile(
-    r"(^| )--?[\w-]*(epoch|step|iter|episode|round)\w*[= ]\d+(?= |$)", re.IGNORECASE
+    r"(^| )--?((n|nb|num|number|of|max|total|train|training)[-_]?)*"
+    r"(epoch|step|iter|iteration|episode|round)s?([-_]?(num|max|count))?[= ]\d+(?= |$)",
+    re.IGNORECASE,
 )
 
 

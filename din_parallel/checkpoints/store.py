@@ -7,6 +7,7 @@ files appear, and no file of a complete checkpoint is ever written again.
 import contextlib
 import errno
 import fcntl
+import itertools
 import os
 import re
 import zlib
@@ -62,11 +63,17 @@ class Store:
     def folders(self) -> List[Path]:
         return [path for path in self.directory.iterdir() if re.fullmatch(r"replay-\d+", path.name)]
 
+    def new_aside(self) -> Path:
+        """Return where a resumed run is to keep the files that it replaces. None is ever removed."""
+        names = (self.directory / f"replaced-{number}" for number in itertools.count(1))
+        return next(path for path in names if not path.exists())
+
     def files_since(self, origin: int) -> List[str]:
         """Return the names of all our files, but for those of that checkpoint and earlier ones."""
         matches = map(_NAME.match, os.listdir(self.directory))
         later = [match.string for match in matches if match and int(match[1]) > origin]
-        return [_LOCK, *later, *(folder.name for folder in self.folders())]
+        folders = [*self.folders(), *self.directory.glob("replaced-[0-9]*")]
+        return [_LOCK, *later, *(folder.name for folder in folders)]
 
     def complete(self) -> Iterator[Saved]:
         """Yield the complete checkpoints, the last one first."""

@@ -187,8 +187,11 @@ class RaceOrder:
         """An update that starts from a value which an earlier one then changes would undo that."""
         chosen = {**{race: race.presumed for race in self.races}, **dict(zip(self._close, orders))}
         updates = [order for race, order in chosen.items() if race.is_update]
+        nodes = self._route.subgraph.nodes
         for race in self.races:
-            contested = [(race.update, later) for later in race.leads_to if not race.is_update]
+            # An optimizer adds to whatever the variable holds by then.
+            later = (name for name in race.leads_to if not nodes[name].rule.optimizer)
+            contested = [(race.update, name) for name in later if not race.is_update]
             if any(order in updates for order in contested):
                 is_first = not any(order[::-1] in updates for order in contested)
                 chosen[race] = race.update_first if is_first else race.read_first

@@ -7,6 +7,8 @@ the model is recorded, and fed to them.
 
 from __future__ import annotations
 
+from typing import Iterable, Sequence
+
 from din_parallel.graph import functions
 from din_parallel.graph.effects import Effects, is_data, only_makes_a_handle
 from din_parallel.graph.flow import Flow
@@ -39,21 +41,21 @@ class Advance:
         stateful = [subgraph.nodes[name] for name in sorted(effects.obstacles)]
         for node in filter(self._has_own_state, stateful):
             self._add(node)
-        reads = (subgraph.nodes[name] for name in self.targets)
-        # What shows that the input is the same.
-        self.batch = [
-            tensor
-            for node in reads
-            if node.rule.dequeues and not flow.guard(node.name)
-            for tensor in node.outputs
-            if is_data(subgraph.dtype(tensor)) and tensor not in subgraph.feeds
-        ]
+        again = [subgraph.nodes[name] for name in self.targets if not flow.guard(name)]
+        # What shows that the input is the same, and that the script's Python functions are.
+        self.batch = self._outputs(node for node in again if node.rule.dequeues)
+        self.from_python = self._outputs(node for node in again if node.rule.calls_python)
 
-    def part(self) -> Subgraph:
-        """Return what to run. It fetches the batch, and is fed the `needs` too."""
-        part = self._subgraph.part(self.batch, self.targets, self.needs, self._waits)
+    def part(self, fetches: Sequence[str]) -> Subgraph:
+        """Return what to run, which is fed the `needs` too."""
+        part = self._subgraph.part(fetches, self.targets, self.needs, self._waits)
         part.forget_unused_feeds()
         return part
+
+    def _outputs(self, nodes: Iterable[Node]) -> list[str]:
+        subgraph = self._subgraph
+        tensors = (tensor for node in nodes for tensor in node.outputs)
+        return [t for t in tensors if is_data(subgraph.dtype(t)) and t not in subgraph.feeds]
 
     def _tables(self, node: Node) -> list[str]:
         source = self._subgraph.producer(node.inputs[0]) if node.inputs else None

@@ -74,6 +74,7 @@ _family("^SparseSegment(?!.*Grad)", segment_ids=2)
 _family("^RaggedTensorFromVariant$", unpacks_ragged=True)
 _family("Table(Insert|Remove)", changes_table=True)
 _family("Table(Find|Size|Export)", reads_table=True)
+_family("^InitializeTable|TableImport", fills_table=True)
 _family("^Mutable.*HashTable", mutable_table=True)
 # A trial would run it again on the same memory, unless it stays with the op that allocates that.
 _family("^Inplace", in_place=True, host_bound=True)

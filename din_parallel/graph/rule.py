@@ -117,6 +117,7 @@ class Rule(NamedTuple):
     logs_scalar: bool = False  # It writes its last input to an event file.
     opens_event_file: bool = False
     mutable_table: bool = False
+    fills_table: bool = False
     reads_table: bool = False
     changes_table: bool = False
     collective: bool = False

@@ -80,9 +80,9 @@ class Iterators:
                         unchecked.append((current, node.name))
 
     def after_local_run(
-        self, reads: Reads, feeds: Mapping[str, Any], values: Sequence[Any] | None
+        self, reads: Reads, feeds: Mapping[str, Any], values: Sequence[Any]
     ) -> None:
-        """`values` are the run's fetches, unless it was only replayed."""
+        """`values` are the run's fetches."""
         seeds = self._seeds(reads.initialisers[0][0]) if reads.initialisers else None
         for initialiser, handle in reads.initialisers:
             iterator = self._iterator(handle, feeds)
@@ -93,8 +93,7 @@ class Iterators:
             if iterator is not None:
                 self._passes[iterator.name] = None
         for position, iterator in reads.fetched_handles:
-            if values is not None:
-                self._handles[as_array(values[position]).item()] = iterator
+            self._handles[as_array(values[position]).item()] = iterator
         if reads.nodes:
             for current, reader in self._unchecked.pop(threading.get_ident(), []):
                 if self._group.all_at("the first batch of a shard"):

@@ -1,7 +1,9 @@
 """Makes the changes in an overlay real, under a process that goes on running."""
 
 import contextlib
+import ctypes
 import fcntl
+import mmap
 import os
 import shutil
 from pathlib import Path
@@ -12,6 +14,7 @@ from din_parallel.sandbox.library import real
 from din_parallel.sandbox.overlay import VARIABLE, Entry, Overlay
 
 _DRAFT = ".din-parallel-draft"
+_MAP_FIXED = 0x10
 
 
 def apply(entries: Iterable[Entry], removed: Iterable[str], spares: Callable[[str], bool]) -> None:
@@ -60,6 +63,11 @@ def leave(overlay: Overlay) -> None:
         if name.startswith(f"{overlay.root}/"):
             with contextlib.suppress(OSError):
                 _reopen(descriptor, real(name[len(overlay.root) :]))
+    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+        span, rights, offset, *_, name = line.split(maxsplit=5)
+        if rights == "rw-s" and name.startswith(f"{overlay.root}/"):
+            with contextlib.suppress(OSError):
+                _remap(span, int(offset, 16), real(name[len(overlay.root) :]))
 
 
 def open_files() -> List[Tuple[int, str]]:
@@ -106,3 +114,12 @@ def _reopen(descriptor: int, path: Path) -> None:
         os.dup2(other, descriptor, os.get_inheritable(descriptor))
     finally:
         os.close(other)
+
+
+def _remap(span: str, offset: int, path: Path) -> None:
+    """Put a file behind the same addresses, as those of a `numpy.memmap`."""
+    start, end = (int(address, 16) for address in span.split("-"))
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    with path.open("r+b") as file:
+        arguments = start, end - start, access, flags, file.fileno(), offset
+        ctypes.CDLL(None).mmap(*map(ctypes.c_long, arguments))

@@ -8,9 +8,9 @@ import os
 from pathlib import Path
 from typing import Dict, List, NamedTuple
 
-from din_parallel.sandbox.library import real
+from din_parallel.sandbox.library import plain, real
 
-MOVE_TO = "t"
+MOVE_TO, APPEND, IN_PLACE = "t", "a", ("c", "w")
 _LOG = "DIN_PARALLEL_WATCH_LOG"
 # With any log, a process goes on with the real files once its overlay is gone.
 UNWATCHED = {_LOG: os.devnull}
@@ -37,7 +37,7 @@ class Log:
     def variables(self, originals: Path, since_ns: int) -> Dict[str, str]:
         return {
             _LOG: f"/proc/{os.getpid()}/fd/{self._file}",
-            "DIN_PARALLEL_WATCH_ORIGINALS": str(originals),
+            "DIN_PARALLEL_WATCH_ORIGINALS": os.path.realpath(plain(originals)),
             "DIN_PARALLEL_WATCH_SINCE": str(since_ns),
         }
 

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 parser = argparse.ArgumentParser()
-for name, default in dict(layers=2, rate=0.05, decay=1.0, sign=1.0, steps=10, every=5).items():
+for name, default in dict(layers=2, rate=0.05, decay=1.0, sign=1.0, steps=10, log_steps=5).items():
     parser.add_argument(f"--{name}", type=type(default), default=default)
 flags = parser.parse_args()
 shutil.rmtree("out", ignore_errors=True)
@@ -30,7 +30,7 @@ with tf.Session() as session:
     session.run(tf.global_variables_initializer())
     for step in range(flags.steps):
         session.run(train, {target: np.full([2, 1], flags.sign * step), decay: flags.decay})
-        if step % flags.every == 1:
+        if step % flags.log_steps == 1:
             session.run(norm)
     tf.train.Saver().save(session, "out/model")
     print(json.dumps(float(session.run(norm))))
@@ -60,7 +60,7 @@ def here(finished, tmp_path):
         ("--rate 0.001 --steps 15", None, "'rate/initial_value' (train.py:17: rate = "),
         ("--layers 1", None, "before the first step"),
         ("--steps 4", None, "after 4 training steps"),
-        ("--every 3", None, "after 5 training steps, it runs global_norm/global_norm:0"),
+        ("--log_steps 3", None, "after 5 training steps, it runs global_norm/global_norm:0"),
         (
             "",
             ("rows.txt", "5\n", "7\n"),
@@ -81,6 +81,73 @@ def test_first_difference_is_named_and_nothing_changes(forked, here, flags, edit
     assert difference in outcome.stderr.replace(f"{here}/", "")
     assert "--train-on" in outcome.stderr and "another --checkpoint-dir" in outcome.stderr
     assert snapshot(here) == before
+
+
+HIDDEN = """
+import sys
+import numpy as np
+import tensorflow as tf
+
+words, w = open("words.txt").read().split(), tf.Variable([0.0, 0.0])
+x = {}
+train = tf.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_sum(w * tf.cast(x, "float32")))
+with tf.Session() as session:
+    session.run([w.initializer, tf.tables_initializer()])
+    for _ in range(3):
+        session.run(train)
+"""
+TABLE = "tf.lookup.StaticHashTable(tf.lookup.{}, 0).lookup(tf.constant(['a', 'b']))"
+SIGN = "np.int64([1, 2]) * int(sys.argv[1][-1])"
+
+
+@pytest.mark.parametrize(
+    "x, flag, difference",
+    [
+        (TABLE.format("TextFileInitializer('words.txt', tf.string, -2, tf.int64, -1)"), 1, "fills"),
+        (TABLE.format("KeyValueTensorInitializer(words, [0, 1])"), 1, "fills the table"),
+        ("tf.py_func(lambda: np.argsort(words), [], tf.int64)", 1, "behind PyFunc:0 returns other"),
+        (f"tf.py_func(lambda: {SIGN}, [], tf.int64)", 2, "behind PyFunc:0 returns other"),
+        (f"tf.py_func(lambda: {SIGN}, [], tf.int64, stateful=False)", 2, "cannot be shown"),
+    ],
+)
+def test_difference_that_no_feed_shows(forked, tmp_path, x, flag, difference):
+    write(tmp_path / "train.py", HIDDEN.format(x))
+    write(tmp_path / "words.txt", "a\nb\n")
+    for _ in "ab":
+        forked(*RUN, "train.py", "--scale=1", cwd=tmp_path).succeeded()
+    write(tmp_path / "words.txt", "b\na\n")
+
+    outcome = forked(*RUN, "train.py", f"--scale={flag}", cwd=tmp_path)
+
+    assert outcome.status == 3 and difference in outcome.stderr
+
+
+@pytest.mark.every_stack
+def test_other_data_behind_a_loader_with_one_worker(forked, tmp_path):
+    write(
+        tmp_path / "train.py",
+        """
+        import os
+        import numpy as np
+        import tensorflow as tf
+
+        class Batches(tf.keras.utils.Sequence):
+            def __len__(self):
+                return 50
+
+            def __getitem__(self, number):
+                return np.ones([2, 1]), np.full([2, 1], float(os.environ["LABEL"]))
+
+        model = tf.keras.Sequential([tf.keras.layers.Dense(1, input_shape=[1])])
+        model.compile("sgd", "mse")
+        model.fit(Batches(), verbose=0)
+        """,
+    )
+    forked(*RUN, "train.py", cwd=tmp_path, env={"LABEL": 1}).succeeded()
+
+    outcome = forked(*RUN, "train.py", cwd=tmp_path, env={"LABEL": 2})
+
+    assert outcome.status == 3 and "before the first step, it feeds" in outcome.stderr
 
 
 def test_change_that_the_steps_so_far_do_not_show_is_no_departure(forked, here):

@@ -41,6 +41,7 @@ def on_every_stack(*cases):
     "case",
     [
         *on_every_stack("best_so_far", "passes", "tables_and_samplers", "queues", "keras"),
+        *on_every_stack("handles"),
         "own_restore",
         "dated_directory",
         "several_models",

@@ -167,6 +167,24 @@ def fetched_and_fed():
     return losses, weights(session)
 
 
+def handles():
+    """Hooks add the global step to each run, even to those that fetch a handle or a batch."""
+    own = [tf.data.make_initializable_iterator(dataset(seed)) for seed in (2, 3)]
+    handle, dtypes = tf.placeholder(tf.string, [], "handle"), (tf.float32, tf.float32)
+    batch = tf.data.Iterator.from_string_handle(handle, dtypes, ([4, 3], [4, 1])).get_next()
+    network, names, found = Network(*batch), [it.string_handle() for it in own], []
+    hooks = [tf.train.StopAtStepHook(last_step=10**6)]
+    with tf.train.MonitoredTrainingSession(hooks=hooks) as session:
+        training, testing = session.run(names)
+        for _ in range(EPOCHS):
+            session.run([iterator.initializer for iterator in own])
+            for _ in range(3):
+                found.append(session.run([network.train, batch[1]], {handle: training})[1].shape)
+                tick()
+            found.append(session.run([network.loss, batch[1]], {handle: testing}))
+        return found, session.run(tf.trainable_variables())
+
+
 def unseeded():
     """Takes its chance from everywhere, the clock included."""
     np.random.seed(int(time.time() * 1000) % 2**32)
@@ -260,10 +278,14 @@ def by_the_clock():
     """Which steps are summarised, evaluated and saved differs from one start to the next."""
     network, chance = Network(), random.SystemRandom()
     summary, session, saver = tf.summary.scalar("loss", network.loss), start(), tf.train.Saver()
-    norm = tf.global_norm(tf.trainable_variables())
+    norm, wide = tf.global_norm(tf.trainable_variables()), tf.tile(network.output, [1, 512])
     for _ in range(EPOCHS):
         for feeds in network.batches():
-            session.run([network.train, summary][: chance.choice([1, 2])], feeds)
+            fetches = [network.train, wide, summary][: chance.choice([2, 3])]
+            large = session.run(fetches, feeds)[1]
+            if chance.random() < 0.2:
+                print(large.mean(), file=sys.stderr)
+            del large
             if chance.random() < 0.5:
                 session.run(norm)
             if chance.random() < 0.3:

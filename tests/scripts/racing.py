@@ -45,6 +45,16 @@ def two_updates():
     return prediction, [first, average.assign_sub((seen - tf.reduce_mean(prediction)) / 2)]
 
 
+def two_optimizers():
+    """Both gradients are of the value that the resource had at the start."""
+    w = tf.Variable(draw.randn(64, 1).astype("float32") / 8, use_resource=True)
+    value = w.read_value()
+    with tf.control_dependencies([value] * IS_ORDERED):
+        loss = tf.reduce_mean(tf.abs(tf.matmul(x, value if IS_ORDERED else w) + 1))
+        update = tf.train.GradientDescentOptimizer(0.5).minimize(loss)
+    return tf.matmul(x, value if IS_ORDERED else w)[:, 0], update
+
+
 def clipping():
     """The first layer's weights are read and clipped at the same moment."""
     prediction = deep(x)

@@ -49,6 +49,7 @@ def test_estimator_resumes_without_its_own_restore_and_then_trains_longer(tmp_pa
     "case, options",
     [
         ("passes", ["--accumulate=2"]),
+        ("handles", []),
         ("passes", ["--merge-every=2", "--shares=equal"]),
         pytest.param("estimator", [], marks=needs_estimator),
     ],

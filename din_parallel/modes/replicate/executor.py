@@ -88,7 +88,9 @@ class ReplicateExecutor(Executor):
         with self._refusing(planning):
             self._iterators.before_local_run(planning.reads, known)
             values = alone(stage, known)
-            self._iterators.after_local_run(planning.reads, known, None)
+            made = dict(zip(stage.subgraph.fetches, values))
+            fetches = [made.get(tensor) for tensor in route.subgraph.fetches]
+            self._iterators.after_local_run(planning.reads, known, fetches)
         return values
 
     def is_settled(self) -> bool:

@@ -95,13 +95,14 @@ ATTRIBUTES(l, false)
 static Intent intent_of_flags(int flags) {
     bool writes = (flags & O_ACCMODE) != O_RDONLY;
     if ((flags & O_TMPFILE) == O_TMPFILE) return LOOK;
-    if (flags & O_CREAT) return flags & O_EXCL ? CREATE : flags & O_TRUNC ? OVERWRITE : WRITE;
+    if (flags & O_CREAT && flags & O_EXCL) return CREATE;
+    if (flags & O_CREAT) return flags & O_TRUNC ? OVERWRITE : flags & O_APPEND ? APPEND : WRITE;
     return writes || flags & O_TRUNC ? CHANGE : LIST;
 }
 
 static Intent intent_of_mode(const char *mode) {
     if (*mode == 'r') return strchr(mode, '+') ? CHANGE : LOOK;
-    return strchr(mode, 'x') ? CREATE : *mode == 'w' ? OVERWRITE : WRITE;
+    return strchr(mode, 'x') ? CREATE : *mode == 'w' ? OVERWRITE : APPEND;
 }
 
 static int opened(int at, Path path, int flags, mode_t mode) {

@@ -4,8 +4,11 @@
 #include <dirent.h>
 #include <sys/sendfile.h>
 
-/* A larger file that is changed is most likely a data set, and no model or log. */
-#define LARGEST_ORIGINAL (1LL << 30)
+/* A larger file is most likely a data set, and no model or log. NumPy and HDF5 open those for
+ * writing in place even to read them. */
+static bool is_data_set(Intent intent, const struct stat *status) {
+    return status->st_size > (intent == CHANGE || intent == WRITE ? 1LL << 24 : 1LL << 30);
+}
 
 static int raw_symlink(const char *target, const char *path) {
     return syscall(SYS_symlinkat, target, AT_FDCWD, path);
@@ -104,10 +107,11 @@ static bool prepare_overlay(Intent intent, Place *place) {
     char name[PATH_MAX];
     mode_t kind = place->status.st_mode;
     bool is_entry = intent == REMOVE || intent == MOVE_FROM || intent == MOVE_TO;
-    if (intent == LOOK || (intent == CREATE && kind)) return true;
-    if (intent == LIST) {
-        if (!S_ISDIR(kind)) return true;
-        /* Even a directory that nothing was written to may have hidden files. */
+    if (intent == CREATE && kind) return true;
+    if (intent == LOOK || intent == LIST) {
+        if (!S_ISDIR(kind) || (intent == LOOK && place->is_copy)) return true;
+        /* Even a directory that nothing was written to may have hidden files. It must be the same
+         * one by its name as by its descriptor. */
         if (!place->is_copy && !is_marked(".hiding", place->path)) return true;
         return fill(place->path, false) && join(place->actual, settings.overlay, place->path);
     }
@@ -129,7 +133,7 @@ static bool prepare_overlay(Intent intent, Place *place) {
         if (!S_ISREG(kind)) return true;
         if (intent != CHANGE && syscall(SYS_faccessat, AT_FDCWD, place->actual, W_OK)) return false;
         /* A replay goes on to change the real files anyway. */
-        if (*settings.log && intent != OVERWRITE && place->status.st_size > LARGEST_ORIGINAL)
+        if (*settings.log && intent != OVERWRITE && is_data_set(intent, &place->status))
             return true;
         if (!copy(place, intent != OVERWRITE, settings.overlay, name)) return false;
     }
@@ -145,8 +149,8 @@ static void log_change(Intent intent, const Place *place) {
     long long written_ns = status->st_mtim.tv_sec * 1000000000LL + status->st_mtim.tv_nsec;
     struct stat kept;
     if (!*settings.overlay && S_ISREG(status->st_mode) && written_ns < settings.since_ns &&
-        status->st_size <= LARGEST_ORIGINAL && by_digest(name, settings.originals, place->path) &&
-        raw_lstat(name, &kept)) {
+        !is_data_set(intent, status) && !lies_in(place->path, settings.originals) &&
+        by_digest(name, settings.originals, place->path) && raw_lstat(name, &kept)) {
         bool stays_as_it_is = intent == REMOVE || intent == MOVE_FROM || intent == MOVE_TO;
         if (!stays_as_it_is || raw_link(place->path, name)) copy(place, true, name, name);
     }

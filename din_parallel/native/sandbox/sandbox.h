@@ -32,6 +32,7 @@ typedef enum {
     LIST = 's',      /* Open it, perhaps as a directory. */
     CHANGE = 'c',    /* Its mode or times, or its content if it exists. */
     WRITE = 'w',     /* Change it, or create it. */
+    APPEND = 'a',    /* As that, but only at its end. */
     OVERWRITE = 'o', /* As that, but nothing of its content is needed. */
     CREATE = 'n',    /* Fail if it exists. */
     REMOVE = 'r',
