@@ -57,6 +57,8 @@ class RaceOrder:
         self._orders: Sequence[Order] = ()
         # Whether one device has been seen to take more than one order.
         self._varies = False
+        # Whether its results have shown it to take the chosen order, and not the opposite one.
+        self._is_seen = False
         # Whether the order is anything but the usual one, in which every read comes first.
         self._is_unusual = any(r.is_obvious and r.presumed != r.read_first for r in self.races)
         # Such an order is down to the wait for the batch, which no reference run can have.
@@ -112,10 +114,9 @@ class RaceOrder:
         # An optimizer's update always shows, so if reading first gives the result, it is the order.
         candidates = [*[usual] * is_routine, typical, undisturbed, usual, *others]
         for candidate in dict.fromkeys(map(tuple, candidates)):
-            ordered = self.as_written()
-            settle(ordered, self.races, candidate)
-            outcome = self._outcome(SubgraphRunner(ordered, self._state.replica), feeds)
-            if _agree(expected, outcome, before):
+            if _agree(expected, self._outcome(self._in_order(candidate), feeds), before):
+                opposite = self._in_order([(second, first) for first, second in candidate])
+                self._is_seen = not _agree(expected, self._outcome(opposite, feeds), before)
                 return self._chosen(list(candidate))
         if not self._varies and all(seen == typical for seen in traces):
             race = self._close[0]
@@ -137,7 +138,8 @@ class RaceOrder:
         """Compare with one device, which may have several answers.
 
         `compare(False)` runs the script's own graph, and `compare(True)` that graph in the chosen
-        order. The second counts only once one device has been seen to vary.
+        order. The second counts only if one device has been seen to vary, or to take that order:
+        a reference's further fetches may be enough to turn a close race.
         """
         with self.as_one_device():
             result = compare(False)
@@ -152,9 +154,17 @@ class RaceOrder:
                 self._varies |= repr(other) != repr(result)
                 if agrees(other):
                     break
+        if not agrees(other) and (self._varies or self._is_seen):
+            other = compare(True)
+            self._varies |= agrees(other)
         if self._varies:
             self._warn(self._close[0], "one device takes either first")
-        return other if agrees(other) or not self._varies else compare(True)
+        return other
+
+    def _in_order(self, orders: Sequence[Order]) -> SubgraphRunner:
+        ordered = self.as_written()
+        settle(ordered, self.races, orders)
+        return SubgraphRunner(ordered, self._state.replica)
 
     def _chosen(self, orders: List[Order]) -> List[Order]:
         taken = set(orders)

@@ -1,6 +1,6 @@
 """Steps that leave the order of a read and an update open, or of two updates.
 
-Usage: CASE [ordered]. The second word spells out the order that an idle device takes.
+Usage: CASE [ordered [reversed]]. The second word spells out the order that an idle device takes.
 """
 
 import json
@@ -31,11 +31,20 @@ def running_mean():
 
 def running_mean_in_a_resource():
     """A resource is read at the start."""
+    level, prediction = tf.Variable(0.0, trainable=False, use_resource=True), deep(x)
+    read = level.read_value()
+    with tf.control_dependencies([read] * IS_ORDERED):
+        update = level.assign((level + tf.reduce_mean(y + prediction)) / 2)
+    return prediction + read, update
+
+
+def close_race():
+    """The read and the update are ready at the same moment, so either may win."""
     level = tf.Variable(0.0, trainable=False, use_resource=True)
     read = level.read_value()
     with tf.control_dependencies([read] * IS_ORDERED):
         update = level.assign((level + tf.reduce_mean(y)) / 2)
-    return deep(x) + read, update
+    return deep(x) + (update if "reversed" in sys.argv else read), update
 
 
 def two_updates():

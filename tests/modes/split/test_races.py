@@ -29,7 +29,15 @@ def test_gives_the_one_answer_of_one_device(forked, case, is_named):
     assert bool(NAMES_TWO_LINES.search(split.stderr)) or not is_named
 
 
-@pytest.mark.parametrize("case", ["two_updates", "clipping"])
+def test_close_race_is_taken_in_one_of_its_orders_throughout(forked):
+    split = forked("run", SCRIPT, "close_race", ranks=2).json()
+
+    orders = (["ordered"], ["ordered", "reversed"])
+    possible = [forked("run", "--plain", SCRIPT, "close_race", *words).json() for words in orders]
+    assert [np.allclose(split, one, 1e-4) for one in possible].count(True) == 1
+
+
+@pytest.mark.parametrize("case", ["two_updates", "clipping", "close_race"])
 def test_verify_does_not_fail_a_script_for_its_races(forked, case):
     outcome = forked("verify", "--steps=6", SCRIPT, case, ranks=2).succeeded()
 
