@@ -67,7 +67,7 @@ class Kind:
         handles = [subgraph.fetches[place] for place, _ in self.reads.fetched_handles]
         again = [*self.batch, *self.from_python, *handles * (not self.reads.nodes)]
         self.stage = Route(advance.part(again))
-        # For each fetch that a replay makes again, and so is not recorded, its place in the stage's.
+        # A fetch that a replay makes again is not recorded. Each has its place in the stage's.
         self.made_again = {
             number: again.index(tensor)
             for number, tensor in enumerate(subgraph.fetches)

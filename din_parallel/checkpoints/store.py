@@ -64,7 +64,7 @@ class Store:
         return [path for path in self.directory.iterdir() if re.fullmatch(r"replay-\d+", path.name)]
 
     def new_aside(self) -> Path:
-        """Return where a resumed run is to keep the files that it replaces. None is ever removed."""
+        """Return where a resumed run is to keep the files that it replaces, for good."""
         names = (self.directory / f"replaced-{number}" for number in itertools.count(1))
         return next(path for path in names if not path.exists())
 
