@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable, Hashable, Iterator, List, Optio
 from din_parallel import processes
 from din_parallel.checkpoints import saves, start
 from din_parallel.checkpoints.caveats import Caveats
+from din_parallel.checkpoints.clock import Clock
 from din_parallel.checkpoints.endings import How
 from din_parallel.checkpoints.entropy import Entropy
 from din_parallel.checkpoints.history import History
@@ -110,6 +111,8 @@ class Checkpointer:
         self._failure: Optional[str] = None
         self._entropy = Entropy(beginning.start.entropy, sharing.rank)
         self._entropy.install()
+        self._clock = Clock()
+        self._clock.install()
         sharing.seed_with(beginning.start.entropy.encode())
         sharing.answer_with(self._own_part)
 
@@ -147,13 +150,16 @@ class Checkpointer:
             if self._notices.refusal:  # The script has caught it.
                 self._notices.refuse(self._notices.refusal)
             self._note_files(kind, resumption.replayer.count, prefix)
-            found = resumption.replayer.answer(model, kind, run, is_background)
+            with self._lock.shared(True) if kind.trains else contextlib.nullcontext():
+                found = resumption.replayer.answer(model, kind, run, is_background)
             if found is not None:
                 return found
         with self._state_lock:
             if model.number is None:
                 model.number, self._sessions = self._sessions, self._sessions + 1
         self._caveats.of_call(kind)
+        if self._saver and kind.reads.nodes and thread != threading.main_thread().ident:
+            self._saver.shares_input |= is_background
         if prefix and "://" in prefix:
             self._give_up(f"it saves to {prefix}, which a second start would find")
         if not (kind.state or kind.trains or kind.saves):
@@ -259,7 +265,7 @@ class Checkpointer:
 
     def _note_files(self, kind: "Kind", position: int, prefix: Optional[str]) -> None:
         if kind.trains:
-            self._entropy.before_first_step()
+            self._clock.before_step()
             self._files.before_step(position)
         else:
             self._files.before_call(position, prefix, kind.fetches_weights)
@@ -384,7 +390,8 @@ class Checkpointer:
             if is_idle:
                 self._failure = saver.save(self._model, self._position, self._recorder)
                 steps = self._steps - self._report.replayed_steps
-                self._caveats.at_checkpoint(saver.varies_from is not None, self._recorder, steps)
+                has_loaders = saver.varies_from is not None or saver.shares_input
+                self._caveats.at_checkpoint(has_loaders, self._recorder, steps)
             else:
                 self._failure = f"a step did not end within {_STEP_SECONDS:.0f} s."
             self._is_unsaved = self._failure is not None

@@ -76,6 +76,12 @@ def in_input(
     return None if all(values.agree(*pair) for pair in pairs) else f"{reader} has another batch"
 
 
+def has_more_rows(call: CallRecord, batch: List[Any]) -> bool:
+    """As when `repeat(epochs).batch(size)` no longer ends there."""
+    pairs = zip(call.batch, batch)
+    return any(np.ndim(now) and len(now) > before[0][0] for before, now in pairs)
+
+
 def from_python(kind: Kind, call: CallRecord, batch: List[Any]) -> Dict[str, bool]:
     """Return the tensors from Python functions that differ, and whether each is an array."""
     start = len(kind.batch)

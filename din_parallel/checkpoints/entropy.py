@@ -4,13 +4,9 @@ import copy
 import functools
 import hashlib
 import itertools
-import linecache
 import os
 import random
-import re
 import sys
-import threading
-import time
 from collections import defaultdict
 from typing import Any, Callable, Dict, Iterator, Tuple
 
@@ -21,11 +17,7 @@ from din_parallel.checkpoints import saves
 from din_parallel.compat import patch_points
 from din_parallel.compat.patching import patch
 from din_parallel.runtime import python_rng, recall
-from din_parallel.runtime.sources import is_scripts_own
-
-_SEEDS = re.compile(r"seed|RandomState|default_rng|Random\(", re.IGNORECASE)
-# What a script takes a seed from, if it does not leave that to the library.
-_SOURCES = [(time, "time"), (time, "time_ns"), (os, "urandom")]
+from din_parallel.runtime.sources import other_threads
 
 
 class Entropy:
@@ -33,7 +25,6 @@ class Entropy:
         self._text, self._rank = text, rank
         self._process = os.getpid()
         self._counts: Dict[Any, Iterator[int]] = defaultdict(itertools.count)
-        self._sources = [(module, name, getattr(module, name)) for module, name in _SOURCES]
         self._has_opened_a_session = False
 
     def seed(self, *topics: object) -> int:
@@ -60,24 +51,16 @@ class Entropy:
 
         random.Random.seed = seed_by_caller  # type: ignore[assignment,method-assign]
         random.seed = vars(random)["_inst"].seed
-        for module, name, source in self._sources:
-            # Unlike a function, this does not become a method when a class holds it.
-            setattr(module, name, functools.partial(_if_for_a_seed, source))
         patch(patch_points.HOOK_TIMER, _recalling_timer)
         patch(patch_points.CHECKPOINT_OPENERS, _recalling_reader)
 
     def before_session(self, is_same_job: bool) -> None:
         """A first start may have drawn numbers for a cache that later ones simply load."""
         is_first, self._has_opened_a_session = not self._has_opened_a_session, True
-        if is_first and threading.active_count() == 1:
+        if is_first and not other_threads():
             state = recall.answer("Python's random numbers", python_rng.state)
             if state and is_same_job:
                 python_rng.restore(state)
-
-    def before_first_step(self) -> None:
-        for module, name, source in self._sources:
-            if getattr(getattr(module, name), "func", None) is _if_for_a_seed:
-                setattr(module, name, source)
 
     def _by_caller(self, rank: int) -> Any:
         """Each line has a series of its own, since libraries make generators as they please."""
@@ -89,19 +72,6 @@ class Entropy:
         if os.getpid() != self._process or frame.f_globals.get("__name__") == "tempfile":
             return None
         return self.next_seed(os.path.basename(path), frame.f_code.co_name, rank)
-
-
-@functools.lru_cache(maxsize=None)
-def _names_a_seed(path: str, line: int) -> bool:
-    return is_scripts_own(path) and bool(_SEEDS.search(linecache.getline(path, line)))
-
-
-def _if_for_a_seed(source: Callable[..., Any], *given: Any) -> Any:
-    """As in `np.random.seed(int(time.time()))`. Any other use gets the real clock."""
-    caller = sys._getframe().f_back
-    if caller and _names_a_seed(caller.f_code.co_filename, caller.f_lineno):
-        return recall.answer(source.__name__, lambda: source(*given)) or source(*given)
-    return source(*given)
 
 
 def _recalling_timer(should_trigger: Callable[..., bool]) -> Callable[..., bool]:

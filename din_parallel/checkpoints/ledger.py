@@ -17,6 +17,8 @@ from din_parallel.sandbox.watch import APPEND, IN_PLACE, MOVE_TO, Line
 
 # Our own notes in the log: the journal's length, a save's prefix, and a fetch of weights.
 POSITION, SAVE, WEIGHTS = "P", "S", "W"
+# The journal's length, for what was written after a start's last call.
+AT_THE_END = 2**62
 # A note that was written just before a kill is smaller than any model, and one that is named like
 # a document is smaller than any record of where training has got to.
 LARGEST_NOTE, _LARGEST_NAMED_NOTE = 1 << 10, 8

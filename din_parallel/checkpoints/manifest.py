@@ -38,6 +38,8 @@ class Place(NamedTuple):
     # If the script had several threads or child processes, which may have made its batches: the
     # number of steps after which their order is open.
     varies_from: Optional[int]
+    # Whether another thread has taken batches beside the steps, as a `Supervisor` does.
+    shares_input: bool
 
 
 class Manifest(NamedTuple):
@@ -65,7 +67,7 @@ class Manifest(NamedTuple):
     # If the journal has stopped before this checkpoint: the number of the last that it reaches.
     anchor: Optional[int] = None
     # The CRC-32 of each of the script's Python files.
-    code: Dict[str, Optional[int]] = {}  # noqa: RUF012
+    code: Dict[str, List[Optional[int]]] = {}  # noqa: RUF012
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **self._asdict()})

@@ -5,7 +5,7 @@ import os
 import shutil
 import threading
 from pathlib import Path
-from typing import Any, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 from din_parallel.checkpoints import ledger, rewind, saves
 from din_parallel.checkpoints.ledger import Ledger
@@ -70,7 +70,7 @@ class Folder:
     def view(self) -> rewind.View:
         with contextlib.suppress(FileNotFoundError):
             log = watch.parse((self.path / "log").read_bytes())
-            self.ledger.end_attempt(log, 2**62, is_finished=False)
+            self.ledger.end_attempt(log, ledger.AT_THE_END, is_finished=False)
         ours = [f"{self._directory}/{name}" for name in self.store.files_since(self.start.origin)]
         return rewind.view_of(self.ledger, Path(plain(self.originals)), ours)
 
@@ -84,6 +84,7 @@ class OwnFiles:
         self._overlay: Optional[Overlay] = None
         self._steps = self._noted = 0
         self._has_weights = False
+        self._skipped: Set[str] = set()
         variables: Dict[str, str] = {}
         if position is not None:
             self._view, identity, kept = sharing.result_of(self._look)
@@ -149,6 +150,10 @@ class OwnFiles:
         if self._overlay:
             self._kept.show(self._overlay, os.path.realpath(prefix), name, suffixes)
 
+    def skip_save(self, prefix: str) -> None:
+        """The script does not know of that save, and may overwrite it with a worse one."""
+        self._skipped.add(os.path.realpath(prefix))
+
     def keep_saves(self) -> List[str]:
         """Return the ids of the script's checkpoints that exist now. Raises `OSError`."""
         folder = self._folder
@@ -173,10 +178,12 @@ class OwnFiles:
             aside = folder.store.new_aside()
             try:
                 if not together:
-                    folder.ledger.end_attempt(folder.log.lines(), 2**62, is_finished=False)
+                    folder.ledger.end_attempt(
+                        folder.log.lines(), ledger.AT_THE_END, is_finished=False
+                    )
                 folder.drop_outdated_originals()
                 rewind.Commit(overlay, self._view, folder.ledger, self._position, aside).run(
-                    is_same_command
+                    is_same_command, self._skipped
                 )
                 folder.write()
             except OSError as error:

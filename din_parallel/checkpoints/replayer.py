@@ -46,11 +46,17 @@ class Host:
     is_same_job: bool
     # As in `manifest.Place`.
     varies_from: Optional[int]
+    shares_input: bool
+    # The step that a finished job has ended with.
+    last_step: Optional[int]
 
     def refuse(self, difference: str) -> NoReturn:
         raise NotImplementedError
 
     def replay_save(self, prefix: str, name: str, suffixes: Sequence[str]) -> None:
+        raise NotImplementedError
+
+    def skip_save(self, prefix: str) -> None:
         raise NotImplementedError
 
     def lend_state(self, model: Model) -> bool:
@@ -72,7 +78,7 @@ class Replayer:
         self.is_over = self._is_in_step = False
         # The calls that were not answered as before, and whether any step was fed other batches.
         self.by_the_clock = 0
-        self.has_other_batches = False
+        self.has_other_batches = self.had_short_batch = False
         # The tensors that were answered by zeros, though the script has looked at them this time.
         self.zeroed: Set[str] = set()
         # The records up to the next step that have not been used, and other threads' from before.
@@ -204,6 +210,8 @@ class Replayer:
                     )
                 self.by_the_clock += 1
                 self._latest.update(zip(route.results, call.values))
+                if call.saved:
+                    self._host.skip_save(call.saved[0])
 
     def _repeat(self, model: Model, kind: Kind, run: Run, call: CallRecord) -> List[Any]:
         errors = sys.modules["tensorflow"].compat.v1.errors
@@ -228,7 +236,7 @@ class Replayer:
         if kind.is_ordered and kind.reads.nodes:
             difference = departure.in_input(kind, call, failure, None if failure else batch)
             if difference:
-                self._depart(difference)
+                self._excuse_or_depart(kind, call, batch, difference)
         for tensor, is_array in departure.from_python(kind, call, batch).items():
             # A number may be a time, and two functions may draw from one generator in any order.
             is_open = self._host.is_same_job and (kind.has_several_calls or not is_array)
@@ -245,6 +253,18 @@ class Replayer:
             self._host.replay_save(prefix, *call.saved[1:])
             return [_moved(value, call.saved[0], prefix) for value in results[: len(run.fetches)]]
         return results[: len(run.fetches)]
+
+    def _excuse_or_depart(
+        self, kind: Kind, call: CallRecord, batch: List[Any], difference: str
+    ) -> None:
+        host = self._host
+        is_last = kind.trains and self.steps + 1 == host.last_step
+        if host.is_same_job and host.shares_input:
+            self.has_other_batches = True
+        elif host.is_same_job and is_last and departure.has_more_rows(call, batch):
+            self.had_short_batch = True
+        else:
+            self._depart(difference)
 
     def _improvise(self, model: Model, kind: Kind, run: Run) -> List[Any]:
         """Answer a call that the first run did not make here: as the last one like it, if any."""

@@ -49,6 +49,8 @@ class Resumption(Host):
         self.saved: Saved = beginning.replayed
         self.place = beginning.replayed.manifest.position
         self.is_same_job, self.varies_from = beginning.is_same_job, self.place.varies_from
+        self.shares_input = self.place.shares_input
+        self.last_step = self.place.steps if beginning.start.is_finished else None
         self._sharing, self._files, self._notices, self._on_end = sharing, files, notices, on_end
         self._way_forward = stored.way_forward
         self.tail, self._own = stored.ranks[sharing.rank]
@@ -74,6 +76,9 @@ class Resumption(Host):
     def replay_save(self, prefix: str, name: str, suffixes: Sequence[str]) -> None:
         self._files.replay_save(prefix, name, suffixes)
 
+    def skip_save(self, prefix: str) -> None:
+        self._files.skip_save(prefix)
+
     def lend_state(self, model: "Model") -> bool:
         if self._sharing.size > 1 or model.number not in self._own:
             return False
@@ -94,6 +99,11 @@ class Resumption(Host):
                 "the script's threads, processes or Python functions have made other batches than "
                 "in the earlier run. Their order may vary, so this run goes on. If the data have "
                 "changed instead, stop it: the model so far is of the old data."
+            )
+        if replayer.had_short_batch:
+            self._notices.warn_once(
+                "the finished run has ended with a short batch. This one goes on from there, and "
+                "leaves out the rows that would have filled that batch."
             )
         if replayer.zeroed:
             self._notices.warn_once(

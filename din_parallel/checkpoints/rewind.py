@@ -6,6 +6,7 @@ changes until training goes on: a refused start, or a second one of a finished j
 
 import contextlib
 import filecmp
+import itertools
 import os
 import shutil
 import socket
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Dict, List, NamedTuple, Optional, Set
 
 from din_parallel.checkpoints import saves
-from din_parallel.checkpoints.ledger import LARGEST_NOTE, Ledger, stamp_of
+from din_parallel.checkpoints.ledger import AT_THE_END, LARGEST_NOTE, Ledger, stamp_of
 from din_parallel.errors import UsageError, say
 from din_parallel.sandbox import commit
 from din_parallel.sandbox.library import digest_of, plain, real
@@ -45,10 +46,22 @@ def view_of(ledger: Ledger, originals: Path, ours: List[str]) -> View:
     # A script may take a directory for a sign of an earlier run, or insist on making it.
     made = [path for path, entry in ledger.entries.items() if not entry.is_output]
     above = {str(parent) for path in outputs for parent in Path(path).parents}.intersection(made)
-    view.hidden.extend(
-        p for p in made if p in above or not above.isdisjoint(map(str, Path(p).parents))
-    )
+    is_data: Dict[str, bool] = {}
+    for path in sorted(made, key=len):
+        # A data set that the first start has unpacked stays, and so does a note left as it died.
+        parent = os.path.dirname(path)
+        is_data[path] = path not in above and (is_data.get(parent) or _is_large(path))
+        is_note = ledger.entries[path].born == AT_THE_END and not any(real(path).glob("*"))
+        if path in above or parent in above or not (is_data[path] or is_note):
+            view.hidden.append(path)
     return view
+
+
+def _is_large(directory: str) -> bool:
+    walk = os.walk(real(directory))
+    stamps = (stamp_of(os.path.join(folder, name)) for folder, _, names in walk for name in names)
+    totals = itertools.accumulate(stamp[0] for stamp in stamps if stamp)
+    return any(total > _LARGEST_ORIGINAL for total in totals)
 
 
 def open_overlay(identity: str, view: View, with_originals: bool) -> Overlay:
@@ -110,7 +123,7 @@ class Commit:
         self._position, self._aside = position, aside
         self._has_set_aside = False
 
-    def run(self, is_same_command: bool) -> None:
+    def run(self, is_same_command: bool, skipped_saves: Set[str]) -> None:
         """Raises `OSError`."""
         overlay, hidden = self._overlay, set(self._view.hidden)
         entries = [entry for entry in map(self._final, overlay.entries()) if entry]
@@ -119,6 +132,9 @@ class Commit:
         for path, source, _ in entries:
             is_replaced = source and path in self._ledger.entries and real(path).is_file()
             if source and is_replaced and not _is_alike(source, real(path)):
+                self._set_aside(path)
+        for path in self._ledger.outputs:
+            if path.rpartition(".")[0] in skipped_saves:
                 self._set_aside(path)
         # The longest first, so that a directory comes after what is in it.
         for path in sorted(hidden & self._ledger.entries.keys(), key=len, reverse=True):

@@ -15,7 +15,7 @@ from din_parallel.checkpoints.recorder import Recorder
 from din_parallel.checkpoints.sharing import Sharing
 from din_parallel.checkpoints.store import KEPT, STATE_SUFFIX, Saved
 from din_parallel.runtime import wire
-from din_parallel.runtime.sources import Sources
+from din_parallel.runtime.sources import Sources, other_threads
 from din_parallel.sandbox.library import real, remove_tree
 
 if TYPE_CHECKING:
@@ -47,9 +47,11 @@ class Saver:
         # The last checkpoints that can be replayed. None after `give_up`.
         self._replayable: Optional[List[Saved]] = []
         self.varies_from: Optional[int] = None
+        self.shares_input = False
         if resumed and resumed.manifest.position:
             self._journals = start.journal_files(self._store, resumed)
             self._replayable, self.varies_from = [resumed], resumed.manifest.position.varies_from
+            self.shares_input = resumed.manifest.position.shares_input
         self.last: Optional[Saved] = None
 
     def snapshot(self, model: "Model") -> None:
@@ -66,12 +68,7 @@ class Saver:
 
     def look_for_loaders(self, steps: int) -> None:
         """One thread that makes batches has a fixed order. Several, or processes, need not."""
-        threads = [
-            thread
-            for thread in threading.enumerate()
-            if thread not in (threading.main_thread(), threading.current_thread())
-            and not type(thread).__module__.startswith(("tensorflow", "tensorboard", "tqdm"))
-        ]
+        threads = other_threads()
         has_children = bool(multiprocessing.active_children())
         if self.varies_from is None and (len(threads) > 1 or has_children):
             # A pool has threads that only hand out work. With one worker, it begins in order.
@@ -122,9 +119,8 @@ class Saver:
         if self._files.is_rewound:
             saves = sorted({*saves, *self._saves()})
         extents = [file.extent for file in self._journals]
-        return Place(
-            recorder.position, position.steps, model.number or 0, extents, saves, self.varies_from
-        )
+        where = recorder.position, position.steps, model.number or 0, extents
+        return Place(*where, saves, self.varies_from, self.shares_input)
 
     def _add(self, manifest: Manifest, write: Any) -> None:
         replayable, origin = self._replayable, self._folder.start.origin

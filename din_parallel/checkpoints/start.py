@@ -20,11 +20,7 @@ FORMAT_VERSION = 1
 START_AFRESH = "Give it another --checkpoint-dir, or empty this one to train from the start."
 _FILE = "start.json"
 # The flags that say for how long to train, with their values.
-_LENGTH = re.compile(
-    r"(^| )--?((n|nb|num|number|of|max|total|train|training)[-_]?)*"
-    r"(epoch|step|iter|iteration|episode|round)s?([-_]?(num|max|count))?[= ]\d+(?= |$)",
-    re.IGNORECASE,
-)
+_LENGTH = re.compile(rf"(^| )--?{sources.LENGTH}[= ]\d+(?= |$)", re.IGNORECASE)
 
 
 @dataclasses.dataclass
@@ -70,7 +66,9 @@ class Beginning(NamedTuple):
     replayed: Optional[Saved] = None
     warm: Optional[Saved] = None
     is_first: bool = False
+    # Whether the script's files are the same, and whether they are but for the training's length.
     has_same_code: bool = True
+    has_same_logic: bool = True
 
     @property
     def has_same_command(self) -> bool:
@@ -80,7 +78,7 @@ class Beginning(NamedTuple):
     def is_same_job(self) -> bool:
         """Whether nothing is known to differ but the length of the training."""
         lengths = (_without_length(one.command) for one in (self.start, self.wish))
-        return self.has_same_code and next(lengths) == next(lengths)
+        return self.has_same_logic and next(lengths) == next(lengths)
 
     def way_forward(self, store: Store) -> str:
         was = " ".join(map(shlex.quote, self.start.command))
@@ -118,8 +116,13 @@ def begin(store: Store, job: Job, ranks: int) -> Beginning:
             f"{latest.prefix} lacks its journal, {plain(store.folder(origin))}. Finish copying "
             "it, or pass --train-on to start the script's loop afresh from its variables."
         )
-    code = latest.manifest.code.items()
-    beginning = Beginning(start, wish, has_same_code=all(sources.checksum(p) == c for p, c in code))
+    code = [(then, sources.checksums_of_code(path)) for path, then in latest.manifest.code.items()]
+    beginning = Beginning(
+        start,
+        wish,
+        has_same_code=all(then == now for then, now in code),
+        has_same_logic=all(then[1] == now[1] for then, now in code),
+    )
     if not latest.manifest.position:
         if start.is_finished and beginning.has_same_command and beginning.has_same_code:
             raise NothingToDo(f"this job has finished, at {latest.prefix}. --train-on trains on.")

@@ -58,6 +58,7 @@ class PrivateGraph:
         seam.exempt(self.graph)
         self._operations: Dict[str, Any] = {}
         self._functions: Set[str] = set()
+        self._scopes: Set[str] = set()
         self._outputs: Dict[str, Any] = {}
         self._lock = threading.Lock()
 
@@ -112,12 +113,30 @@ class PrivateGraph:
                 output = self._output(f"{name}:{index or 0}")
                 _c.TF_ImportGraphDefOptionsAddInputMapping(options, name, int(index or 0), output)
         names = [node.name for node in graph_def.node]
-        for name in names:
-            _c.TF_ImportGraphDefOptionsAddReturnOperation(options, name)
+        self._rename_latecomers(graph_def)
+        for node in graph_def.node:
+            _c.TF_ImportGraphDefOptionsAddReturnOperation(options, node.name)
         with c_api_util.tf_buffer(graph_def.SerializeToString()) as buffer, self._open() as graph:
             results = _c.TF_GraphImportGraphDefWithResults(graph, buffer, options)
         self._operations.update(zip(names, _c.TF_ImportGraphDefResultsReturnOperations(results)))
         _c.TF_DeleteImportGraphDefResults(results)
+
+    def _rename_latecomers(self, graph_def: tf.GraphDef) -> None:
+        """TensorFlow imports no `a` after `a/b`, which a run may find made while `a` is not yet."""
+        late = {n.name: f"{n.name}/din_parallel" for n in graph_def.node if n.name in self._scopes}
+        for node in graph_def.node:
+            scope = node.name.rpartition("/")[0]
+            while scope and scope not in self._scopes:
+                self._scopes.add(scope)
+                scope = scope.rpartition("/")[0]
+            for place, source in enumerate(node.input if late else ()):
+                name = source.lstrip("^").partition(":")[0]
+                node.input[place] = source.replace(name, late.get(name, name), 1)
+            if node.name in late:
+                # Its value would otherwise go by the new name.
+                if node.op in ("Variable", "VariableV2") and not node.attr["shared_name"].s:
+                    node.attr["shared_name"].s = node.name.encode()
+                node.name = late[node.name]
 
     def _output(self, tensor: str) -> Any:
         if tensor not in self._outputs:

@@ -36,7 +36,9 @@ Times = Dict[str, Tuple[int, int]]
 
 # A step is observed so often, or more often if it is quick.
 _RUNS, _MOST_RUNS, _SECONDS = 3, 40, 0.2
-_NEARLY_ALWAYS = 0.9
+# Handing an op to a thread takes about so long. In such units, small ops all count alike.
+_TICK_NS = 50_000
+_NEARLY_ALWAYS, _MOST_ANSWERS = 0.9, 8
 _RETRIES = 5
 _ADVICE = "Order the two with tf.control_dependencies."
 
@@ -99,16 +101,14 @@ class RaceOrder:
         start = self._state.replica.variables.snapshot(names)
         before = [start.get(name) for name in names]
         # Tracing may itself change the order, so the results of plain runs decide.
-        answers: List[Tuple[_Outcome, List[int]]] = []
-        for number in _rounds():
-            outcome = self._outcome(reference, feeds)
-            same = next((runs for seen, runs in answers if _agree(seen, outcome, before)), [])
-            answers += [] if same else [(outcome, same)]
-            same.append(number)
-        expected, runs = max(answers, key=lambda answer: len(answer[1]))
-        self._varies = len(answers) > 1
+        expected, share = self._most_frequent(reference, feeds, before)
+        self._varies = share < 1
+        if self._varies and share >= _NEARLY_ALWAYS:
+            # A close race goes one way for as long as two threads happen to share a core.
+            again, share = self._most_frequent(reference, feeds, before)
+            share *= _agree(expected, again, before)
         undisturbed = self._orders_in(self._with_a_core_for_each_op(timings))
-        if len(runs) < _NEARLY_ALWAYS * sum(len(others) for _, others in answers):
+        if share < _NEARLY_ALWAYS:
             return self._chosen(self._with_each_update_counting(undisturbed))
         others = [[race.presumed for race in self._close], [r.update_first for r in self._close]]
         # An optimizer's update always shows, so if reading first gives the result, it is the order.
@@ -160,6 +160,19 @@ class RaceOrder:
         if self._varies:
             self._warn(self._close[0], "one device takes either first")
         return other
+
+    def _most_frequent(
+        self, runner: SubgraphRunner, feeds: Feeds, before: List[Any]
+    ) -> Tuple[_Outcome, float]:
+        """Return an outcome, and the share of the runs that have had it."""
+        answers: List[Tuple[_Outcome, List[int]]] = []
+        for number in _rounds():
+            outcome = self._outcome(runner, feeds)
+            same = next((runs for seen, runs in answers if _agree(seen, outcome, before)), [])
+            answers += [] if same else [(outcome, same)]
+            same.append(number)
+            answers = sorted(answers, key=lambda answer: -len(answer[1]))[:_MOST_ANSWERS]
+        return answers[0][0], len(answers[0][1]) / (number + 1)
 
     def _in_order(self, orders: Sequence[Order]) -> SubgraphRunner:
         ordered = self.as_written()
@@ -223,7 +236,8 @@ class RaceOrder:
             for node in block.nodes:
                 began = max((times[n][1] for n in step.predecessors(node) if n in times), default=0)
                 spans = [seen[node.name] for seen in timings if node.name in seen]
-                times[node.name] = began, began + min((b - a for a, b in spans), default=0)
+                ticks = min((1 + (b - a) // _TICK_NS for a, b in spans), default=0)
+                times[node.name] = began, began + ticks
         return times
 
     def _with_fused_ops(self, traced: Times) -> Times:

@@ -56,10 +56,22 @@ def find_races(subgraph: Subgraph, effects: Effects) -> list[Race]:
         is_early = update in late and other not in late and not after[other]
         return (other, update), is_early and (is_wired or update in trained)
 
+    def users_beyond(name: str, update: str) -> Iterator[str]:
+        """The first ops that take an op's value and that the update does not wait for."""
+        seen, pending = {name}, [name]
+        while pending:
+            for user in sorted(set(subgraph.followers(pending.pop(), by_controls=False)) - seen):
+                seen.add(user)
+                if bits[update] & before[user]:
+                    pending += [] if user in late else [user]
+                elif not (user in late or after[user] or user in feeding):
+                    yield user
+
     updates = defaultdict(list)
     for node in effects.writers:
         for variable in effects.written_by([node]):
             updates[variable].append(node.name)
+    feeding = {n.name for n in subgraph.ancestors(bits, by_controls=False)}
     races = []
     for variable, own in sorted(updates.items()):
         for other in sorted({*_users(subgraph, variable), *own}):
@@ -70,6 +82,12 @@ def find_races(subgraph: Subgraph, effects: Effects) -> list[Race]:
                 if not (is_ordered or is_twice or _exclude_each_other(flow, update, other)):
                     guess = presume(update, other)
                     races.append(Race(variable, update, other, other in own, leads_to, *guess))
+                elif update in leads_to and other not in feeding and other not in late:
+                    # As with a penalty's value, which only a gradient's gate waits for. Grappler
+                    # drops that order, and a direct edge too, but not one from further on.
+                    for user in users_beyond(other, update):
+                        order = user, update
+                        races.append(Race(variable, update, user, False, frozenset(), order, True))
     return races
 
 

@@ -150,6 +150,55 @@ def test_other_data_behind_a_loader_with_one_worker(forked, tmp_path):
     assert outcome.status == 3 and "before the first step, it feeds" in outcome.stderr
 
 
+PASSES = """
+import os, signal, threading
+import tensorflow as tf
+
+EPOCHS = 3
+rows = tf.data.Dataset.range(5).repeat(EPOCHS).batch(2)
+{}
+loss = tf.reduce_sum(tf.Variable(1.0) * tf.cast(x, "float32"))
+train, session = tf.train.GradientDescentOptimizer(0.1).minimize(loss), tf.Session()
+session.run(tf.global_variables_initializer())
+tf.train.start_queue_runners(session)
+for step in range(-(-5 * EPOCHS // 2)):
+    if str(step) == os.environ.get("SUMMARY_AT"):
+        summarising = threading.Thread(target=session.run, args=[loss])
+        summarising.start(), summarising.join()
+    if str(step) == os.environ.get("KILL_AT"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    session.run(train)
+"""
+ONE_SHOT = "x = tf.data.make_one_shot_iterator({}).get_next()"
+
+
+@pytest.mark.parametrize(
+    "x, is_short",
+    [
+        (ONE_SHOT.format("rows"), True),
+        ("x = tf.train.range_input_producer(5).dequeue_many(2)", False),
+    ],
+)
+def test_more_epochs_by_an_edit(forked, tmp_path, x, is_short):
+    write(tmp_path / "train.py", PASSES.format(x))
+    forked(*RUN, "train.py", cwd=tmp_path).succeeded()
+    write(tmp_path / "train.py", PASSES.format(x).replace("EPOCHS = 3", "EPOCHS = 4"))
+
+    longer = forked(*RUN, "train.py", cwd=tmp_path).succeeded()
+
+    assert "2 training steps ran" in longer.stderr and ("short batch" in longer.stderr) == is_short
+
+
+def test_thread_that_takes_batches_beside_the_steps_is_no_departure(forked, tmp_path):
+    write(tmp_path / "train.py", PASSES.format(ONE_SHOT.format("rows.repeat()")))
+    command = [*RUN, "--checkpoint-every=0", "train.py"]
+    forked(*command, cwd=tmp_path, env={"SUMMARY_AT": 2, "KILL_AT": 5}).was_killed()
+
+    resumed = forked(*command, cwd=tmp_path).succeeded()
+
+    assert "3 training steps ran" in resumed.stderr and "other batches" in resumed.stderr
+
+
 def test_change_that_the_steps_so_far_do_not_show_is_no_departure(forked, here):
     script = here / "train.py"
     script.write_text(f"# A comment.\n{script.read_text()}")

@@ -7,7 +7,7 @@ import pytest
 from launching import snapshot, write
 
 LOOP = """
-import json, os, shutil, signal
+import json, os, shutil, signal, time
 import numpy as np
 import tensorflow as tf
 
@@ -129,6 +129,51 @@ def test_script_clears_a_directory_that_was_there_before_it(script, tmp_path, di
 
     assert run().json() == TWELVE_STEPS
     assert len(list(tmp_path.glob("out/model-?.index"))) == 4
+
+
+def test_script_insists_on_making_its_directory(script, tmp_path):
+    run = script("os.makedirs('out/samples'); open('out/config.json', 'w').write('{}')")
+    run(KILL_AT=5).was_killed()
+
+    assert run().json() == TWELVE_STEPS and (tmp_path / "out/samples").is_dir()
+
+
+def test_cache_that_took_random_draws_in_a_script_with_a_summary_writer(script):
+    run = script(
+        "os.path.exists('cache.npy') or np.save('cache.npy', np.random.rand(3))\n"
+        "writer = tf.summary.FileWriter('log')",
+        restore="rows = np.random.rand(12, 2)",
+    )
+    run(KILL_AT=5).was_killed()
+
+    assert "replayed 5 training steps" in run().succeeded().stderr
+
+
+# Only the first start takes long enough, and only the first of its models is the best.
+TIMED = """time.sleep(float(os.environ.get("PAUSE", 0)) * (epoch == 0))
+    if {} or epoch == 3:
+        if session.run(w) < best:
+            best = session.run(w); saver.save(session, "out/best")"""
+THREE_STEPS = pytest.approx(1 - 0.6**3)
+
+
+def test_timed_evaluation_is_replayed_and_its_best_model_stays(script, tmp_path):
+    run = script(
+        restore="best, last = 9, time.time()", each_epoch=TIMED.format("time.time() > last + 1")
+    )
+    run(KILL_AT=8, PAUSE=1.1).was_killed()
+
+    assert "warning" not in run().succeeded().stderr
+    assert np.fromfile(tmp_path / "out/best.data-00000-of-00001", "float32")[0] == THREE_STEPS
+
+
+def test_save_that_a_replay_skips_is_kept_aside(script, tmp_path):
+    run = script(restore="best = 9", each_epoch=TIMED.format("'PAUSE' in os.environ"))
+    run(KILL_AT=8, PAUSE=0).was_killed()
+
+    assert "replaced-1" in run().succeeded().stderr
+    (kept,) = tmp_path.glob("saved/replaced-1/**/best.data-*")
+    assert np.fromfile(kept, "float32")[0] == THREE_STEPS
 
 
 def test_kill_right_after_the_scripts_first_record_of_its_epoch(script):

@@ -4,6 +4,7 @@ Each writes under out/, and prints its results as JSON. With KILL_AT set, the pr
 when it has taken so many steps, whether they were computed or replayed.
 """
 
+import datetime
 import glob
 import json
 import os
@@ -116,7 +117,7 @@ def own_restore():
 
 
 def dated_directory():
-    directory, network = f"runs/{time.time_ns()}", Network()
+    directory, network = f"runs/{datetime.datetime.now():%H%M%S%f}", Network()
     session, saver = start(), tf.train.Saver(max_to_keep=10)
     os.makedirs(directory)
     for epoch in range(EPOCHS):

@@ -82,12 +82,13 @@ def in_a_copy():
 
 prediction, updates = globals()[sys.argv[1]]()
 loss = tf.reduce_mean(tf.square(prediction - y))
-train, losses = tf.train.GradientDescentOptimizer(0.1).minimize(loss), []
+step = tf.Variable(0, trainable=False)
+train, losses = tf.train.GradientDescentOptimizer(0.1).minimize(loss, step), []
 with tf.Session() as session:
     session.run(tf.global_variables_initializer())
     for _ in range(8):
         rows = draw.randn(4096, 64)
         feeds = {x: rows, y: rows[:, 0] + draw.randn()}
-        losses.append(float(session.run([loss, train, updates], feeds)[0]))
+        losses.append(float(session.run([loss, train, updates, step], feeds)[0]))
     values = [float(np.linalg.norm(value)) for value in session.run(tf.global_variables())]
 print(json.dumps([*losses, *values]))

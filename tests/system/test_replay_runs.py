@@ -133,6 +133,16 @@ def test_hang_up_stops_a_job_as_sigterm_does(tmp_path, mode):
     assert replayed(run(tmp_path, options, "passes").succeeded()) == 4
 
 
+def test_replicas_stop_in_the_middle_of_a_replay(tmp_path):
+    options = [*REPLICAS, *SAVING]
+    assert run(tmp_path, options, "passes", 40, KILL_AT=100).status
+
+    stopped = run(tmp_path, options, "passes", 40, KILL_AT=3, KILL_WITH="SIGTERM", PAUSE=0.01)
+
+    assert stopped.status == -signal.SIGTERM and not replayed(stopped)
+    assert "MPI_FINALIZE" not in stopped.stderr
+
+
 def test_closed_terminal_stops_the_job_with_a_checkpoint(tmp_path):
     terminal, line = os.openpty()
     # The terminal becomes the controlling one of the new session that opens it.

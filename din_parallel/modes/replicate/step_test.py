@@ -27,7 +27,8 @@ class ReplicaStepTest:
     """The script's graph computes each batch's gradients, NumPy averages them, and it applies them.
 
     None of the plan's ops has a part in that. Samplers and Python calls run only once, in the
-    plan, and the script's graph is fed their results.
+    plan, and the script's graph is fed their results. Cut into stages, it would decide its races
+    otherwise than as a whole, so it gets the order that one device has been seen to take.
     """
 
     def __init__(
@@ -67,14 +68,32 @@ class ReplicaStepTest:
 
         def stage(wanted: Sequence[str], targets: Sequence[str], fed: Sequence[str]) -> Route:
             done = {*subgraph.done, *(node.name for node in once)}
+            # A tensor may wait for an update that it takes no value from.
+            seen = {node.name for node in subgraph.ancestors(subgraph.producers(wanted))}
+            first = (node.name for node in analysis.writers if node.name in seen)
+            targets = [*targets, *(name for name in first if not flow.frame(name))]
             part = subgraph.part(wanted, targets, [*self._observed, *fed], done)
+            for node in list(part):
+                edges = set(subgraph.nodes[node.name].controls).difference(node.controls)
+                part.add_controls(node, edges.intersection(part.nodes))
             part.forget_unused_feeds()
             return Route(part)
 
         # A gradient may wait for the update that an earlier one makes.
         self._stages: List[Route] = []
-        earlier: List[str] = []
         updated = subgraph.descendants(subgraph.producers(gradients), by_controls=False)
+        # A gradient may also read a statistic that the ranks have combined and stored just before.
+        read = {
+            n.name for n in subgraph.ancestors(subgraph.producers(gradients), by_controls=False)
+        }
+        self._stored: Dict[str, str] = {}
+        for (name, position), (how, variable) in analysis.stores.combined.items():
+            tensor = subgraph.nodes[name].inputs[position]
+            is_plain = len(subgraph.consumers[tensor]) == 1 and not flow.guard(name)
+            if variable in read and how in COMBINED and is_plain and name not in updated:
+                self._stored[tensor] = how
+        self._storing = stage(list(self._stored), [], [])
+        earlier = list(self._stored)
         self._scalars = {
             tensor: analysis.aggregations.of(tensor)
             for tensor in subgraph.fetches
@@ -82,18 +101,11 @@ class ReplicaStepTest:
         }
         for derivation in analysis.derivations:
             own = [t for r in reductions if r.derivation is derivation for t in _tensors(r)]
-            # Or for one that the graph does not order, but that one device always makes first.
-            seen = {node.name for node in subgraph.ancestors(subgraph.producers(own))}
-            first = [
-                node.name
-                for node in analysis.writers
-                if node.name in seen and not flow.frame(node.name)
-            ]
-            self._stages += [stage(own, first, earlier)] if own else []
+            self._stages += [stage(own, [], earlier)] if own else []
             earlier = [*earlier, *own]
-        self._fetching = stage(list(self._scalars), [], gradients)
+        self._fetching = stage(list(self._scalars), [], earlier)
         updates = [node for node in analysis.writers if node.name not in analysis.stores.of_batch]
-        self._updating = stage([], [node.name for node in updates], gradients)
+        self._updating = stage([], [node.name for node in updates], earlier)
         of_batch = (subgraph.nodes[name] for name in analysis.stores.of_batch)
         self._judged = analysis.effects.written_by(updates) - analysis.effects.written_by(of_batch)
         self._test = StepTest(body, gradients, mode.verification.rtol)
@@ -116,15 +128,19 @@ class ReplicaStepTest:
             found = self._state.run_stage(stage, known, prints=False)
             return dict(zip(stage.subgraph.fetches, map(np.array, found)))
 
+        def combined(stage: Route, ways: Dict[str, str]) -> Values:
+            by_rank = group.allgather(_TOPIC, run(stage))
+            return {
+                tensor: fetches.aggregate(how, [own[tensor] for own in by_rank], weights)
+                for tensor, how in ways.items()
+            }
+
         with self._mode.report.timing("verifying"):
             after = self.snapshot()
+            known.update(combined(self._storing, self._stored))
             for stage in self._stages:
                 known.update(self._averaged(group.allgather(_TOPIC, run(stage)), weights))
-            by_rank = group.allgather(_TOPIC, run(self._fetching))
-            scalars = {
-                tensor: fetches.aggregate(how, [own[tensor] for own in by_rank], weights)
-                for tensor, how in self._scalars.items()
-            }
+            scalars = combined(self._fetching, self._scalars)
             run(self._updating)
             expected = variables.snapshot(self._judged)
             variables.restore(after)

@@ -52,6 +52,9 @@ class Trial:
         self._dispatcher = dispatcher
         self._sync = sync
         self._originals = [tensor for probe in plan.probes for tensor in probe.originals]
+        # A fetched variable shows its update, which a reference may make and a trial does not.
+        fetched = (route.effects.variable_read_by(probe.originals[-1]) for probe in plan.probes)
+        self._are_late = [variable in route.effects.writes for variable in fetched]
         self._references: Dict[bool, SubgraphRunner] = {}
 
     def run_briefly(self, feeds: Feeds) -> TrialResult:
@@ -128,4 +131,5 @@ class Trial:
 
     def _by_probe(self, values: Sequence[Any]) -> List[List[Any]]:
         rest = iter(values)
-        return [list(itertools.islice(rest, len(probe.originals))) for probe in self._plan.probes]
+        found = [list(itertools.islice(rest, len(probe.originals))) for probe in self._plan.probes]
+        return [[0.0] if is_late else own for own, is_late in zip(found, self._are_late)]

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from conformance import SCRIPTS
+from launching import write
 
 SCRIPT = SCRIPTS / "racing.py"
 NAMES_TWO_LINES = re.compile(r"warning: the script leaves open .*racing.py:\d+ .*racing.py:\d+ ")
@@ -42,6 +43,37 @@ def test_verify_does_not_fail_a_script_for_its_races(forked, case):
     outcome = forked("verify", "--steps=6", SCRIPT, case, ranks=2).succeeded()
 
     assert "PASSED" in outcome.stdout and NAMES_TWO_LINES.search(outcome.stderr)
+
+
+def test_verify_does_not_fail_replicas_for_their_races(forked, tmp_path):
+    write(
+        tmp_path / "train.py",
+        """
+        import numpy as np
+        import tensorflow as tf
+
+        rows = np.random.RandomState(0).randn(640, 8).astype("float32")
+        batches = tf.data.Dataset.from_tensor_slices(rows).batch(16)
+        x = tf.data.make_one_shot_iterator(batches).get_next()
+        level, hidden = tf.Variable(0.0, trainable=False), x
+        for _ in range(6):
+            hidden = tf.layers.dense(hidden, 8, tf.tanh, False)
+        loss = tf.reduce_mean(tf.square(hidden + level - x))
+        train = tf.group(
+            tf.train.GradientDescentOptimizer(0.1).minimize(loss),
+            tf.train.ExponentialMovingAverage(0.5).apply(tf.trainable_variables()),
+            level.assign((level + tf.reduce_mean(x)) / 2),
+        )
+        with tf.Session() as session:
+            session.run(tf.global_variables_initializer())
+            while True:
+                session.run([loss, train])
+        """,
+    )
+
+    outcome = forked("verify", "--steps=6", "--mode=replicate", "train.py", cwd=tmp_path, ranks=2)
+
+    assert "PASSED: 6 of 6" in outcome.succeeded().stdout
 
 
 def test_write_in_place_is_refused(forked):
