@@ -41,7 +41,8 @@ class Position:
     def move(self, steps: int) -> None:
         """Call it after a step, or after a run that ends one."""
         with self._lock:
-            self._sessions, self._earlier, self._at_closing = [], {}, {}
+            self.let_go()
+            self._at_closing = {}
             for model in list(self.open):
                 session = model.session()
                 if session is not None and model.number is not None:
@@ -91,7 +92,9 @@ class Position:
     def let_go(self) -> None:
         """Call it when this position will not be saved again."""
         with self._lock:
-            self._sessions, self._earlier = [], {}
+            self._earlier = {}
+            # Last, since a session that the script has dropped closes now, and would be saved.
+            self._sessions = []
 
     def _read(self, model: "Model", saved: "Values") -> "Values":
         names = [name for name in model.state_names(self._is_chief) if name not in saved]

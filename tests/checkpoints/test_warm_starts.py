@@ -180,7 +180,7 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone(train, tmp_path):
     assert "none is complete" in refusal("dropped_session", 2)
     for case in ("folds", "folds_by_assignment"):
         shutil.rmtree(directory)
-        train(case, 2).succeeded()
+        assert "left out" not in train(case, 2).succeeded().stderr
         assert "model number 2" in refusal(case, 2)
 
 
