@@ -108,6 +108,10 @@ class RaceOrder:
             again, share = self._most_frequent(reference, feeds, before)
             share *= _agree(expected, again, before)
         undisturbed = self._orders_in(self._with_a_core_for_each_op(timings))
+        if is_routine and (self._varies or usual in traces):
+            # Of the orders that one device takes, this alone gives the true gradient.
+            self._is_seen = True
+            return self._chosen(usual)
         if share < _NEARLY_ALWAYS:
             return self._chosen(self._with_each_update_counting(undisturbed))
         others = [[race.presumed for race in self._close], [r.update_first for r in self._close]]
