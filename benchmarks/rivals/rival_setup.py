@@ -7,7 +7,7 @@ import contextlib
 import os
 import sys
 from pathlib import Path
-from typing import Iterator, NamedTuple, TypeVar
+from typing import Iterator, TypeVar
 
 from din_parallel.runtime import gpus
 from din_parallel.runtime.devices import Device
@@ -54,13 +54,11 @@ def find_legacy_modules() -> None:
     sys.path.append(str(_DIN_DIRECTORY))
 
 
-class _SameCores(NamedTuple):
+class _SameCores(World):
     """Answers for a host's other processes, which one launcher gave the same cores."""
 
-    processes: int
-
     def allgather(self, value: T) -> list[T]:
-        return [value] * self.processes
+        return [value] * self.size
 
 
 @contextlib.contextmanager
@@ -70,7 +68,7 @@ def tuned(wanted: bool, position: int, processes: int) -> Iterator[Tuning | None
         yield None
         return
     before_mpi()
-    world = World(position, processes, position, processes, _SameCores(processes))
+    world = _SameCores(position, processes, position, processes)
     device = Device(",".join(gpus.granted(os.environ)) or None, communicates=False)
     tuning = Tuning(world, device)
     with tuning.pinned():

@@ -114,15 +114,23 @@ class RaceOrder:
             return self._chosen(usual)
         if share < _NEARLY_ALWAYS:
             return self._chosen(self._with_each_update_counting(undisturbed))
+
+        def gives_it(orders: Sequence[Order], races: Sequence[Race]) -> bool:
+            ordered = self.as_written()
+            settle(ordered, races, orders)
+            outcome = self._outcome(SubgraphRunner(ordered, self._state.replica), feeds)
+            return _agree(expected, outcome, before)
+
         others = [[race.presumed for race in self._close], [r.update_first for r in self._close]]
         # An optimizer's update always shows, so if reading first gives the result, it is the order.
         candidates = [*[usual] * is_routine, typical, undisturbed, usual, *others]
         for candidate in dict.fromkeys(map(tuple, candidates)):
-            if _agree(expected, self._outcome(self._in_order(candidate), feeds), before):
-                opposite = self._in_order([(second, first) for first, second in candidate])
-                self._is_seen = not _agree(expected, self._outcome(opposite, feeds), before)
+            if gives_it(candidate, self.races):
+                self._is_seen = not gives_it([(b, a) for a, b in candidate], self.races)
                 return self._chosen(list(candidate))
-        if not self._varies and all(seen == typical for seen in traces):
+        is_steady = not self._varies and all(seen == typical for seen in traces)
+        # On a busy machine, a thread may lose its core just before a read, and do so every time.
+        if is_steady and gives_it([], [race for race in self.races if race.is_obvious]):
             race = self._close[0]
             problem = f"races with {self._describe(race.other)}, in a way that cannot be repeated"
             raise Unsplittable(race.update, problem, _ADVICE)
@@ -151,7 +159,7 @@ class RaceOrder:
                 race = next(r for r in self.races if r.is_obvious and r.presumed != r.read_first)
                 self._warn(race, "the update comes first, as it does while a batch is read")
                 return compare(True)
-            if agrees(result) or not self._close:
+            if agrees(result) or not self.races:
                 return result
             for _ in range(_RETRIES):
                 other = compare(False)
@@ -162,7 +170,7 @@ class RaceOrder:
             other = compare(True)
             self._varies |= agrees(other)
         if self._varies:
-            self._warn(self._close[0], "one device takes either first")
+            self._warn((self._close or self.races)[0], "one device takes either first")
         return other
 
     def _most_frequent(
@@ -177,11 +185,6 @@ class RaceOrder:
             same.append(number)
             answers = sorted(answers, key=lambda answer: -len(answer[1]))[:_MOST_ANSWERS]
         return answers[0][0], len(answers[0][1]) / (number + 1)
-
-    def _in_order(self, orders: Sequence[Order]) -> SubgraphRunner:
-        ordered = self.as_written()
-        settle(ordered, self.races, orders)
-        return SubgraphRunner(ordered, self._state.replica)
 
     def _chosen(self, orders: List[Order]) -> List[Order]:
         taken = set(orders)

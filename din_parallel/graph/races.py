@@ -47,6 +47,8 @@ def find_races(subgraph: Subgraph, effects: Effects) -> list[Race]:
     after, before = _updates_around(subgraph, flow, bits)
     late = varying_nodes(subgraph)
     trained = subgraph.descendants(node.name for node in subgraph if computes_gradient(node))
+    working = (n for n in subgraph if n.inputs and not (n.rule.aliases or n.rule.reads_variable))
+    waiting = subgraph.descendants(name for n in working for name in subgraph.followers(n.name))
 
     def presume(update: str, other: str) -> tuple[Order, bool]:
         # A batch that an earlier stage reads takes time to come, which a run that is fed it hides.
@@ -54,7 +56,8 @@ def find_races(subgraph: Subgraph, effects: Effects) -> list[Race]:
         if other in late and update not in late:
             return (update, other), is_wired
         is_early = update in late and other not in late and not after[other]
-        return (other, update), is_early and (is_wired or update in trained)
+        is_far_ahead = is_wired or (update in trained and other not in waiting)
+        return (other, update), is_early and is_far_ahead
 
     def users_beyond(name: str, update: str) -> Iterator[str]:
         """The first ops that take an op's value and that the update does not wait for."""

@@ -47,6 +47,18 @@ def close_race():
     return deep(x) + (update if "reversed" in sys.argv else read), update
 
 
+def slow_read():
+    """The read needs no batch, but waits for work that takes longer than the gradient."""
+    w, table = tf.Variable(tf.ones([64, 1])), tf.Variable(tf.eye(512), trainable=False)
+    for _ in range(6):
+        table = tf.matmul(table, table)
+    error = tf.reduce_mean(tf.matmul(x, w) ** 2)
+    update = tf.train.GradientDescentOptimizer(0.1).minimize(error)
+    with tf.control_dependencies([update] * IS_ORDERED):
+        seen = tf.reduce_sum(tf.matmul(table[:, :64], w))
+    return y * 0 + tf.Variable(0.0), [update, tf.Variable(0.0, trainable=False).assign_add(seen)]
+
+
 def two_updates():
     average, prediction = tf.Variable(0.0, trainable=False), deep(x)
     first = average.assign_sub((average - tf.reduce_mean(y)) / 2)

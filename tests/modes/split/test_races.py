@@ -16,6 +16,7 @@ NAMES_TWO_LINES = re.compile(r"warning: the script leaves open .*racing.py:\d+ .
     [
         pytest.param("running_mean", True, marks=pytest.mark.every_stack),
         ("running_mean_in_a_resource", False),
+        ("slow_read", True),
         ("two_updates", True),
         ("two_optimizers", False),
         ("in_a_copy", False),
