@@ -20,8 +20,10 @@ from din_parallel.native import build  # noqa: E402
 
 # Tests start more ranks than most machines have GPUs. Those about GPUs set their own value.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-# A shell starts background jobs with Ctrl-C ignored, and every launch would inherit that.
+# A shell starts background jobs with Ctrl-C ignored, and nohup ignores a hang-up. Every launch
+# would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 # As `run -np` has it: no probing of fabrics, and no grace period after a failure.
 _QUICK_MPI = shlex.split("-mca pml ob1 -mca btl ^openib,ofi,uct -mca odls_base_sigkill_timeout 0")
 
