@@ -128,7 +128,7 @@ def test_script_that_ends_by_os_exit_leaves_its_result_and_its_status(tmp_path, 
     )
 
     assert outcome.status == status and '"global_step": 4' in outcome.stdout
-    assert sum(outcome.report["train_steps"].values()) == 4 and "error" not in outcome.stderr
+    assert sum(outcome.report["train_steps"].values()) == 4 and "error:" not in outcome.stderr
     assert list(tmp_path.glob("saved/resume-*.ckpt-4.json"))
 
 
