@@ -23,6 +23,7 @@ _SEEDS = re.compile(r"seed|RandomState|default_rng|Random\(", re.IGNORECASE)
 _CLOCKS = ("time", "time_ns", "monotonic", "perf_counter")
 # A line that reads the clock more often between two steps is waiting for something.
 _MOST_READS = 16
+_clock: Optional["Clock"] = None
 
 
 class Clock:
@@ -59,7 +60,6 @@ class Clock:
         return now
 
 
-_clock: Optional[Clock] = None
 _REAL: Dict[str, Callable[..., Any]] = {name: getattr(time, name) for name in _CLOCKS}
 _REAL["urandom"] = os.urandom
 _is_own = functools.lru_cache(maxsize=None)(is_scripts_own)
