@@ -108,7 +108,7 @@ class RaceOrder:
             again, share = self._most_frequent(reference, feeds, before)
             share *= _agree(expected, again, before)
         undisturbed = self._orders_in(self._with_a_core_for_each_op(timings))
-        if is_routine and (self._varies or usual in traces):
+        if is_routine and (self._varies or usual in traces) and self._bears_on_a_gradient():
             # Of the orders that one device takes, this alone gives the true gradient.
             self._is_seen = True
             return self._chosen(usual)
@@ -172,6 +172,11 @@ class RaceOrder:
         if self._varies:
             self._warn((self._close or self.races)[0], "one device takes either first")
         return other
+
+    def _bears_on_a_gradient(self) -> bool:
+        step, reads = self._route.subgraph, {race.other for race in self._close}
+        optimizers = (node.name for node in step if node.rule.optimizer)
+        return any(node.name in reads for node in step.ancestors(optimizers, by_controls=False))
 
     def _most_frequent(
         self, runner: SubgraphRunner, feeds: Feeds, before: List[Any]

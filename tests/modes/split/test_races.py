@@ -9,6 +9,13 @@ from launching import write
 
 SCRIPT = SCRIPTS / "racing.py"
 NAMES_TWO_LINES = re.compile(r"warning: the script leaves open .*racing.py:\d+ .*racing.py:\d+ ")
+DISTURBED_ONCE = """
+from din_parallel.engine.race_order import RaceOrder
+in_truth, once = RaceOrder._orders_in, [True]
+RaceOrder._orders_in = lambda self, times: (
+    [race.read_first for race in self._close] if once and once.pop() else in_truth(self, times)
+)
+"""
 
 
 @pytest.mark.parametrize(
@@ -29,6 +36,16 @@ def test_gives_the_one_answer_of_one_device(forked, case, is_named):
     np.testing.assert_allclose(split.json(), expected.json(), 1e-4)
     assert "8 of 8 training steps" in split.stderr
     assert bool(NAMES_TWO_LINES.search(split.stderr)) or not is_named
+
+
+def test_one_disturbed_run_does_not_decide_a_race(forked, tmp_path):
+    script = tmp_path / "racing.py"
+    script.write_text(DISTURBED_ONCE + SCRIPT.read_text())
+
+    split = forked("run", script, "slow_read", ranks=2)
+
+    expected = forked("run", "--plain", SCRIPT, "slow_read", "ordered")
+    np.testing.assert_allclose(split.json(), expected.json(), 1e-4)
 
 
 def test_close_race_is_taken_in_one_of_its_orders_throughout(forked):
