@@ -15,18 +15,19 @@ draw = np.random.RandomState(0)
 x, y = tf.placeholder(tf.float32, [None, 64]), tf.placeholder(tf.float32, [None])
 
 
-def deep(rows):
-    """Long enough for whatever does not wait for it to be over first, on a busy machine too."""
+def deep(rows, width=64):
+    """Long enough for whatever does not wait for it to be over first, as a rule."""
     for _ in range(6):
-        rows = tf.tanh(tf.matmul(rows, tf.Variable(draw.randn(64, 64).astype("float32") / 8)))
+        weights = draw.randn(int(rows.shape[1]), width) / int(rows.shape[1]) ** 0.5
+        rows = tf.tanh(tf.matmul(rows, tf.Variable(weights.astype("float32"))))
     return tf.reduce_mean(rows, 1)
 
 
 def running_mean():
-    """A reference is read when it is used, which is long after its update."""
+    """A reference is read when it is used: here, many of the kernel's time slices later."""
     level = tf.Variable(0.0, trainable=False)
     update = level.assign((level + tf.reduce_mean(y)) / 2)
-    return deep(x) + (update if IS_ORDERED else level), update
+    return deep(x, 384) + (update if IS_ORDERED else level), update
 
 
 def running_mean_in_a_resource():
