@@ -49,18 +49,22 @@ def test_one_disturbed_run_does_not_decide_a_race(forked, tmp_path):
 
 
 def test_close_race_is_taken_in_one_of_its_orders_throughout(forked):
-    split = forked("run", SCRIPT, "close_race", ranks=2).json()
+    split = forked("run", SCRIPT, "close_race", ranks=2)
 
     orders = (["ordered"], ["ordered", "reversed"])
     possible = [forked("run", "--plain", SCRIPT, "close_race", *words).json() for words in orders]
-    assert [np.allclose(split, one, 1e-4) for one in possible].count(True) == 1
+    read_first, update_first = (np.allclose(split.json(), one, 1e-4) for one in possible)
+    assert read_first != update_first
+    assert read_first or NAMES_TWO_LINES.search(split.stderr)
 
 
 @pytest.mark.parametrize("case", ["two_updates", "clipping", "close_race"])
 def test_verify_does_not_fail_a_script_for_its_races(forked, case):
     outcome = forked("verify", "--steps=6", SCRIPT, case, ranks=2).succeeded()
 
-    assert "PASSED" in outcome.stdout and NAMES_TWO_LINES.search(outcome.stderr)
+    assert "PASSED" in outcome.stdout
+    # On some machines the read always wins the close race, which leaves nothing to warn of.
+    assert NAMES_TWO_LINES.search(outcome.stderr) or case == "close_race"
 
 
 def test_verify_does_not_fail_replicas_for_their_races(forked, tmp_path):
