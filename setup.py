@@ -34,6 +34,7 @@ setup(
     # TensorFlow is the user's choice. Horovod and mpi4py must be compiled against it and
     # against the system's MPI, which `din-parallel setup` does.
     install_requires=[
+        "google-crc32c>=1.5",
         "jinja2>=3.1",
         "jsonschema>=4.17",
         # As low as TensorFlow 1.15 allows, so that pip keeps the NumPy that TensorFlow has chosen.

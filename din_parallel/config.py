@@ -9,7 +9,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from din_parallel.errors import UsageError
 
-AUTO, EQUAL = "auto", "equal"
+AUTO, EQUAL, ALWAYS, NEVER = "auto", "equal", "always", "never"
 # A queue tells a job's command there which slice it is.
 SLICE = "DIN_PARALLEL_SLICE"
 LR_SCALES = {"none": 0.0, "linear": 1.0, "sqrt": 0.5}
@@ -162,6 +162,8 @@ class Job(NamedTuple):
     shares: str = AUTO
     # The text of each `Rowwise`.
     rowwise: Sequence[str] = ()
+    # Which variables to shard: those for which it pays, all that can be, or none.
+    shard: str = AUTO
 
     @property
     def only_looks(self) -> bool:

@@ -21,13 +21,14 @@ import tensorflow.compat.v1 as tf
 from conformance import assert_same
 
 from din_parallel.compat.private_graph import PrivateGraph
-from din_parallel.graph import dims, planner, rng, values
+from din_parallel.graph import dims, planner, rng, shards, values
 from din_parallel.graph.batch import sizes_of
 from din_parallel.graph.builder import Builder, Output, set_attr
 from din_parallel.graph.effects import Effects, is_data
 from din_parallel.graph.layouts import SUMMED, WHOLE
-from din_parallel.graph.plan import deal
+from din_parallel.graph.plan import deal, interleaved
 from din_parallel.graph.races import find_races, settle
+from din_parallel.graph.sharded.choice import Wishes
 from din_parallel.graph.stages import find_stages
 from din_parallel.graph.subgraph import Subgraph
 
@@ -74,7 +75,7 @@ class Ranks:
         everyone = tf.GraphDef(versions=one.versions, library=one.library)
         for scope in self._scopes:
             for node in (*variables, *one.node, *build.graph_def.node):
-                self._copy(node, scope, everyone.node.add())
+                self._copy(node, scope, everyone)
         self._graph = PrivateGraph()
         self._graph.add(everyone)
         self._session = tf.Session(graph=self._graph.graph, config=_CONFIG)
@@ -82,18 +83,27 @@ class Ranks:
     def run(self, program, shares, feeds, state):
         """The program's fetches as one process would have them, and the variables afterwards."""
         plan, access = self.plan, self._access
-        loads = {new: np.asarray(state[name]) for name, (new, _, _) in access.items()}
-        self._on_every_rank([], [assign for _, assign, _ in access.values()], [loads] * len(shares))
+        wholes = {shards.name_of(name): name for name in plan.shards}
+
+        def held(name, rank):
+            return state[wholes[name]][rank :: len(shares)] if name in wholes else state[name]
+
+        loads = [
+            {new: np.array(held(name, rank)) for name, (new, _, _) in access.items()}
+            for rank in range(len(shares))
+        ]
+        self._on_every_rank([], [assign for _, assign, _ in access.values()], loads)
         fed = [{**plan.feeds_for(s, feeds), **plan.describe(s, s.first)} for s in shares]
         fetched = self._on_every_rank([f.tensor for f in program.fetches], program.targets, fed)
         results = [
-            _agreed(parts, fetch.tensor)
-            if fetch.axis is None
-            else np.concatenate([x for x, share in zip(parts, shares) if share.active], fetch.axis)
+            _agreed(parts, fetch.tensor) if fetch.axis is None else fetch.join(parts, shares)
             for fetch, parts in zip(program.fetches, fetched)
         ]
         after = self._on_every_rank([read for _, _, read in access.values()], [], [])
-        return results, {name: _agreed(copies, name) for name, copies in zip(access, after)}
+        return results, {
+            wholes.get(name, name): interleaved(copies) if name in wholes else _agreed(copies, name)
+            for name, copies in zip(access, after)
+        }
 
     def close(self):
         self._session.close()
@@ -108,7 +118,8 @@ class Ranks:
             known.update(zip(wanted, self._graph.run(self._session, wanted, targets, known)))
         return [[known[scope + name] for scope in scopes] for name in tensors]
 
-    def _copy(self, node, scope, copy):
+    def _copy(self, node, scope, graph_def):
+        copy = graph_def.node.add()
         copy.CopyFrom(node)
         copy.name = scope + node.name
         controls = [f"^{scope}{source[1:]}" for source in node.input if source.startswith("^")]
@@ -121,6 +132,10 @@ class Ranks:
         if node.op.startswith("Horovod"):
             dtype = tf.as_dtype(node.attr["T"].type)
             assert dtype in _HOROVOD_TYPES
+            if node.op in ("HorovodAlltoall", "HorovodReducescatter"):
+                del graph_def.node[-1]
+                graph_def.node.extend(self._dealt(node, scope, dtype, controls))
+                return
             copy.op = {"HorovodAllreduce": "AddN", "HorovodAllgather": "ConcatV2"}[node.op]
             inputs = [other + node.input[0] for other in self._scopes]
             if copy.op == "AddN" and scope != self._scopes[0]:
@@ -138,6 +153,29 @@ class Ranks:
             set_attr(copy, "T", dtype)
             set_attr(copy, "N", len(self._scopes))
         copy.input[:] = inputs + controls
+
+    def _dealt(self, node, scope, dtype, controls):
+        """The nodes that stand for a collective which gives each rank something else."""
+        build, rank, count = (
+            Builder(scope + node.name),
+            self._scopes.index(scope),
+            len(self._scopes),
+        )
+        sent = [Output(other + node.input[0], dtype) for other in self._scopes]
+        if node.op == "HorovodReducescatter":
+            total = build.op("AddN", *sent, N=count)
+            ends = (build.op("Add", build.length(total), count - 1 - r) for r in range(count))
+            sent, splits = [total], [build.pack(*(build.op("FloorDiv", n, count) for n in ends))]
+        else:
+            splits = [Output(other + node.input[1], tf.int32) for other in self._scopes]
+        parts = [
+            build.op("SplitV", *pair, 0, num_split=count, Tlen=tf.int32).sibling(rank)
+            for pair in zip(sent, splits)
+        ]
+        results = build.concat(parts), build.pack(*map(build.length, parts))
+        after = [control[1:] for control in controls]
+        build.op("IdentityN", *results, T=[dtype, tf.int32], after=after, name=scope + node.name)
+        return build.graph_def.node
 
 
 def _access(build, variable):
@@ -164,6 +202,7 @@ class Tally:
     def __init__(self):
         self.split_steps = self.split_evaluations = 0
         self.divided = self.total = 0.0
+        self.plans = []
         # The types of op that plans have used in each way.
         self.ops = collections.defaultdict(set)
 
@@ -205,10 +244,11 @@ class _Route:
 class Session:
     """Stands for a `tf.Session`. Runs that train or have feeds are split, or raise `Unsplittable`.
 
-    `shares` has a weight for each rank.
+    `shares` has a weight for each rank. With `shards`, every variable is sharded that can be.
     """
 
-    def __init__(self, shares=(1, 1, 1), tally=None):
+    def __init__(self, shares=(1, 1, 1), tally=None, shards=False):
+        self._shards = shards
         self.tally = tally or Tally()
         self._weights = shares
         self._graph = tf.get_default_graph()
@@ -281,9 +321,11 @@ class Session:
                 feeds,
                 lenient=bool(route.plans),
                 on_rank_0=[route.before] if route.before else [],
+                wishes=Wishes(len(self._weights), required=[*route.variables] * self._shards),
             )
         partition = rewrite.call_args[0][1]
         self.tally.note_partition(partition)
+        self.tally.plans.append(plan)
         if not route.effects.writers and not route.effects.random_ops:
             self._check_shapes(partition, feeds)
         ranks = Ranks(plan, len(self._weights))

@@ -15,7 +15,7 @@ from din_parallel.checkpoints.manifest import Entry
 from din_parallel.compat.seam import Run
 from din_parallel.engine.session import Session
 from din_parallel.engine.tables import Tables
-from din_parallel.graph import constants, rng
+from din_parallel.graph import constants, rng, shards
 from din_parallel.graph.batch import as_array
 from din_parallel.graph.builder import set_attr
 from din_parallel.graph.effects import is_data
@@ -115,7 +115,7 @@ class Model:
         added = self._state.replica.variables.names()
         names = {
             *self._stateful,
-            *(name for name in added if not name.startswith(constants.PREFIX)),
+            *(name for name in added if not name.startswith((constants.PREFIX, shards.PREFIX))),
         }
         shared = () if with_shared else self.entries.keys() - self._engine.executor.sync.exempt
         return sorted(names.difference(shared))

@@ -11,12 +11,13 @@ Whatever the script writes or deletes is discarded, so your files stay as they a
 
 import argparse
 
-from din_parallel.config import Job
+from din_parallel.config import AUTO, Job
 from din_parallel.launch import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_mode(parser)
+    options.add_shard(parser)
     options.add_rowwise(parser)
     options.add_script(parser)
 
@@ -29,5 +30,6 @@ def execute(arguments: argparse.Namespace) -> int:
         explains=True,
         mode=arguments.mode or "split",
         rowwise=options.rowwise(arguments),
+        shard=arguments.shard or AUTO,
     )
     return launcher.run_alone(job)

@@ -12,7 +12,7 @@ Whatever the script writes or deletes is discarded, so your files stay as they a
 
 import argparse
 
-from din_parallel.config import Job
+from din_parallel.config import AUTO, Job
 from din_parallel.launch import options
 
 
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=1e-3,
         help="the largest relative difference that agrees (default: %(default)s)",
     )
+    options.add_shard(parser)
     options.add_rowwise(parser)
     options.add_report(parser)
     options.add_script(parser)
@@ -47,5 +48,6 @@ def execute(arguments: argparse.Namespace) -> int:
         rtol=arguments.rtol,
         mode=arguments.mode or "split",
         rowwise=options.rowwise(arguments),
+        shard=arguments.shard or AUTO,
     )
     return launcher.run(job, options.placement(arguments))

@@ -22,3 +22,11 @@ def scratch_graph() -> Iterator[tf.Graph]:
         yield graph
     # Not after an error, which may still refer to an op.
     ops.dismantle_graph(graph)
+
+
+def open_session(graph: tf.Graph) -> tf.Session:
+    """A session on the host's processor, for a graph of the toolkit's own."""
+    seam.exempt(graph)
+    # With no pool of its own it would wait for the script's, whose threads may all be blocked.
+    config = tf.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
+    return tf.Session(graph=graph, config=config)

@@ -22,9 +22,9 @@ from din_parallel.compat.seam import Run
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.report import Report
 from din_parallel.engine.route import Route
+from din_parallel.engine.shards import Shards
 from din_parallel.engine.streams import RandomStreams
 from din_parallel.engine.subgraph_runner import SubgraphRunner
-from din_parallel.engine.sync import VariableSync
 from din_parallel.errors import OUR_FAULT
 from din_parallel.graph.batch import as_array
 from din_parallel.graph.subgraph import Unsplittable
@@ -68,9 +68,9 @@ class SessionState:
 class Executor:
     """Runs everything on this rank, as the script wrote it. Each mode has a subclass."""
 
-    def __init__(self, state: SessionState, sync: VariableSync, report: Report) -> None:
+    def __init__(self, state: SessionState, shards: Shards, report: Report) -> None:
         self.state = state
-        self.sync = sync
+        self.shards, self.sync = shards, shards.sync
         self._report = report
 
     def run(self, route: Route, run: Run) -> List[Any]:
@@ -79,10 +79,11 @@ class Executor:
     def advance(self, route: Route, run: Run, stage: Route, known: Mapping[str, Any]) -> List[Any]:
         """In place of a run that is replayed, run only this stage of it, which `known` feeds."""
         part = stage.subgraph
-        if not part.is_as_written:
-            return self.state.run_stage(stage, known, run.options, prints=False)
-        feeds = {name: as_array(known[name]) for name in part.feeds}
-        return self.state.replica.fetch(part.fetches, part.targets, feeds, run.options)
+        with self.shards.using(stage.values, stage.effects.writes):
+            if not part.is_as_written:
+                return self.state.run_stage(stage, known, run.options, prints=False)
+            feeds = {name: as_array(known[name]) for name in part.feeds}
+            return self.state.replica.fetch(part.fetches, part.targets, feeds, run.options)
 
     def is_settled(self) -> bool:
         """Return whether reading the variables now would leave the training as it is."""
@@ -111,13 +112,15 @@ class Executor:
     def locally(self, route: Route, activity: str, anew: Collection[str] = ()) -> Iterator[None]:
         """Time a local run, and note what it writes."""
         self.sync.distrust(route.effects.captured)
-        self.sync.written(route.writes, anew)
-        try:
-            with self._report.timing(activity):
-                yield
-        finally:
-            # A step in another thread may have synchronised them in the meantime.
+        self.shards.policy.bar(route.effects.captured)
+        with self.shards.using(route.values, route.effects.writes):
             self.sync.written(route.writes, anew)
+            try:
+                with self._report.timing(activity):
+                    yield
+            finally:
+                # A step in another thread may have synchronised them in the meantime.
+                self.sync.written(route.writes, anew)
 
     def prepare_graph(self, graph_def: tf.GraphDef) -> None:
         """Edit a copy of the script's graph, before its new ops enter the private one."""
@@ -126,7 +129,7 @@ class Executor:
         """Get ready for one stage of a `partial_run`, or refuse it."""
 
     def accessing(self, variables: Collection[str]) -> ContextManager[Any]:
-        """Return a context in which this rank's variables are the job's."""
+        """Return a context in which this rank's variables and the shards are the job's."""
         return contextlib.nullcontext()
 
     def close(self) -> None:

@@ -137,6 +137,9 @@ class RaceOrder:
         self._varies = True
         return self._chosen(self._with_each_update_counting(undisturbed))
 
+    def warn_unobserved(self) -> None:
+        self._warn(self._close[0], "no rank has the memory to find out what one device does")
+
     def settle(self, orders: Sequence[Order]) -> None:
         self._orders = orders
         chosen = set(orders) or {race.presumed for race in self._close}

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from typing import Any, Dict, Iterator, List, Sequence
+from typing import Any, Dict, Iterator, List, Sequence, Set
 
 from din_parallel.errors import docs_page
 
@@ -41,6 +41,7 @@ class Report:
         self.shares: Sequence[float] = [1] * world_size
         self.share_changes = 0
         self.variables_sent: Dict[str, int] = {}
+        self.sharded_variables: Set[str] = set()
         self.drift_repairs = 0
         self.peak_memory_bytes: List[int] = []
         self._seconds = dict.fromkeys(_ACTIVITIES, 0.0)
@@ -120,6 +121,7 @@ class Report:
             "share_changes": self.share_changes,
             "seconds": {name: round(value, 4) for name, value in self._seconds.items()},
             "variable_bytes_sent": self.variables_sent,
+            "sharded_variables": sorted(self.sharded_variables),
             "drift_repairs": self.drift_repairs,
             "peak_memory_bytes": self.peak_memory_bytes,
         }

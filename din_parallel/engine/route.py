@@ -21,5 +21,15 @@ class Route:
         stored = {constants.PREFIX + node.name for node in large}
         self.reads = frozenset(effects.reads | self.streams | stored)
         self.writes = frozenset(effects.writes | self.streams)
+        # The ops that give a variable a value, or that take it to a checkpoint.
+        self.stores = [node for node in subgraph if node.rule.overwrites or node.rule.saves_bundle]
+        # Those of the script's that it needs whole: all but those of which it only asks if they are set.
+        self.values = frozenset(
+            node.name
+            for node in subgraph
+            if node.rule.variable
+            if node.outputs[0] in subgraph.fetches
+            or not all(user.rule.tests_initialised for user in subgraph.consumers[node.outputs[0]])
+        )
         # TensorFlow will reject such a run, and says why better than a refusal could.
         self.lacks_a_feed = any(node.rule.placeholder for node in subgraph)

@@ -126,6 +126,10 @@ class VariableSync:
         """Whether variables are only used by runs that name them."""
         return not self._untrackable
 
+    def is_shared(self, name: str) -> bool:
+        """Whether the workers have this variable's value."""
+        return self._storage(name) in self._known
+
     def trust(self, names: Iterable[str]) -> None:
         """Take these variables for equal."""
         storages = {self._storage(name): name for name in names}

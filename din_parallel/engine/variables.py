@@ -6,6 +6,7 @@ from typing import Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Op
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from din_parallel.graph import shards
 from din_parallel.graph.batch import as_array
 from din_parallel.graph.builder import Builder, Output
 from din_parallel.graph.ops import rule_of
@@ -22,6 +23,7 @@ class Chunk(NamedTuple):
     variable: str
     value: np.ndarray
     start: Optional[int] = None
+    # With the first rows, the variable gets new memory for so many, unless that is 0.
     total_rows: int = 0
 
 
@@ -58,6 +60,16 @@ class _Access:
             self.assign_rows = build.op(
                 op, self._handle, *bounds, self.incoming, Index=tf.int32
             ).node
+
+    def add_row_reads(self) -> None:
+        """Neither op copies the variable."""
+        build, self.ids = self._build, self._build.placeholder(tf.int64, [None])
+        if self._is_resource:
+            types = {"T": None, "dtype": self._dtype, "Tindices": tf.int64}
+            self.rows = build.op("ResourceGather", self._handle, self.ids, **types)
+            self.sizes = build.op("VariableShape", self._handle, T=None)
+        else:
+            self.rows, self.sizes = build.gather(self.value, self.ids, 0), build.shape(self.value)
 
     def _zero(self) -> Output:
         return self._build.cast(self._build.constant(0), self._dtype)
@@ -97,12 +109,27 @@ class Variables:
         build.graph_def.versions.CopyFrom(variables.versions)
         for variable in variables.node:
             if variable.name not in self._access:
-                self._access[variable.name] = _Access(build, variable)
+                access = self._access[variable.name] = _Access(build, variable)
+                if (
+                    variable.name.startswith(shards.PREFIX)
+                    or shards.bytes_of(variable) > CHUNK_BYTES
+                ):
+                    access.add_row_reads()
         return build.graph_def
 
     def read(self, names: Sequence[str]) -> Dict[str, Any]:
         """The values of those that are initialised."""
         return self._fetch({name: self._access[name].value.name for name in names})
+
+    def take(self, name: str, ids: np.ndarray) -> np.ndarray:
+        """Return some rows of a shard, or of a variable that is larger than a chunk."""
+        access = self._access[name]
+        (rows,) = self._run([access.rows.name], [], {access.ids.name: ids.astype(np.int64)})
+        return np.asarray(rows)
+
+    def shapes(self, names: Sequence[str]) -> Dict[str, Any]:
+        """Return the shapes of such variables, if they are initialised."""
+        return self._fetch({name: self._access[name].sizes.name for name in names})
 
     def snapshot(self, names: Iterable[str]) -> Dict[str, Any]:
         """Return copies, since a fetched array may be the variable's own memory."""
@@ -136,7 +163,7 @@ class Variables:
 
     def _store_rows(self, chunk: Chunk, start: int) -> None:
         access = self._access[chunk.variable]
-        if start == 0:
+        if start == 0 and chunk.total_rows:
             shape = np.array([chunk.total_rows, *chunk.value.shape[1:]], np.int32)
             self._run([], [access.allocate], {access.shape.name: shape})
         feeds = {

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Mapping, NamedTuple
+from typing import Any, Collection, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
-from din_parallel.graph import dims
+from din_parallel.graph import dims, ragged
 from din_parallel.graph.dims import BATCH, Dim, Product
 from din_parallel.graph.subgraph import Subgraph
 
@@ -32,6 +32,10 @@ class Batch(NamedTuple):
     integers: tuple[Dim, ...] = ()
     # Sizes that must be 1, or must not be, since the graph squeezes or stretches whichever are.
     ones: tuple[tuple[Dim, bool], ...] = ()
+    # Feeds of segment ids, which say to which row each entry of a sparse feature belongs.
+    segments: tuple[str, ...] = ()
+    # Feeds that have something for each such entry. They must not have just one.
+    entries: tuple[str, ...] = ()
 
     @property
     def size(self) -> Dim:
@@ -43,6 +47,9 @@ class Batch(NamedTuple):
             return None
         sizes: set[int | None] = {feeds[name].shape[axis] for name, axis in self.axes.items()}
         sizes.update(_count_in(feeds[name]) for name in self.counts)
+        sizes.update(ragged.rows_in(feeds[name]) for name in self.segments)
+        if any(len(feeds[name]) == 1 for name in self.entries):
+            return None
         if self.baked_rows is not None:
             sizes.add(self.baked_rows)
         if len(sizes) != 1 or None in sizes:
@@ -96,9 +103,10 @@ def candidate_batches(subgraph: Subgraph, feeds: Feeds) -> Iterator[Batch]:
         shape = subgraph.static_shape(name)
         return shape is None or shape[axis] is None
 
-    def candidate(rows: int, first_axis: int, baked: bool) -> Batch:
+    def candidate(rows: int, first_axis: int, baked: bool, apart: Collection[str] = ()) -> Batch:
         axes = {}
-        for name, value in feeds.items():
+        for name in feeds.keys() - apart:
+            value = feeds[name]
             order = sorted(range(value.ndim), key=lambda axis: axis != first_axis)
             fitting = [a for a in order if value.shape[a] == rows and (baked or is_open(name, a))]
             if fitting:
@@ -106,7 +114,16 @@ def candidate_batches(subgraph: Subgraph, feeds: Feeds) -> Iterator[Batch]:
         counts = tuple(
             name for name, value in feeds.items() if name not in axes and _count_in(value) == rows
         )
-        return Batch(axes, counts, rows if baked else None, ranks)
+        return Batch(dict(sorted(axes.items())), counts, rows if baked else None, ranks)
+
+    pooled = {ragged.segment_ids(node) for node in ragged.poolings(subgraph)} & feeds.keys()
+    lengths = {name: ragged.rows_in(feeds[name]) for name in sorted(pooled)}
+    for rows in sorted({length for length in lengths.values() if length}, reverse=True):
+        segments = tuple(name for name, length in lengths.items() if length == rows)
+        apart = ragged.entry_feeds(subgraph, segments)
+        entries = tuple(n for n in sorted(apart) if feeds[n].shape[:1] != (1,) and ranks[n])
+        for baked in (False, True)[: 1 + (rows > 1)]:
+            yield candidate(rows, 0, baked, apart)._replace(segments=segments, entries=entries)
 
     # Time-major feeds have their rows on axis 1.
     candidates = {(v.shape[a], a) for v in feeds.values() for a in range(min(v.ndim, 2))}

@@ -61,6 +61,10 @@ class Builder:
         self._count += 1
         return f"{self._prefix}_added/{hint}_{self._count}"
 
+    def name_in_errors(self, original: str) -> str:
+        """A further name for an op of the script, which a message shows as the op's own."""
+        return f"{self._prefix}/{self._prefix}/{original}"
+
     def frame_name(self, original: str) -> str:
         return f"{self._prefix}/{original}"
 
@@ -131,6 +135,17 @@ class Builder:
         picked = self.op("Slice", self.shape(x), [axis], [1], Index=tf.int32)
         return self.op("Reshape", picked, [])
 
+    def length(self, x: Output) -> Output:
+        return self.size_of_axis(x, 0)
+
+    def test(self, op: str, *inputs: Any) -> Output:
+        """An op whose result is boolean."""
+        return self.op(op, *inputs, returns=tf.bool)
+
+    def where(self, mask: Output) -> Output:
+        """The positions at which a vector is true."""
+        return self.op("Reshape", self.op("Where", mask, returns=tf.int64), [-1])
+
     def pack(self, *parts: Any) -> Output:
         return self.op("Pack", *parts, N=len(parts))
 
@@ -151,9 +166,9 @@ class Builder:
             end_mask=others,
         )
 
-    def gather(self, x: Output, indices: Output, axis: int) -> Output:
+    def gather(self, x: Output, indices: Output, axis: int, name: str | None = None) -> Output:
         types = {"Tparams": x.dtype, "Tindices": indices.dtype, "Taxis": tf.int32}
-        return self.op("GatherV2", x, indices, axis, T=None, **types)
+        return self.op("GatherV2", x, indices, axis, T=None, name=name, **types)
 
     def range(self, start: Any, stop: Any) -> Output:
         return self.op("Range", start, stop, 1, T=None, Tidx=tf.int32)

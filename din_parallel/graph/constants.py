@@ -6,7 +6,7 @@ A variable is stored once, and travels to the workers in pieces.
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -23,6 +23,16 @@ def size_of(constant: tf.Operation) -> int:
     return int((tensor.shape.num_elements() or 0) * tensor.dtype.size)
 
 
+def repeated_number(constant: tf.Operation) -> Any:
+    """Return the number if it is one throughout, and so takes no room in the graph."""
+    value = constant.get_attr("value")
+    numbers = [items for field, items in value.ListFields() if field.name.endswith("_val")]
+    if value.tensor_content or sum(map(len, numbers)) > 1:
+        return None
+    value.ClearField("tensor_shape")
+    return tf.make_ndarray(value).item()
+
+
 def choose(constant: tf.Operation) -> bool:
     """Decide, once for all sessions, whether to keep it in a variable.
 
@@ -34,9 +44,10 @@ def choose(constant: tf.Operation) -> bool:
     ):
         return False
     is_data = any(rule_of(user.type).dataset for user in tensor.consumers())
+    stays = is_data or repeated_number(constant) is not None
     if not hasattr(constant.graph, _DECISIONS):
         setattr(constant.graph, _DECISIONS, {})
-    return bool(getattr(constant.graph, _DECISIONS).setdefault(constant.name, not is_data))
+    return bool(getattr(constant.graph, _DECISIONS).setdefault(constant.name, not stays))
 
 
 def is_stored(operation: tf.Operation) -> bool:

@@ -13,16 +13,18 @@ from din_parallel.graph.dims import Dim
 from din_parallel.graph.exchange import Exchange
 from din_parallel.graph.layouts import (
     WHOLE,
+    Cyclic,
     Layout,
+    Owned,
     Partial,
     Rows,
     Sizes,
     is_interleaved,
-    serves_as,
 )
 from din_parallel.graph.local import Local
 from din_parallel.graph.partition import Partition
 from din_parallel.graph.plan import Payload
+from din_parallel.graph.sharded.writer import ShardWriter
 
 
 class Sources(NamedTuple):
@@ -52,10 +54,13 @@ class Converter:
         self._converted: dict[tuple[str, Layout], Output] = {}
         # The tensors that collectives make whole.
         self.exchanged: dict[str, Output] = {}
+        # The sums of which each rank gets its rows by `Cyclic` owners.
+        self.scattered: dict[str, Output] = {}
+        self.shards: ShardWriter | None = None
 
     def get(self, tensor: str, want: Layout) -> Output:
         have = self._partition.layouts[tensor]
-        want = have if serves_as(have, want) else want
+        want = have if self._partition.serves_as(tensor, want) else want
         if (tensor, want) not in self._converted:
             if want == have:
                 result = self._sources.own(tensor)
@@ -88,9 +93,13 @@ class Converter:
         whole = self._sources.whole(tensor)
         if whole is not None:
             return whole
+        if isinstance(have, Owned):
+            assert self.shards
+            return self.shards.make_whole(tensor, have)
         own, guard = self.get(tensor, have), self._partition.flow.guard(tensor)
         if isinstance(have, Partial):
-            whole = self._exchange.reduce(own, have.reduction, guard, self.payload(tensor))
+            payload = self.payload(tensor)
+            whole = self._exchange.reduce(own, have.reduction, guard, payload, have.of_all)
         else:
             assert isinstance(have, Rows) and shape is not None
             whole = self._exchange.join(own, have.axis, len(shape), guard, self.payload(tensor))
@@ -104,6 +113,8 @@ class Converter:
         return whole
 
     def _make_local(self, tensor: str, want: Layout) -> Output:
+        if isinstance(want, Owned):
+            return self._make_owned(tensor, want)
         whole = self.get(tensor, WHOLE)
         if isinstance(want, Sizes):
             return self._local.own_sizes(whole, want, scalar=self._shapes[tensor].shape == ())
@@ -111,14 +122,22 @@ class Converter:
             return self.own_rows(whole, tensor, want)
         return self._local.own_term(whole)
 
+    def _make_owned(self, tensor: str, want: Owned) -> Output:
+        assert self.shards
+        have = self._partition.layouts[tensor]
+        own = self.shards.scatter(tensor, have, want) if isinstance(have, Partial) else None
+        if own and isinstance(want.owners, Cyclic):
+            self.scattered[tensor] = own
+        return own or self.shards.cut(tensor, self.get(tensor, WHOLE), want)
+
     def _positions(self, size: Output, rows: Rows) -> Output:
         blocks = [
-            (self._number(count), None if length is None else self._number(length))
+            (self.number(count), None if length is None else self.number(length))
             for count, length in rows.order
         ]
         return self._local.positions(size, blocks)
 
-    def _number(self, dim: Dim) -> Output:
+    def number(self, dim: Dim) -> Output:
         """A size of the unsplit graph, worked out as the step runs."""
         build = self._builder
         if isinstance(dim, int):
@@ -144,6 +163,8 @@ class Converter:
             flat = build.op("Reshape", self.get(tensor, WHOLE), [-1])
             return build.cast(build.gather(flat, build.constant(position), 0), tf.int64)
         layout = self._partition.layouts[tensor]
+        if isinstance(layout, Owned) and layout.axis == position and self.shards:
+            return build.cast(self.shards.locator.length(layout.owners), tf.int64)
         size = build.cast(build.size_of_axis(self.get(tensor, layout), position), tf.int64)
         is_split = isinstance(layout, Rows) and layout.axis == position
         return self._local.whole_size(size) if is_split else size

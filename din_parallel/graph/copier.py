@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Collection, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import constants, functions, rng
+from din_parallel.graph import constants, functions, rng, shards
 from din_parallel.graph.batch import Batch
 from din_parallel.graph.builder import Builder, Output, set_attr
 from din_parallel.graph.effects import Effects, only_makes_a_handle
@@ -19,7 +19,17 @@ _COLOCATED = b"loc:@"
 
 
 class Copier:
-    def __init__(self, name: str, subgraph: Subgraph, flow: Flow, effects: Effects) -> None:
+    """The copies get a rank's shard in place of each of the `sharded` variables."""
+
+    def __init__(
+        self,
+        name: str,
+        subgraph: Subgraph,
+        flow: Flow,
+        effects: Effects,
+        sharded: Collection[str] = (),
+    ) -> None:
+        self._sharded = frozenset(sharded)
         self._name = name
         self._subgraph = subgraph
         self._flow = flow
@@ -49,7 +59,9 @@ class Copier:
     def _copy_all(self) -> None:
         for block in self._flow.blocks:
             for node in block.nodes:
-                if node.rule.variable:
+                if node.name in self._sharded:
+                    self._variables.node.append(shards.variable_of(node.operation.node_def))
+                elif node.rule.variable:
                     variable = self._variables.node.add()
                     variable.CopyFrom(self._definition(node))
                     variable.attr.pop("_class", None)
@@ -79,6 +91,7 @@ class Copier:
             has_collectives=False,
             divided_share=0.0,
             collective_time=None,
+            shards=self._sharded,
         )
 
     def _copy(self, node: Node) -> None:
@@ -86,6 +99,8 @@ class Copier:
         self._add(node, self._definition(node), inputs)
 
     def _copy_name(self, name: str) -> str:
+        if name in self._sharded:
+            return shards.name_of(name)
         return name if name in self._shared else f"{self._name}/{name}"
 
     def _controls(self, node: Node) -> list[str]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Callable, Iterable, Iterator
 
 from din_parallel.graph import dims, functions, ops
+from din_parallel.graph.effects import Effects
 from din_parallel.graph.flow import Flow
-from din_parallel.graph.layouts import Rows, serves_as
+from din_parallel.graph.layouts import Owned, Rows, follows_batch
 from din_parallel.graph.partition import Partition
 from din_parallel.graph.plan import Work
 from din_parallel.graph.rule import Cost
 from din_parallel.graph.shapes import Shapes
-from din_parallel.graph.subgraph import Node
+from din_parallel.graph.subgraph import Node, Subgraph
 
 # About what a core does while one collective passes.
 _OPERATIONS_IN_A_COLLECTIVE = 100_000
@@ -23,9 +24,16 @@ _OPS_TO_NAME = 5
 def work_of(partition: Partition) -> Work:
     divided: dict[str, float] = {}
     whole: dict[str, float] = {}
+    by_owners = 0.0
     for node, count in operations(partition.flow, partition.shapes):
         decision = partition.decisions[node.name]
-        has_rows = any(isinstance(layout, Rows) for layout in (*decision.inputs, *decision.outputs))
+        layouts = (*decision.inputs, *decision.outputs)
+        # A lookup that every rank makes in full is no less work for asking the owners.
+        layouts = layouts[1:] if node.rule.looks_up else layouts
+        has_rows = any(isinstance(layout, (Rows, Owned)) for layout in layouts)
+        by_owners += count * any(
+            isinstance(x, Owned) and not follows_batch(x.owners) for x in layouts
+        )
         if count:
             (divided if has_rows and not _draws_whole(partition, node) else whole)[node.name] = (
                 count
@@ -34,7 +42,7 @@ def work_of(partition: Partition) -> Work:
         whole[node.name] = whole.get(node.name, 0.0) + elements * _OPERATIONS_IN_A_GATHERED_ELEMENT
     largest = sorted(whole.items(), key=lambda item: -item[1])[:_OPS_TO_NAME]
     rows = partition.shapes.estimate([partition.batch.size])
-    return Work(sum(divided.values()), sum(whole.values()), tuple(largest), rows=rows)
+    return Work(sum(divided.values()), sum(whole.values()), tuple(largest), 0.0, rows, by_owners)
 
 
 def _gathers(partition: Partition, divided: Iterable[str]) -> Iterator[tuple[Node, float]]:
@@ -44,11 +52,13 @@ def _gathers(partition: Partition, divided: Iterable[str]) -> Iterator[tuple[Nod
     divided work is the exchange of gradients, which every plan has.
     """
     subgraph, shapes, layouts = partition.subgraph, partition.shapes, partition.layouts
+    # To gather a sharded variable is the second half of the sum of its gradient.
     wanted = [
         (node, tensor)
         for node in subgraph
         for tensor, want in zip(node.inputs, partition.decisions[node.name].inputs)
-        if isinstance(layouts[tensor], Rows) and not serves_as(layouts[tensor], want)
+        if isinstance(layouts[tensor], (Rows, Owned)) and not partition.serves_as(tensor, want)
+        if not (isinstance(layouts[tensor], Owned) and _is_weights(subgraph, tensor))
     ]
     if not wanted:
         return
@@ -59,6 +69,10 @@ def _gathers(partition: Partition, divided: Iterable[str]) -> Iterator[tuple[Nod
         source = subgraph.producer(tensor)
         if source and not is_cheap(source):
             yield node, shapes.estimate(shapes[tensor].shape or ())
+
+
+def _is_weights(subgraph: Subgraph, tensor: str) -> bool:
+    return subgraph.derived(Effects).variable_read_by(tensor) is not None
 
 
 def _draws_whole(partition: Partition, node: Node) -> bool:
@@ -154,6 +168,9 @@ def _operations(node: Node, shapes: Shapes) -> float:
     if cost is Cost.RECURRENT or _hides_products(node):
         rows, *others = (shapes[tensor].shape or () for tensor in node.inputs)
         return 2 * shapes.estimate(rows[:-1]) * max(map(shapes.estimate, [(), *others]))
+    if cost is Cost.ENTRIES:
+        rows, ids = (shapes[tensor].shape or () for tensor in node.inputs[:2])
+        return shapes.estimate([*ids, *rows[1:]])
     touched = {Cost.LOOKUP: node.outputs, Cost.SPARSE: node.inputs[-1:]}
     tensors = touched.get(cost, node.inputs + node.outputs)
     return max((shapes.estimate(shapes[tensor].shape or ()) for tensor in tensors), default=0.0)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Iterable, Mapping, Optional, Tuple, Union
 
-_BATCH = "batch"
+_BATCH, _ENTRIES = "batch", "entries"
 # What an estimate takes for a size that no feed shows.
 TYPICAL_SIZE = 16
 
@@ -35,6 +35,11 @@ BATCH = symbol(_BATCH)
 
 def size_of(tensor: str, axis: int) -> Product:
     return symbol(f"{tensor} {axis}")
+
+
+def entries_of(feed: str) -> Product:
+    """The length of a feed, in a plan that is only for lengths other than 1."""
+    return symbol(f"{feed} {_ENTRIES} 0")
 
 
 def source_of(size: str) -> tuple[str, int, bool]:
@@ -136,7 +141,10 @@ def cannot_broadcast(dim: Dim) -> bool:
 
     A batch of one row may be, but then rank 0 holds everything and any layout is right.
     """
-    return has_batch(dim) or (dim != 1 if isinstance(dim, int) else dim.coefficient > 1)
+    if isinstance(dim, int):
+        return dim != 1
+    are_entries = any(dim == entries_of(source_of(name)[0]) for name in symbols_in(dim))
+    return has_batch(dim) or dim.coefficient > 1 or are_entries
 
 
 def most_telling(dims: Iterable[Dim]) -> Dim:

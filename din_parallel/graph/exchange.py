@@ -24,14 +24,32 @@ from din_parallel.graph.schedule import depths, rounds_left
 PLAIN_SUM: dict[str, Any] = {"reduce_op": 1, "prescale_factor": 1.0, "postscale_factor": 1.0}
 _NATIVE = (tf.float32, tf.float64, tf.int32, tf.int64)
 
+SUM, JOIN, SCATTER, ROUTE = "allreduce", "allgather", "reduce-scatter", "all-to-all"
+_HOROVOD = {
+    SUM: "HorovodAllreduce",
+    JOIN: "HorovodAllgather",
+    SCATTER: "HorovodReducescatter",
+    ROUTE: "HorovodAlltoall",
+}
+
 
 class Request(NamedTuple):
-    summed: bool
+    kind: str
     source: Output
     # The name that the result has been promised under.
     result: str
     guard: Guard
     payload: Payload | None
+    # For a sum: whether even a rank that has no row of the batch adds to it.
+    of_all: bool = False
+    # For an all-to-all: how many rows go to each rank.
+    splits: Output | None = None
+    # For an allgather: whether the ranks' rows come in turns.
+    in_turns: bool = False
+
+    @property
+    def summed(self) -> bool:
+        return self.kind in (SUM, SCATTER)
 
 
 class _Buffer(NamedTuple):
@@ -70,27 +88,60 @@ class Exchange:
         self.last: str | None = None
         self.collectives: list[Collective] = []
 
-    def sum(self, term: Output, guard: Guard, payload: Payload | None = None) -> Output:
-        return self._request(True, term, guard, payload)
+    def sum(
+        self, term: Output, guard: Guard, payload: Payload | None = None, of_all: bool = False
+    ) -> Output:
+        return self._request(SUM, term, guard, payload, of_all=of_all)
+
+    def scatter(self, term: Output, payload: Payload, of_all: bool) -> Output:
+        """This rank's rows of a sum, by `Cyclic` owners."""
+        build = self._builder
+        order = build.op("InvertPermutation", self._local.places_by_owner(build.length(term)))
+        by_owner = build.gather(term, order, 0)
+        return self._request(SCATTER, by_owner, frozenset(), payload, of_all=of_all)
+
+    def unscatter(self, shard: Output, payload: Payload) -> Output:
+        """All the rows, from each rank's by `Cyclic` owners."""
+        build, joined = self._builder, self._request(JOIN, shard, frozenset(), payload)
+        return build.gather(joined, self._local.places_by_owner(build.length(joined)), 0)
+
+    def route(self, rows: Output, splits: Output, payload: Payload) -> tuple[Output, Output]:
+        """Send each rank its stretch of the rows. Returns what has come, and how much from each."""
+        source = self._builder.op("Identity", rows, after=[splits.node])
+        arrived = self._request(ROUTE, source, frozenset(), payload, splits=splits)
+        return arrived, arrived.sibling(1, tf.int32)
 
     def join(
-        self, part: Output, axis: int, rank: int, guard: Guard, payload: Payload | None = None
+        self,
+        part: Output,
+        axis: int,
+        rank: int,
+        guard: Guard,
+        payload: Payload | None = None,
+        of_all: bool = False,
     ) -> Output:
         """The ranks' parts, concatenated along `axis`."""
         if axis == 0:
-            return self._request(False, self._local.real_rows(part), guard, payload)
+            return self._request(
+                JOIN, part if of_all else self._local.real_rows(part), guard, payload
+            )
         order = list(range(rank))
         order[0], order[axis] = axis, 0
         joined = self.join(self._builder.op("Transpose", part, order), 0, rank, guard, payload)
         return self._builder.op("Transpose", joined, order)
 
     def reduce(
-        self, term: Output, reduction: str, guard: Guard, payload: Payload | None = None
+        self,
+        term: Output,
+        reduction: str,
+        guard: Guard,
+        payload: Payload | None = None,
+        of_all: bool = False,
     ) -> Output:
         if reduction == SUMMED.reduction:
-            return self.sum(term, guard, payload)
+            return self.sum(term, guard, payload, of_all)
         # TensorFlow's own op treats NaN and booleans as it would on one device; MPI's does not.
-        terms = self._request(False, self._builder.op("ExpandDims", term, 0), guard, payload)
+        terms = self._request(JOIN, self._builder.op("ExpandDims", term, 0), guard, payload)
         typed: dict[str, Any] = {"T": None} if term.dtype == tf.bool else {}
         return self._builder.op(reduction, terms, 0, **typed)
 
@@ -110,7 +161,7 @@ class Exchange:
         left = rounds_left(self._builder.graph_def, sources, self._behind)
         rounds: dict[int, dict[str, list[Request]]] = defaultdict(lambda: defaultdict(list))
         for index, request in enumerate(self._in_order()):
-            kind = self._kind(request) if request.summed else index
+            kind = self._kind(request) if request.kind == SUM else index
             rounds[left[request.result]][repr(kind)].append(request)
         for number in sorted(rounds, reverse=True):
             groups = rounds[number].values()
@@ -126,19 +177,21 @@ class Exchange:
 
     def _kind(self, request: Request) -> Any:
         """Sums of one kind can travel together."""
-        return on_the_wire(request.source.dtype).name, sorted(request.guard)
+        return on_the_wire(request.source.dtype).name, sorted(request.guard), request.of_all
 
-    def _contribution(self, term: Output) -> Output:
-        return self._builder.zeros_unless(self._local.active, term)
+    def _contribution(self, term: Output, request: Request) -> Output:
+        return term if request.of_all else self._builder.zeros_unless(self._local.active, term)
 
-    def _send(self, op: str, x: Output, request: Request, after: Sequence[str]) -> Output:
-        return self._builder.op(op, x, after=after, **(PLAIN_SUM if request.summed else {}))
+    def _send(self, x: Output, request: Request, after: Sequence[str], **attrs: Any) -> Output:
+        attrs.update(PLAIN_SUM if request.summed else {})
+        operands = filter(None, [x, request.splits])
+        return self._builder.op(_HOROVOD[request.kind], *operands, after=after, **attrs)
 
     def _request(
-        self, summed: bool, source: Output, guard: Guard, payload: Payload | None
+        self, kind: str, source: Output, guard: Guard, payload: Payload | None, **details: Any
     ) -> Output:
         name = self._builder.fresh_name("exchanged")
-        self._requests.append(Request(summed, source, name, guard, payload))
+        self._requests.append(Request(kind, source, name, guard, payload, **details))
         return Output(f"{name}:0", source.dtype)
 
     def _write_round(self, groups: Sequence[Sequence[Request]]) -> None:
@@ -161,7 +214,7 @@ class Exchange:
         self._round += 1
         for buffer, result in arrivals:
             # Or the clock would be read whenever a thread next had nothing better to do.
-            self._unpack(buffer, build.op("Identity", result, after=[ended.node]))
+            self._unpack(buffer, result, [ended.node])
 
     def _buckets(self, groups: Sequence[Sequence[Request]]) -> list[Sequence[Sequence[Request]]]:
         """Divide a round in the order in which its tensors are likely to be ready."""
@@ -185,7 +238,7 @@ class Exchange:
         # Runs even when the branch is not taken.
         self.last = self._builder.node("ControlTrigger", [f"^{result.node}"]).name
         self._round += 1
-        self._unpack(buffer, result)
+        self._unpack(buffer, result, [])
 
     def _pack(self, requests: Sequence[Request]) -> _Buffer:
         build = self._builder
@@ -193,29 +246,39 @@ class Exchange:
         parts = [build.cast(request.source, wire) for request in requests]
         if not requests[0].summed:
             return _Buffer(requests, parts[0], parts)
-        flat = [build.op("Reshape", part, [-1]) for part in parts]
-        return _Buffer(requests, self._contribution(build.concat(flat)), flat)
+        if requests[0].kind == SUM:
+            parts = [build.op("Reshape", part, [-1]) for part in parts]
+        return _Buffer(requests, self._contribution(build.concat(parts), requests[0]), parts)
 
     def _start(self, buffer: _Buffer, after: Sequence[str]) -> Output:
-        first = buffer.requests[0]
-        op = "HorovodAllreduce" if first.summed else "HorovodAllgather"
-        result = self._send(op, buffer.x, first, after)
+        result = self._send(buffer.x, buffer.requests[0], after)
         self._note(buffer.requests, buffer.x.dtype)
         return result
 
     def _note(self, requests: Sequence[Request], wire: tf.DType) -> None:
         first = requests[0]
-        kind = "allreduce" if first.summed else "allgather"
         payloads = tuple(request.payload for request in requests if request.payload)
         self.collectives.append(
-            Collective(kind, wire.size, payloads, bool(first.guard), self._round)
+            Collective(first.kind, wire.size, payloads, bool(first.guard), self._round)
         )
 
-    def _unpack(self, buffer: _Buffer, arrived: Output) -> None:
+    def _deliver(self, request: Request, arrived: Output, after: Sequence[str] = ()) -> None:
+        """Give the result of a collective the name that it has been promised under."""
+        build = self._builder
+        results = [build.cast(arrived, request.source.dtype)]
+        if request.splits:
+            results.append(arrived.sibling(1, tf.int32))
+            types = [x.dtype for x in results]
+            build.op("IdentityN", *results, T=types, after=after, name=request.result)
+        else:
+            build.op("Identity", *results, after=after, name=request.result)
+
+    def _unpack(self, buffer: _Buffer, arrived: Output, after: Sequence[str]) -> None:
         build, first = self._builder, buffer.requests[0]
-        if not first.summed:
-            build.op("Identity", build.cast(arrived, first.source.dtype), name=first.result)
+        if first.kind != SUM:
+            self._deliver(first, arrived, after)
             return
+        arrived = build.op("Identity", arrived, after=after)
         sizes = build.pack(*(build.op("Size", part, returns=tf.int32) for part in buffer.parts))
         parts = build.op("SplitV", arrived, sizes, 0, num_split=len(buffer.parts), Tlen=tf.int32)
         for index, request in enumerate(buffer.requests):

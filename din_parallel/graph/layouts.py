@@ -39,6 +39,53 @@ class Partial:
     """Each rank has a term of the full shape. The op named by `reduction` combines them."""
 
     reduction: str = "Sum"
+    # Whether even a rank that has no row of the batch has a term.
+    of_all: bool = False
+
+
+@dataclass(frozen=True)
+class Cyclic:
+    """Position `i` belongs to rank `i % N`, which spreads ids that are both low and frequent."""
+
+    length: int
+
+
+@dataclass(frozen=True)
+class ByShare:
+    """Each rank has one stretch, in proportion to its rows of the batch."""
+
+    # A multiple of the batch size, or else the tensor whose first axis is as long.
+    length: Dim | str
+
+
+@dataclass(frozen=True)
+class Through:
+    """Position `i` belongs to the rank that has position `ids[i]` of another axis."""
+
+    ids: str
+    base: Owners
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Several axes, end to end."""
+
+    parts: tuple[Owners, ...]
+
+
+# Which rank has each position of an axis.
+Owners = Union[Cyclic, ByShare, Through, Joined]
+
+
+@dataclass(frozen=True)
+class Owned:
+    """Each rank has the positions of one axis that belong to it, in their order."""
+
+    axis: int
+    owners: Owners
+
+    def on(self, axis: int) -> Owned:
+        return Owned(axis, self.owners)
 
 
 @dataclass(frozen=True)
@@ -48,7 +95,7 @@ class Sizes:
     local: tuple[bool, ...]
 
 
-Layout = Union[Whole, Rows, Partial, Sizes]
+Layout = Union[Whole, Rows, Owned, Partial, Sizes]
 WHOLE = Whole()
 SUMMED = Partial()
 
@@ -61,6 +108,13 @@ def serves_as(have: Layout, want: Layout) -> bool:
 
 def is_interleaved(layout: Layout) -> bool:
     return isinstance(layout, Rows) and layout.order not in (IN_SEQUENCE, UNIFORM)
+
+
+def follows_batch(owners: Owners) -> bool:
+    """Whether the shares decide, so that a rank with no row only stands in."""
+    if isinstance(owners, Through):
+        return follows_batch(owners.base)
+    return not isinstance(owners, Cyclic)
 
 
 def sizes_at(position: int, length: int) -> Sizes:

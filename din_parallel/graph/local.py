@@ -18,10 +18,13 @@ class Local:
         count = len(Share._fields) + 2
         self.input = builder.placeholder(tf.int64, [count])
         fields = builder.op("Unpack", self.input, num=count)
-        self.start, self.count, self.total, *flags = map(fields.sibling, range(count))
+        self.start, self.count, self.total, first, active, rank, ranks, *flags = map(
+            fields.sibling, range(count)
+        )
+        self.rank, self.ranks = (builder.cast(number, tf.int32) for number in (rank, ranks))
         # Whether print ops print, and whether the script gets its fetches early, come last.
         self.first, self.active, self.prints, self.hands_over = (
-            builder.cast(flag, tf.bool) for flag in flags
+            builder.cast(flag, tf.bool) for flag in (first, active, *flags)
         )
 
     def own_rows(self, whole: Output, axis: int, check: bool) -> Output:
@@ -59,6 +62,13 @@ class Local:
         """Where this rank's rows start and stop, on an axis that is in sequence."""
         stop = self._builder.op("Add", self.start, self.count)
         return self._scaled(size, self.start, self.total), self._scaled(size, stop, self.total)
+
+    def places_by_owner(self, length: Output) -> Output:
+        """Where each position is, once an axis has been sorted by its `Cyclic` owners."""
+        op, everything = self._builder.op, self._builder.range(0, length)
+        owner, turn = (op(name, everything, self.ranks) for name in ("FloorMod", "FloorDiv"))
+        extra, each = (op(name, length, self.ranks) for name in ("FloorMod", "FloorDiv"))
+        return op("AddN", op("Mul", owner, each), op("Minimum", owner, extra), turn, N=3)
 
     def whole_size(self, size: Output) -> Output:
         return self._scaled(size, self.total, self.count)

@@ -54,39 +54,51 @@ def handles(field: str, names: str, **traits: Any) -> Callable[[Handler], Handle
     return decorate
 
 
-def _family(pattern: str, **traits: Any) -> None:
+def register_family(pattern: str, **traits: Any) -> None:
     """Give traits to the ops whose names match. A later family, or a name, takes precedence."""
     _families.append((pattern, traits))
+    rule_of.cache_clear()
 
 
-_family("Scatter|Sparse", cost=Cost.SPARSE)
-_family("Gather", cost=Cost.LOOKUP)
-_family("GRU|RNN", cost=Cost.RECURRENT)
-_family("^(Resource)?(Sparse)?Apply[A-Z]", optimizer=True)
-_family(r"Apply(\w*GradientDescent|(Keras)?Momentum)$", linear_optimizer=True)
-_family(r"^Resource|^Assign\w*VariableOp", updates_resource=True)
-_family("Assign|Apply|^(Resource)?Scatter(?!Nd$)", writes_variable=True)
-_family("^Assign(Add|Sub)", accumulates=True)
-_family("^(Resource)?Scatter(Add|Sub|Update|Max|Min)$", scatters=True)
-_family("^(Range$|Unique|SparseSegment.*GradV2)", distinct=True)
-_family("^(Unsorted)?Segment", segment_ids=1)
-_family("^SparseSegment(?!.*Grad)", segment_ids=2)
-_family("^RaggedTensorFromVariant$", unpacks_ragged=True)
-_family("Table(Insert|Remove)", changes_table=True)
-_family("Table(Find|Size|Export)", reads_table=True)
-_family("^InitializeTable|TableImport", fills_table=True)
-_family("^Mutable.*HashTable", mutable_table=True)
+register_family("Scatter|Sparse", cost=Cost.SPARSE)
+register_family("Gather", cost=Cost.LOOKUP)
+register_family("GRU|RNN", cost=Cost.RECURRENT)
+register_family("^(Resource)?(Sparse)?Apply[A-Z]", optimizer=True)
+register_family(r"Apply(\w*GradientDescent|(Keras)?Momentum)$", linear_optimizer=True)
+register_family(r"^Resource|^Assign\w*VariableOp", updates_resource=True)
+register_family("Assign|Apply|^(Resource)?Scatter(?!Nd$)", writes_variable=True)
+register_family("^Assign(Add|Sub)", accumulates=True)
+register_family("^(Resource)?Scatter(Add|Sub|Update|Max|Min)$", scatters=True)
+register_family(
+    "^Assign(Add|Sub)?(VariableOp)?$|^(Resource)?((Sparse)?Apply[A-Z]|Scatter(?!Nd))",
+    updates_elements=True,
+)
+register_family("^(Range$|Unique|SparseSegment.*GradV2)", distinct=True)
+register_family("^(Unsorted)?Segment", segment_ids=1)
+register_family("^SparseSegment(?!.*Grad)", segment_ids=2)
+POOLINGS = "^(Sparse)?Segment(Sum|Mean|Max|Min|SqrtN)$"
+POOLING_GRADIENTS = "^SparseSegment(Sum|Mean|SqrtN)Grad$"
+STITCHES = "^(Parallel)?DynamicStitch$"
+register_family(POOLINGS, pools=True)
+register_family(f"{POOLINGS}|{POOLING_GRADIENTS}", cost=Cost.ENTRIES)
+register_family("^DynamicPartition$", partitions=True)
+register_family(STITCHES, stitches=True)
+register_family("^RaggedTensorFromVariant$", unpacks_ragged=True)
+register_family("Table(Insert|Remove)", changes_table=True)
+register_family("Table(Find|Size|Export)", reads_table=True)
+register_family("^InitializeTable|TableImport", fills_table=True)
+register_family("^Mutable.*HashTable", mutable_table=True)
 # A trial would run it again on the same memory, unless it stays with the op that allocates that.
-_family("^Inplace", in_place=True, host_bound=True)
-_family("^(DeepCopy|Empty)$", allocates=True)
-_family("^Horovod", collective=True)
-_family("Summary", summary=True)
-_family("Iterator|Dataset", pipeline=True)
-_family("Dataset", dataset=True)
-_family("Enqueue", enqueues=True)
-_family("IteratorGetNext|Dequeue|Unstage", dequeues=True)
-_family("Table", obstacle=("uses a lookup table, which only rank 0 has", FEED_IT))
-_family(
+register_family("^Inplace", in_place=True, host_bound=True)
+register_family("^(DeepCopy|Empty)$", allocates=True)
+register_family("^Horovod", collective=True)
+register_family("Summary", summary=True)
+register_family("Iterator|Dataset", pipeline=True)
+register_family("Dataset", dataset=True)
+register_family("Enqueue", enqueues=True)
+register_family("IteratorGetNext|Dequeue|Unstage", dequeues=True)
+register_family("Table", obstacle=("uses a lookup table, which only rank 0 has", FEED_IT))
+register_family(
     "Random|TruncatedNormal|Multinomial|Sampler|SampleDistorted|FractionalMaxPool",
     random=True,
     obstacle=(
@@ -94,14 +106,16 @@ _family(
         "Draw them with NumPy, and pass them in through feed_dict.",
     ),
 )
-_family(
+register_family(
     "Iterator|Queue|Reader|Dataset|Stage",
     obstacle=(
         "reads input inside the graph",
         "Fetch each batch in a separate run, and pass it in through feed_dict.",
     ),
 )
-_family("PyFunc", calls_python=True, obstacle=("calls Python code, which only rank 0 has", FEED_IT))
+register_family(
+    "PyFunc", calls_python=True, obstacle=("calls Python code, which only rank 0 has", FEED_IT)
+)
 
 register("ExpandDims Neg Reshape Slice Squeeze StridedSlice Sum Transpose", linear=True)
 register("BroadcastTo GatherV2 Pad SplitV Tile Unpack UnsortedSegmentSum", linear_in=slice(0, 1))
@@ -115,6 +129,9 @@ register("Add AddN AddV2 Sub", adds=True)
 register("Identity Mul Neg", scales=True)
 register("Pow Rsqrt Sign Sqrt", normalises=True)
 register("Sum", sums=True)
+register("UnsortedSegmentSum", sums_segments=True)
+register("Range", counts=True)
+register("Size", counts_elements=True)
 register("Less", less_than=True)
 for _reduction in ("All", "Any", "Max", "Mean", "Min", "Prod", "Sum"):
     register(_reduction, reduces=_reduction)
@@ -134,6 +151,8 @@ register("Snapshot StopGradient", forwards=True, **_VIEW)
 register("Reshape", reshapes=True, **_VIEW)
 register("ExpandDims Squeeze", **_VIEW)
 register("IdentityN", forwards_all=True, cost=Cost.FREE)
+register("NoOp", groups=True)
+register("Fill", fills=True)
 register("Placeholder", placeholder=True)
 register("Const", constant=True, cost=Cost.FREE)
 register("Rank Shape ShapeN Size", measures=True, cost=Cost.FREE)
@@ -162,6 +181,8 @@ _cell_op("StackCloseV2 TensorArrayCloseV3 TensorArraySizeV3")
 register("VarHandleOp Variable VariableV2", variable=True, self_contained=True, cost=Cost.FREE)
 _reader = functools.partial(register, reads_variable=True, self_contained=True)
 _reader("IsVariableInitialized ResourceGather ResourceGatherNd VarIsInitializedOp VariableShape")
+register("IsVariableInitialized VarIsInitializedOp", tests_initialised=True)
+register("VariableShape", shape_of_variable=True)
 _reader("ReadVariableOp", cost=Cost.FREE)
 register("ResourceGather VarHandleOp", resource=True)
 register("Assign AssignVariableOp", overwrites=True)
@@ -170,6 +191,8 @@ SCATTERS = "ResourceScatterAdd ResourceScatterSub ScatterAdd ScatterSub"
 register(SCATTERS, adds_rows=True)
 register("MergeV2Checkpoints Save SaveSlices SaveV2", saves=True)
 register("LoadAndRemapMatrix Restore RestoreSlice RestoreV2", restores=True)
+register("SaveV2", saves_bundle=True)
+register("RestoreV2", restores_bundle=True)
 
 register("Assert CheckNumerics CheckNumericsV2", self_contained=True)
 register("CheckNumerics CheckNumericsV2", checks=True)

@@ -6,7 +6,8 @@ pinned: it runs whole, and the pass starts again.
 
 from __future__ import annotations
 
-from typing import Iterator
+import copy
+from typing import TYPE_CHECKING, Iterator
 
 import tensorflow.compat.v1 as tf
 
@@ -29,6 +30,9 @@ from din_parallel.graph.shapes import Shapes, forward_cell
 from din_parallel.graph.site import Decision, Site, padded
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, producer_name
 
+if TYPE_CHECKING:
+    from din_parallel.graph.sharded.analysis import Sharding
+
 _MOST_LOOP_PASSES = 12
 
 
@@ -43,6 +47,7 @@ class Partition:
         self.flow = flow
         self.shapes = shapes
         self.batch = batch
+        self.sharding: Sharding | None = None
         self._pinned: set[str] = set()
         self._varying = subgraph.derived(varying_tensors)
         self._used_once = {
@@ -71,6 +76,23 @@ class Partition:
         layout = self.layouts[tensor]
         plain = isinstance(layout, Rows) and layout.order == IN_SEQUENCE
         return layout if plain else WHOLE
+
+    def serves_as(self, tensor: str, want: Layout) -> bool:
+        """Whether a rank's part of a tensor is already the one that this layout would give it."""
+        pair = {self.layouts[tensor], want}
+        alike = (
+            len(pair) == 2 and Rows(0) in pair and self.sharding and self.sharding.by_share(tensor)
+        )
+        return bool(alike and alike in pair) or serves_as(self.layouts[tensor], want)
+
+    def with_sharding(self, sharding: Sharding) -> Partition:
+        other = copy.copy(self)
+        other.sharding, other.layouts, other.decisions = (
+            sharding,
+            sharding.layouts,
+            sharding.decisions,
+        )
+        return other
 
     def is_one_stretch(self, tensor: str) -> bool:
         """Whether a rank's rows of a tensor lie together in the memory of the whole."""

@@ -18,6 +18,8 @@ class Share(NamedTuple):
     first: bool
     # False for a rank that got no row. It computes row 0, and the result is dropped.
     active: bool = True
+    rank: int = 0
+    ranks: int = 1
 
 
 def deal(rows: int, ranks: int, weights: Sequence[float] | None = None) -> list[Share]:
@@ -27,9 +29,9 @@ def deal(rows: int, ranks: int, weights: Sequence[float] | None = None) -> list[
     if weights and each and min(weights) < max(weights):
         counts = _in_proportion(rows, weights)
     return [
-        Share(sum(counts[:rank]), count, rows, rank == 0)
+        Share(sum(counts[:rank]), count, rows, rank == 0, True, rank, ranks)
         if count
-        else Share(0, 1, rows, first=False, active=False)
+        else Share(0, 1, rows, False, False, rank, ranks)
         for rank, count in enumerate(counts)
     ]
 
@@ -47,6 +49,26 @@ class Fetch(NamedTuple):
     tensor: str
     # The axis along which the ranks' results are joined, or None if rank 0 has all of it.
     axis: int | None = None
+    # Set if the ranks have their own parts by `Cyclic` owners, and not by their rows: whether the
+    # parts are dealt back into their places, or may come in any order.
+    in_turns: bool | None = None
+
+    def join(self, parts: Sequence[Any], shares: Sequence[Share]) -> Any:
+        """The value that one process would have, given each rank's."""
+        if self.axis is None:
+            return parts[0]
+        if self.in_turns:
+            return interleaved(parts)
+        counted = [x for x, share in zip(parts, shares) if share.active or self.in_turns is False]
+        return np.concatenate(counted, self.axis)
+
+
+def interleaved(shards: Sequence[np.ndarray]) -> np.ndarray:
+    """The array of which these are the rows by `Cyclic` owners."""
+    whole = np.empty((sum(map(len, shards)), *shards[0].shape[1:]), shards[0].dtype)
+    for rank, shard in enumerate(shards):
+        whole[rank :: len(shards)] = shard
+    return whole
 
 
 class Probe(NamedTuple):
@@ -90,6 +112,8 @@ class Work(NamedTuple):
     on_rank_0: float = 0.0
     # The batch size that it was estimated for.
     rows: float = 1.0
+    # The part of what is divided that goes by owners, and so is the same for any batch.
+    by_owners: float = 0.0
 
     @property
     def total(self) -> float:
@@ -101,9 +125,8 @@ class Work(NamedTuple):
 
     def for_rows(self, rows: int) -> Work:
         scale = rows / self.rows
-        return self._replace(
-            divided=self.divided * scale, on_rank_0=self.on_rank_0 * scale, rows=rows
-        )
+        divided = (self.divided - self.by_owners) * scale + self.by_owners
+        return self._replace(divided=divided, on_rank_0=self.on_rank_0 * scale, rows=rows)
 
 
 class Program(NamedTuple):
@@ -144,6 +167,8 @@ class Plan(NamedTuple):
     hands_over: bool = False
     # The script's ops that a trial runs although no probe needs them.
     trial_targets: Sequence[str] = ()
+    # The variables of which it reads and writes each rank's shard.
+    shards: frozenset[str] = frozenset()
 
     def without_graphs(self) -> Plan:
         """All that is needed once the plan is loaded, and much smaller."""

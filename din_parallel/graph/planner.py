@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from typing import Iterable, Iterator
+from typing import Callable, Iterable, Iterator
 
 from din_parallel.graph import cost
 from din_parallel.graph.batch import Batch, Feeds, candidate_batches, unsplit_batch
@@ -16,6 +17,9 @@ from din_parallel.graph.partition import Partition
 from din_parallel.graph.plan import Plan, Work
 from din_parallel.graph.rewrite import rewrite
 from din_parallel.graph.shapes import Shapes
+from din_parallel.graph.sharded import choice
+from din_parallel.graph.sharded.analysis import Base, Sharding
+from din_parallel.graph.sharded.choice import Wishes
 from din_parallel.graph.sinking import sink_cuts
 from din_parallel.graph.subgraph import Subgraph, Unsplittable
 
@@ -38,6 +42,7 @@ def make_plan(
     on_rank_0: Iterable[Subgraph] = (),
     exchange: type[Exchange] = Exchange,
     may_hand_over: bool = False,
+    wishes: Wishes | None = None,
 ) -> Plan:
     """A plan for feeds like these. Raises `Unsplittable`.
 
@@ -46,24 +51,20 @@ def make_plan(
     """
     effects.require_portable()
     flow = subgraph.derived(Flow)
-    graph_sizes = _sizes_of_fed_graphs(subgraph, feeds)
-
-    def divides_a_graph(batch: Batch) -> bool:
-        lengths = (batch.rows(feeds), *(len(feeds[name]) for name in batch.axes))
-        return any(length in graph_sizes for length in lengths)
+    wishes = wishes or Wishes(2)
+    choose = functools.partial(choice.choose, wishes=wishes)
 
     def dealt(batch: Batch) -> int:
-        return sum(feeds[name].size for name in batch.axes)
+        return sum(feeds[name].size for name in (*batch.axes, *batch.entries))
 
     def best_of(batches: Iterable[Batch]) -> tuple[Partition | None, Work]:
         best, best_work = None, Work(0.0, 0.0)
-        usable = (batch for batch in batches if not divides_a_graph(batch))
-        for batch in itertools.islice(usable, _MOST_CANDIDATES):
+        for batch in itertools.islice(batches, _MOST_CANDIDATES):
             if best and best_work.share and dealt(batch) < _TOO_LITTLE * dealt(best.batch):
                 continue
             partition = Partition(subgraph, flow, Shapes(subgraph, flow, batch, feeds), batch)
             sink_cuts(partition)
-            work = cost.work_of(partition)
+            work = cost.work_of(_refined(partition, choice.of_entries))
             if best is None or _is_clearly_better(work, best_work):
                 best, best_work = partition, work
             if best_work.share >= _GOOD_SHARE:
@@ -78,12 +79,14 @@ def make_plan(
         other, other_work = best_of(unfed)
         if _is_clearly_better(other_work, work):
             best, work = other, other_work
-    if graph_sizes and not work.share:
-        raise Unsplittable(
-            max(graph_sizes.items())[1],
-            "mixes all the nodes of a graph, and the step has no batch axis to divide",
-            "Train on batches of sampled nodes or subgraphs.",
-        )
+    if best:
+        best = _refined(best, choose)
+        work = cost.work_of(best) if best.sharding else work
+    if not work.share:
+        other = _refined(_without_rows(subgraph, feeds, wishes), choose)
+        other_work = cost.work_of(other)
+        if other_work.share > work.share or (best is None and lenient and not effects.trains):
+            best, work = other, other_work
     if best is None:
         raise Unsplittable(
             effects.main_op,
@@ -127,27 +130,21 @@ def _unfed_batches(subgraph: Subgraph, feeds: Feeds) -> Iterator[Batch]:
         yield unsplit_batch(subgraph, feeds, rows)
 
 
-def _sizes_of_fed_graphs(subgraph: Subgraph, feeds: Feeds) -> dict[int, str]:
-    """The numbers that are no batch size, because they count the nodes or edges of a graph.
+def _without_rows(subgraph: Subgraph, feeds: Feeds, wishes: Wishes) -> Partition:
+    """A step that has no batch counts the longest axis of its products as its rows."""
+    flow = subgraph.derived(Flow)
+    shapes = Shapes(subgraph, flow, unsplit_batch(subgraph, feeds), feeds)
+    products = (shapes[node.outputs[0]].shape or () for node in subgraph if node.rule.heavy)
+    rows = max((size for shape in products for size in shape if isinstance(size, int)), default=0)
+    batch = unsplit_batch(subgraph, feeds, max(rows, wishes.ranks))
+    return Partition(subgraph, flow, Shapes(subgraph, flow, batch, feeds), batch)
 
-    A graph is a square sparse matrix that is fed and applied to activations. Each number comes
-    with such an op.
-    """
-    products = [node for node in subgraph if node.rule.sparse_product]
-    activations = varying_tensors(subgraph) if products else set()
-    found: dict[int, str] = {}
-    for node in products:
-        size = feeds.get(node.inputs[2], ())
-        is_square = len(size) == 2 and size[0] == size[1]
-        if is_square and node.inputs[3] in activations and not computes_gradient(node):
-            found[int(size[0])] = node.name
-    if not found:
-        return {}
-    sources = subgraph.ancestors(subgraph.producers(node.inputs[0] for node in products))
-    for tensor in {t for node in (*sources, *products) for t in node.inputs} & subgraph.feeds:
-        if feeds[tensor].ndim and feeds[tensor].dtype.kind == "i":
-            found.setdefault(len(feeds[tensor]), next(iter(found.values())))
-    return found
+
+def _refined(partition: Partition, refine: Callable[[Base], Sharding | None]) -> Partition:
+    """A copy that has `Owned` layouts too."""
+    parts = partition.subgraph, partition.flow, partition.shapes, partition.batch
+    sharding = refine(Base(*parts, partition.layouts, partition.decisions))
+    return partition.with_sharding(sharding) if sharding else partition
 
 
 def _first_to_gather(partition: Partition) -> str | None:

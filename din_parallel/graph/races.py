@@ -44,7 +44,7 @@ def find_races(subgraph: Subgraph, effects: Effects) -> list[Race]:
         return []
     flow = subgraph.derived(Flow)
     bits = {node.name: 1 << number for number, node in enumerate(effects.writers)}
-    after, before = _updates_around(subgraph, flow, bits)
+    after, before = updates_around(subgraph, flow, bits)
     late = varying_nodes(subgraph)
     trained = subgraph.descendants(node.name for node in subgraph if computes_gradient(node))
     working = (n for n in subgraph if n.inputs and not (n.rule.aliases or n.rule.reads_variable))
@@ -138,7 +138,7 @@ def _users(subgraph: Subgraph, variable: str) -> Iterator[str]:
             pending += [user for tensor in shared for user in subgraph.consumers[tensor]]
 
 
-def _updates_around(
+def updates_around(
     subgraph: Subgraph, flow: Flow, bits: dict[str, int]
 ) -> tuple[dict[str, int], dict[str, int]]:
     """For each op, the bits of the updates that it comes after, and of those that it comes before.

@@ -14,10 +14,12 @@ from din_parallel.graph.copier import Copier
 from din_parallel.graph.effects import Effects
 from din_parallel.graph.exchange import Exchange
 from din_parallel.graph.handover import Handover
-from din_parallel.graph.layouts import SUMMED, WHOLE, Layout, Partial, Rows
+from din_parallel.graph.layouts import SUMMED, WHOLE, Cyclic, Layout, Owned, Partial, Rows
 from din_parallel.graph.norm import Norm
 from din_parallel.graph.partition import Partition, can_send
 from din_parallel.graph.plan import Fetch, Plan, Probe, Program
+from din_parallel.graph.schedule import needed_by
+from din_parallel.graph.sharded.writer import Host, ShardWriter
 from din_parallel.graph.subgraph import Node, producer_name
 
 
@@ -42,7 +44,9 @@ class _Rewriter(Copier):
         trust_shapes: bool,
         exchange: type[Exchange],
     ) -> None:
-        super().__init__(name, partition.subgraph, partition.flow, effects)
+        sharding = self._sharding = partition.sharding
+        sharded = sharding.variables if sharding else ()
+        super().__init__(name, partition.subgraph, partition.flow, effects, sharded)
         self._trust_shapes = trust_shapes
         self._partition = partition
         self._shapes = partition.shapes
@@ -50,7 +54,10 @@ class _Rewriter(Copier):
         sources = Sources(self._own, self._without_exchange)
         self._converter = Converter(partition, self._builder, self._local, self._exchange, sources)
         self._get = self._converter.get
-        local = self._local
+        local, converter = self._local, self._converter
+        if sharding:
+            host = Host(self._get, converter.number, converter.payload, self._add, self._controls)
+            converter.shards = ShardWriter(sharding, self._builder, local, self._exchange, host)
         self._sampler = rng.RowSampler(self._builder, local.start, local.count, local.total)
         self._is_cheap_to_repeat = cost.repeatable(partition)
         self._repeated: set[str] = set()
@@ -63,6 +70,8 @@ class _Rewriter(Copier):
         fetches = [self._fetch(tensor) for tensor in subgraph.fetches]
         for tensor, whole in self._converter.exchanged.items():
             self._probe([tensor], [whole])
+        for tensor, own in self._converter.scattered.items():
+            self._probe([tensor], [own], in_turns=True)
         updated = subgraph.descendants(node.name for node in self._effects.writers)
         for tensor, fetch in zip(subgraph.fetches, fetches):
             if can_send(subgraph.dtype(tensor)) and producer_name(tensor) not in updated:
@@ -71,10 +80,9 @@ class _Rewriter(Copier):
         collective_time = self._exchange.finish()
         collectives = [self._exchange.last] if self._exchange.last else []
         probes = list(self._probes.values())
-        tried = [tensor for probe in probes for tensor in probe.originals]
-        tried += [
-            payload.tensor for sent in self._exchange.collectives for payload in sent.payloads
-        ]
+        tried = subgraph.producers(tensor for probe in probes for tensor in probe.originals)
+        sent = needed_by(self._builder.graph_def, collectives) if self._effects.writers else set()
+        tried += [node.name for node in self._effects.writers if self._copy_name(node.name) in sent]
         plan, handed = self._plan(fetches), [handover.done] if handover else []
         return plan._replace(
             batch=self._partition.batch,
@@ -83,7 +91,7 @@ class _Rewriter(Copier):
             trial=Program([fetch for probe in probes for fetch in probe.fetches], collectives),
             probes=probes,
             trial_writes=sorted(
-                self._effects.written_by(subgraph.ancestors(subgraph.producers(tried)))
+                self._effects.written_by(subgraph.ancestors(tried))
                 | {rng.stream_name(node.name) for node in self._effects.random_ops}
             ),
             has_collectives=bool(collectives),
@@ -114,8 +122,21 @@ class _Rewriter(Copier):
         inputs = [self._get(tensor, want) for tensor, want in zip(node.inputs, decision.inputs)]
         definition = self._adapted(node)
         is_divided = any(layout != WHOLE for layout in (*decision.inputs, *decision.outputs))
-        emit = node.rule.emit if is_divided and node.rule.emit else _Rewriter._emit_copy
-        emit(self, node, definition, inputs)
+        if self._sharding and node.name in self._sharding.nodes:
+            self._emit_shard(node, definition, inputs)
+        elif is_divided and node.rule.emit:
+            node.rule.emit(self, node, definition, inputs)
+        else:
+            self._emit_copy(node, definition, inputs)
+
+    def _emit_shard(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
+        assert self._converter.shards
+        wants = self._partition.decisions[node.name].inputs
+        if node.rule.adds_rows and isinstance(wants[1], Rows):
+            inputs[1:] = self._exchange_update(node, inputs[1])
+        is_sparse = any(argument.name == "indices" for argument in node.op_def.input_arg)
+        self._probe_gradient(node, inputs, in_turns=not is_sparse)
+        self._converter.shards.emit(node, definition, inputs)
 
     def _emit_copy(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
         self._probe_gradient(node, inputs)
@@ -226,9 +247,16 @@ class _Rewriter(Copier):
         layout = self._partition.decisions[node.name].inputs[2]
         unscaled, scalings = sparse.behind_scalings(self._partition, node.inputs[2], layout)
         build, rows = self._builder, self._get(unscaled, layout)
-        indices, rows = sparse.exchange_rows(
-            build, self._exchange, indices, rows, rank, dense_shape, guard, payload
-        )
+        table, shards = self._partition.decisions[node.name].inputs[0], self._converter.shards
+        if isinstance(table, Owned):
+            assert shards and isinstance(table.owners, Cyclic)
+            lists = sparse.as_lists(build, shards.checked(node, indices, table.owners), rows, rank)
+            indices, rows = shards.to_owners(table.owners, (node.inputs[1], unscaled), *lists)
+            dense_shape = None
+        else:
+            indices, rows = sparse.exchange_rows(
+                build, self._exchange, indices, rows, rank, dense_shape, guard, payload
+            )
         scaled = rows
         for op, factors in scalings:
             scaled = build.op(op, scaled, *(self._get(factor, WHOLE) for factor in factors))
@@ -238,7 +266,9 @@ class _Rewriter(Copier):
             scaled = build.op("Select", untouched, rows, scaled, T=rows.dtype)
         return indices, scaled
 
-    def _probe_gradient(self, node: Node, inputs: list[Output]) -> None:
+    def _probe_gradient(
+        self, node: Node, inputs: list[Output], in_turns: bool | None = None
+    ) -> None:
         """Have trials compare what an optimizer is given."""
         if node.rule.adds_rows:
             given = [1, 2]
@@ -248,11 +278,20 @@ class _Rewriter(Copier):
         else:
             return
         variable = self._effects.variable_behind(node.inputs[0])
-        self._probe([node.inputs[i] for i in given], [inputs[i] for i in given], variable)
+        if in_turns is None or all(self._shapes[node.inputs[i]].shape for i in given):
+            originals, ours = ([found[i] for i in given] for found in (node.inputs, inputs))
+            self._probe(originals, ours, variable, in_turns)
 
-    def _probe(self, originals: list[str], ours: list[Output], variable: str | None = None) -> None:
+    def _probe(
+        self,
+        originals: list[str],
+        ours: list[Output],
+        variable: str | None = None,
+        in_turns: bool | None = None,
+    ) -> None:
         if originals and not any(self._flow.guard(t) or self._flow.frame(t) for t in originals):
-            probe = Probe(tuple(originals), tuple(Fetch(x.name) for x in ours), variable)
+            fetches = (Fetch(x.name, None if in_turns is None else 0, in_turns) for x in ours)
+            probe = Probe(tuple(originals), tuple(fetches), variable)
             self._probes.setdefault(probe.originals, probe)
 
     def _own(self, tensor: str) -> Output:
@@ -286,7 +325,7 @@ class _Rewriter(Copier):
         while pending:
             tensor, is_ready = pending.pop()
             source = self._subgraph.producer(tensor)
-            is_divided = isinstance(self._partition.layouts[tensor], (Rows, Partial))
+            is_divided = isinstance(self._partition.layouts[tensor], (Rows, Owned, Partial))
             if is_ready:
                 self._get(tensor, WHOLE)
             elif source and is_divided and tensor not in self._repeated:
@@ -296,5 +335,5 @@ class _Rewriter(Copier):
 
 def _open_rows(definition: tf.NodeDef, key: str, layout: Layout) -> None:
     """A shape in an attribute may have the batch size baked in."""
-    if isinstance(layout, Rows) and definition.attr[key].shape.dim:
+    if isinstance(layout, (Rows, Owned)) and definition.attr[key].shape.dim:
         definition.attr[key].shape.dim[layout.axis].size = -1

@@ -15,6 +15,7 @@ class Cost(enum.Enum):
     FREE = "it moves or names data"
     LOOKUP = "one operation for each element of its result"
     SPARSE = "one operation for each element of its last input"
+    ENTRIES = "one operation for each element of a row of input 0, for each entry of input 1"
     RECURRENT = "each row of its first input meets each weight in the others"
 
 
@@ -28,6 +29,8 @@ class Rule(NamedTuple):
     layout: Callable[..., Any] | None = None  # `propagation`: layouts that no signature gives.
     adapt: Callable[..., Any] | None = None  # `rewrite`: changes to the attributes of its copy.
     emit: Callable[..., Any] | None = None  # `rewrite`: what stands for it, if not a plain copy.
+    shard: Callable[..., Any] | None = None  # `sharded.rules`: layouts by owner, as `layout`.
+    emit_shard: Callable[..., Any] | None = None  # `sharded.writer`: as `emit`, for such layouts.
 
     # Arithmetic.
     cost: Cost = Cost.ELEMENTS
@@ -43,6 +46,7 @@ class Rule(NamedTuple):
     scales: bool = False  # With scalars for its other inputs, it multiplies one by a number.
     normalises: bool = False  # An optimizer made of such ops may undo the size of a gradient.
     sums: bool = False
+    sums_segments: bool = False  # It adds each row of input 0 to the row that input 1 names.
     less_than: bool = False
     reduces: str | None = None  # It takes a "Sum", "Mean", "Max" and so on over some axes.
     extreme: str | None = None  # It is the elementwise form of that reduction.
@@ -53,6 +57,8 @@ class Rule(NamedTuple):
     # Moving data.
     placeholder: bool = False
     constant: bool = False
+    fills: bool = False
+    groups: bool = False  # It does nothing but wait for other ops.
     identity: bool = False
     forwards: bool = False  # Output 0 is input 0.
     forwards_all: bool = False  # Each output is the input in its position.
@@ -63,11 +69,16 @@ class Rule(NamedTuple):
     concatenates: bool = False
     repeats: bool = False
     distinct: bool = False  # The indices that it gives hold no duplicate.
+    counts: bool = False  # It is `range`.
     unpacks_sparse: bool = False
     unpacks_ragged: bool = False
     segment_ids: int | None = None  # The input that says to which row each entry belongs.
+    pools: bool = False  # Those ids are sorted, and its result ends with the last of those rows.
+    partitions: bool = False  # It deals the positions of input 0 out among its results.
+    stitches: bool = False
     keeps_sizes: bool = False  # Its results are at most as long as its inputs, and often nearly.
     measures: bool = False  # It reads only its inputs' shapes.
+    counts_elements: bool = False
     gives_shape: bool = False  # Its one result is the shape of its one input.
 
     # Control flow.
@@ -96,6 +107,10 @@ class Rule(NamedTuple):
     overwrites: bool = False
     accumulates: bool = False  # It adds to all of a variable, or subtracts from it.
     scatters: bool = False  # It changes the rows of a variable that input 1 names.
+    # It treats each element of its variables apart: all of them, or those of the rows `indices`.
+    updates_elements: bool = False
+    shape_of_variable: bool = False
+    tests_initialised: bool = False  # It does not look at the variable's value.
     increments: bool = False
     adds_rows: bool = False  # Duplicate indices add up, so rows may be merged before they travel.
     optimizer: bool = False
@@ -104,6 +119,9 @@ class Rule(NamedTuple):
     allocates: bool = False  # Its result is new memory, which nothing else has.
     saves: bool = False
     restores: bool = False
+    # It does so in the present format of checkpoints, given a prefix, names and slices.
+    saves_bundle: bool = False
+    restores_bundle: bool = False
 
     # Other state and effects.
     self_contained: bool = False  # It has no state beyond the step or its variables.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from typing import Mapping
+from typing import Iterable, Mapping
 
 import tensorflow.compat.v1 as tf
 
@@ -48,6 +48,18 @@ def depths(graph_def: tf.GraphDef, sources: Mapping[str, str]) -> dict[str, int]
     for node in graph_def.node:
         earlier = (found[sources.get(name, name)] for name in _producers(node))
         found[node.name] = 1 + max(earlier, default=0)
+    return found
+
+
+def needed_by(graph_def: tf.GraphDef, names: Iterable[str]) -> set[str]:
+    """These nodes, and all that run before them."""
+    nodes = {node.name: node for node in graph_def.node}
+    found, pending = set(), list(names)
+    while pending:
+        name = pending.pop()
+        if name not in found:
+            found.add(name)
+            pending += _producers(nodes[name]) if name in nodes else ()
     return found
 
 

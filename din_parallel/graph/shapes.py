@@ -6,7 +6,7 @@ from typing import Sequence
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import dims, ops, values
+from din_parallel.graph import dims, ops, ragged, values
 from din_parallel.graph.batch import Batch, Feeds, sizes_of
 from din_parallel.graph.dims import Dim, OpenShape, Shape
 from din_parallel.graph.flow import Block, Flow
@@ -39,6 +39,8 @@ class Shapes:
         # Those of the feeds at hand. The next may differ.
         self.feed_sizes = sizes_of(feeds)
         self._examples = {**self.feed_sizes, dims.BATCH: batch.rows(feeds) or 1}
+        self._examples.update((dims.entries_of(name), len(feeds[name])) for name in batch.entries)
+        self._batch = batch
         # Those, and guesses at other sizes.
         self._known = dict(self._examples)
         self._estimates: dict[Shape, float] = {}
@@ -87,6 +89,8 @@ class Shapes:
         shape: list[Dim | None] = [
             batch.size if batch.axes.get(name) == axis else None for axis in range(value.ndim)
         ]
+        if name in batch.entries:
+            shape[0] = dims.entries_of(name)
         elements = None
         if name in batch.counts:
             shape, elements = list(value.shape), (batch.size, None)[: value.size]
@@ -125,7 +129,8 @@ class Shapes:
             if sources and size.coefficient == 1 and [n for _, n in size.powers] == [1]:
                 guesses = [self.estimate([source[axis]]) for source in sources]
                 guess = sum(guesses) if node.rule.concatenates else max(guesses)
-                if node.rule.keeps_sizes or self.signatures[node.name]:
+                guess /= len(node.outputs) if node.rule.partitions else 1
+                if node.rule.keeps_sizes or node.rule.partitions or self.signatures[node.name]:
                     self._known[size] = int(guess)
                     self._estimates.clear()
 
@@ -165,6 +170,21 @@ class Shapes:
         if inputs[0].value != (0,) or inputs[2].value != (1,):
             return []
         return self._computed(node, inputs) or [Info(inputs[1].value)]
+
+    def _pool(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
+        if ragged.segment_ids(node) not in self._batch.segments or not inputs[0].shape:
+            return []
+        return [Info((self._batch.size, *inputs[0].shape[1:]))]
+
+    def _stitch(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
+        positions, part = ragged.undone_partition(self._subgraph, node), inputs[-1].shape
+        counter = positions and self._subgraph.producer(positions)
+        if not counter or not part or [x.value for x in self.inputs(counter)[::2]] != [(0,), (1,)]:
+            return []
+        return [Info((*(self[counter.outputs[0]].shape or ()), *part[1:]))]
+
+    ops.register_family(ops.POOLINGS, infer=_pool)
+    ops.register_family(ops.STITCHES, infer=_stitch)
 
     @ops.handles("infer", "BroadcastGradientArgs")
     def _unbroadcasting(self, node: Node, inputs: Sequence[Info]) -> list[Info]:

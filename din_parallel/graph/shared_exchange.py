@@ -4,12 +4,21 @@ from __future__ import annotations
 
 from typing import Sequence
 
+import tensorflow.compat.v1 as tf
+
 from din_parallel.graph.builder import Output
-from din_parallel.graph.exchange import Exchange, Request, on_the_wire
+from din_parallel.graph.exchange import JOIN, ROUTE, SCATTER, SUM, Exchange, Request, on_the_wire
+from din_parallel.graph.plan import Payload
 
 
 class SharedExchange(Exchange):
     """These ops hold their thread until all ranks have come, so they run one after the other."""
+
+    def scatter(self, term: Output, payload: Payload, of_all: bool) -> Output:
+        return self._request(SCATTER, term, frozenset(), payload, of_all=of_all)
+
+    def unscatter(self, shard: Output, payload: Payload) -> Output:
+        return self._request(JOIN, shard, frozenset(), payload, in_turns=True)
 
     def put_behind(self, earlier: str, nodes: Sequence[str]) -> None:
         """The one thread of a rank could otherwise take those nodes first."""
@@ -31,16 +40,19 @@ class SharedExchange(Exchange):
 
     def _write(self, requests: Sequence[Request]) -> str:
         build, after = self._builder, [*filter(None, [self.last])]
-        wire = on_the_wire(requests[0].source.dtype)
+        first = requests[0]
+        wire = on_the_wire(first.source.dtype)
         parts = [build.cast(request.source, wire) for request in requests]
-        result: Output
-        if requests[0].summed:
-            inputs = *parts, self._local.active
-            result = build.op("DinParallelAllreduce", *inputs, N=len(parts), after=after)
+        counts = build.constant(True, tf.bool) if first.of_all else self._local.active
+        if first.kind == SUM:
+            result = build.op("DinParallelAllreduce", *parts, counts, N=len(parts), after=after)
+        elif first.kind == SCATTER:
+            result = build.op("DinParallelReduceScatter", *parts, counts, after=after)
+        elif first.kind == ROUTE:
+            result = build.op("DinParallelAlltoall", *parts, first.splits, after=after)
         else:
-            result = build.op("DinParallelAllgather", *parts, after=after)
+            result = build.op("DinParallelAllgather", *parts, in_turns=first.in_turns, after=after)
         for index, request in enumerate(requests):
-            arrived = build.cast(result.sibling(index), request.source.dtype)
-            build.op("Identity", arrived, name=request.result)
+            self._deliver(request, result.sibling(index))
         self._note(requests, wire)
         return result.node

@@ -28,8 +28,7 @@ def own_entries(
         build.op(*test, returns=tf.bool)
         for test in (("GreaterEqual", row, start), ("Less", row, stop))
     )
-    found = build.op("Where", build.op("LogicalAnd", *tests, T=None), returns=tf.int64)
-    own = build.op("Reshape", found, [-1])
+    own = build.where(build.op("LogicalAnd", *tests, T=None))
     return [
         build.op("Sub", build.gather(indices, own, 0), build.pack(start, zero)),
         build.gather(values, own, 0),
@@ -82,9 +81,7 @@ def exchange_rows(
     With the variable's `dense_shape`, they travel as a sum of that shape.
     """
     index_type = indices.dtype
-    flat = build.op("Reshape", indices, [-1])
-    row_shape = build.op("Slice", build.shape(rows), [index_rank], [-1], Index=tf.int32)
-    rows = build.op("Reshape", rows, build.concat([build.shape(flat), row_shape]))
+    flat, rows = as_lists(build, indices, rows, index_rank)
     if dense_shape is not None:
         dense = build.op(
             "ScatterNd",
@@ -99,6 +96,15 @@ def exchange_rows(
     distinct, merged = merge_rows(build, flat, rows)
     everyones = exchange.join(distinct, 0, 1, guard, payload[0])
     return everyones, exchange.join(merged, 0, 1, guard, payload[1])
+
+
+def as_lists(
+    build: Builder, indices: Output, rows: Output, index_rank: int
+) -> tuple[Output, Output]:
+    """The indices along one axis, and a row for each."""
+    flat = build.op("Reshape", indices, [-1])
+    row_shape = build.op("Slice", build.shape(rows), [index_rank], [-1], Index=tf.int32)
+    return flat, build.op("Reshape", rows, build.concat([build.shape(flat), row_shape]))
 
 
 def merge_rows(build: Builder, indices: Output, rows: Output) -> tuple[Output, Output]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Iterable, NamedTuple
 
+from din_parallel.graph import ragged
 from din_parallel.graph.effects import Effects, computes_gradient, is_data, only_makes_a_handle
 from din_parallel.graph.flow import Flow
 from din_parallel.graph.rule import Cost
@@ -79,17 +80,42 @@ class _Finder:
         subgraph = self._subgraph
         fed = (node.name for name in subgraph.feeds for node in subgraph.consumers[name])
         from_input = subgraph.descendants([*fed, *hosts]) - self._in_model - hosts
-        layers = (node for node in subgraph if node.rule.dense_heavy)
+        variables = (node.name for node in subgraph if node.rule.variable)
+        weighted = subgraph.descendants(variables, by_controls=False)
+        poolings = [node for node in ragged.poolings(subgraph) if node.name in weighted]
+        yield from self._entries(poolings, from_input - weighted, weighted)
+        # These are divided, and so is a lookup in a partitioned table.
+        divided = {node.name for node in poolings}
+        divided.update(node.name for node in subgraph if node.rule.stitches or node.rule.partitions)
+        layers = [*(node for node in subgraph if node.rule.dense_heavy), *poolings]
         pending = [name for node in layers for name in subgraph.producers(node.inputs)]
         while pending:
             node = self._nodes[pending.pop()]
             if node.name not in from_input or node.rule.measures:
                 continue
             from_input.remove(node.name)
-            if self._hides_rows(node) and self._is_always_computed(node.name):
+            hides = node.name not in divided and self._hides_rows(node)
+            if hides and self._is_always_computed(node.name):
                 yield node.name
             else:
                 pending += subgraph.producers(node.inputs)
+
+    def _entries(self, poolings: list[Node], of_input: set[str], weighted: set[str]) -> set[str]:
+        """The ops that make the ids and weights of sparse features, so that a step is fed those."""
+        subgraph, found, seen = self._subgraph, set(), set()
+        pending = [tensor for node in poolings for tensor in node.inputs]
+        while pending:
+            tensor = pending.pop()
+            node = subgraph.producer(tensor)
+            if node is None or tensor in seen or not self._is_always_computed(node.name):
+                continue
+            seen.add(tensor)
+            is_list = (subgraph.static_shape(tensor) or [0])[0] is None
+            if node.name in of_input and is_list and not (node.rule.partitions or node.rule.counts):
+                found.add(node.name)
+            elif node.name in of_input or (node.name in weighted and not node.rule.heavy):
+                pending += node.inputs
+        return found
 
     def _hides_rows(self, node: Node) -> bool:
         rule = node.rule

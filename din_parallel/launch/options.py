@@ -6,7 +6,7 @@ import math
 from types import ModuleType
 from typing import Callable, Dict, List, Optional, Tuple
 
-from din_parallel.config import ROWWISE_FORM, Rowwise
+from din_parallel.config import ALWAYS, AUTO, NEVER, ROWWISE_FORM, Rowwise
 from din_parallel.errors import UsageError
 from din_parallel.launch import hosts
 
@@ -57,6 +57,15 @@ def placement(arguments: argparse.Namespace) -> Optional[List[hosts.Host]]:
 
 def add_mode(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mode", choices=["split", "replicate"], help="default: split")
+
+
+def add_shard(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--shard",
+        choices=[AUTO, ALWAYS, NEVER],
+        help="which variables are divided among the ranks: those for which it saves time or much "
+        "memory (default), all that can be, or none",
+    )
 
 
 def add_rowwise(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from din_parallel.errors import UsageError
 from din_parallel.launch import options
 
 _OF_REPLICATE_MODE = (*Options._fields, "host_sharded")
-_GENERAL = ("mode", "unsplittable", "shares", "rowwise", "report")
+_GENERAL = ("mode", "unsplittable", "shares", "shard", "rowwise", "report")
 _ALL = (*_GENERAL, *_OF_REPLICATE_MODE, *Safeguards._fields)
 
 
@@ -28,6 +28,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="the proportion in which ranks take rows: auto follows their speeds (default), "
         "equal does not, and 2,1 fixes it",
     )
+    options.add_shard(parser)
     options.add_rowwise(parser)
     options.add_report(parser)
     _add_safeguards(parser.add_argument_group("faults"))
@@ -56,6 +57,7 @@ def job(arguments: argparse.Namespace, script: str, script_arguments: List[str])
         host_sharded=tuple(getattr(arguments, "host_sharded", None) or ()),
         shares=_shares(getattr(arguments, "shares", None), mode, replicating),
         rowwise=options.rowwise(arguments),
+        shard=getattr(arguments, "shard", None) or config.AUTO,
     )
 
 

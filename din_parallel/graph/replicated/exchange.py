@@ -12,7 +12,7 @@ from typing import Any, Sequence
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph.builder import Builder, Output
-from din_parallel.graph.exchange import PLAIN_SUM, Exchange, Request
+from din_parallel.graph.exchange import Exchange, Request
 from din_parallel.graph.local import Local
 from din_parallel.graph.plan import Payload
 
@@ -50,10 +50,10 @@ class ReplicaExchange(Exchange):
     def _kind(self, request: Request) -> Any:
         return super()._kind(request), self._is_compressed(request)
 
-    def _contribution(self, term: Output) -> Output:
+    def _contribution(self, term: Output, request: Request) -> Output:
         return term  # An idle rank's terms have been weighted by zero.
 
-    def _send(self, op: str, x: Output, request: Request, after: Sequence[str]) -> Output:
+    def _send(self, x: Output, request: Request, after: Sequence[str], **attrs: Any) -> Output:
         build = self._builder
         x = build.op("Identity", x, after=after)
         if not self._communicates:
@@ -62,8 +62,8 @@ class ReplicaExchange(Exchange):
         name = f"{build.fresh_name('collective')}/step_{self._code:08x}_{len(self.collectives)}"
         halved = self._is_compressed(request) and x.dtype.is_floating
         sent = build.cast(x, tf.float16) if halved else x
-        attrs = PLAIN_SUM if request.summed else {}
-        return build.cast(build.op(op, sent, name=name, ignore_name_scope=True, **attrs), x.dtype)
+        arrived = super()._send(sent, request, (), name=name, ignore_name_scope=True)
+        return build.cast(arrived, x.dtype)
 
     def _is_compressed(self, request: Request) -> bool:
         return self._fp16 and _label(request).startswith(_GRADIENT)

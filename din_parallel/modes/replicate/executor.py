@@ -15,6 +15,9 @@ from din_parallel.engine import sync
 from din_parallel.engine.blame import explain
 from din_parallel.engine.executor import Executor, SessionState, as_obstacle
 from din_parallel.engine.route import Route
+from din_parallel.engine.shard_policy import ShardPolicy
+from din_parallel.engine.shards import Line, Shards
+from din_parallel.graph.sharded.choice import Speeds
 from din_parallel.errors import ToolkitError
 from din_parallel.graph import rng
 from din_parallel.graph.batch import as_array
@@ -37,7 +40,11 @@ class ReplicateExecutor(Executor):
             group.rank, functools.partial(group.allgather, sync.TOPIC), group.broadcast
         )
         variables = sync.VariableSync(state.graph, state.replica, peers, mode.report)
-        super().__init__(state, variables, mode.report)
+        policy = ShardPolicy(state.graph, "never", group.size, Speeds, mode.notices)
+        line = Line(group.size, lambda orders: [], lambda job: job())
+        super().__init__(
+            state, Shards(state.replica, variables, policy, line, mode.report), mode.report
+        )
         self._mode = mode
         self._iterators = Iterators(mode.sharding, state.replica, name)
         self._planner = Planner(mode, state, self._iterators, name)

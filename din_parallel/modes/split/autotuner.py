@@ -47,7 +47,10 @@ class Autotuner:
         self._last_step: Optional[Tuple[_Kind, float, int]] = None
         self._lock = threading.Lock()
 
-    def before_step(self, route: Route, run: Run, variable_bytes: int = 0) -> int:
+    def before_step(
+        self, route: Route, run: Run, variable_bytes: int = 0, is_sharded: bool = False
+    ) -> int:
+        """A step on large variables that are in shards would have to collect them in order to wait."""
         with self._lock:
             self.training.resending_seconds = variable_bytes / _BYTES_A_SECOND
             now, last = time.perf_counter(), self._last_step
@@ -60,6 +63,7 @@ class Autotuner:
             is_promising = not kind.is_large or 0 < number - kind.last_step <= _FREQUENT
             if kind.wait > 0 and is_promising and self._planned_early < _KINDS_PLANNED_EARLY:
                 kind.wait, self._planned_early = 0.0, self._planned_early + 1
+            kind.wait *= not is_sharded
             kind.last_step, self._last_step = number, (kind, now, size_of(run))
             ranks = 1 if kind.wait > 0 else self.training.ranks
             kind.was_kept |= ranks == 1 and number > kind.first_step

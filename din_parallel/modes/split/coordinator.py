@@ -29,7 +29,7 @@ _LATE_WARNING = (
 class Coordinator:
     """Runs one pinned thread that talks to the workers, so that the script's threads take turns.
 
-    Other threads may only use `call`, `post`, `wait_for_rest` and `take_late_error`.
+    Other threads may only use `call`, `between_steps`, `post`, `wait_for_rest` and `take_late_error`.
     """
 
     def __init__(self, world: World, tuning: Tuning) -> None:
@@ -50,6 +50,8 @@ class Coordinator:
         # By the thread that had asked for the job.
         self._late_errors: Dict[int, BaseException] = {}
         self._caller = 0
+        # The thread that is doing a job for a caller.
+        self._doing = 0
         # Whether such a job has ever failed.
         self.has_failed_late = False
         self._process = os.getpid()
@@ -79,6 +81,10 @@ class Coordinator:
         if error:
             raise error
         return result
+
+    def between_steps(self, job: Callable[[], _Result]) -> _Result:
+        """As `call`, but a job may use it too."""
+        return job() if self._doing == _thread.get_ident() else self.call(job)
 
     def answer_early(self, result: Any) -> None:
         """Let the caller of the current job go on. What the job then raises is a late error."""
@@ -122,9 +128,9 @@ class Coordinator:
     def replies(self, ranks: Optional[int] = None) -> List[Reply]:
         return [self.channel.receive(rank) for rank in range(1, ranks or self.size)]
 
-    def answers(self) -> List[Any]:
+    def answers(self, ranks: Optional[int] = None) -> List[Any]:
         """Return the workers' replies to something that has no reason to raise."""
-        replies = self.replies()
+        replies = self.replies(ranks)
         for rank, reply in enumerate(replies, start=1):
             if reply.exception:
                 raise ToolkitError(f"rank {rank} failed: {reply.exception}")
@@ -169,7 +175,11 @@ class Coordinator:
         late = self.take_late_error(caller)
         if late:
             raise late
-        return job()
+        self._doing = _thread.get_ident()
+        try:
+            return job()
+        finally:
+            self._doing = 0
 
     def _do(self, job: Callable[[], Any], answer: _Answer) -> None:
         self._answer = answer

@@ -6,11 +6,10 @@ import time
 import weakref
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
-import numpy as np
-
 from din_parallel.compat import seam
 from din_parallel.engine.executor import SessionState
 from din_parallel.engine.report import Report
+from din_parallel.engine.shard_store import Order, perform
 from din_parallel.engine.step import Outcome, execute, first_error
 from din_parallel.engine.sync import Peers
 from din_parallel.errors import ToolkitError
@@ -21,6 +20,7 @@ from din_parallel.modes.split import early_return
 from din_parallel.modes.split.balance import Balance
 from din_parallel.modes.split.coordinator import Coordinator
 from din_parallel.modes.split.messages import (
+    AccessShards,
     CloseSession,
     LoadPlan,
     LoadRecipe,
@@ -104,6 +104,16 @@ class Dispatcher:
             )
             self._has_work[work.name] = not any(r.exception for r in self._coordinator.replies())
         return self._has_work[work.name]
+
+    def ask(self, orders: Sequence[Order]) -> List[Dict[str, Any]]:
+        """Have the first ranks perform an order each."""
+        coordinator, session, config = self._coordinator, self._session, self._state.config
+        coordinator.send_each([AccessShards(session, config, order) for order in orders[1:]])
+        try:
+            own = perform(self._state.replica, orders[0])
+        finally:
+            others = coordinator.answers(len(orders))
+        return [own, *others]
 
     def has_run(self, plan: Plan) -> bool:
         return plan.name in self._warm
@@ -192,11 +202,8 @@ class Dispatcher:
         if error:
             coordinator.pause()
             return Result([], error)
-        by_rank = [outcome.values for outcome, share in zip(outcomes, shares) if share.active]
-        values = [
-            parts[0] if fetch.axis is None else np.concatenate(parts, fetch.axis)
-            for fetch, parts in zip(program.fetches, zip(*by_rank))
-        ]
+        by_fetch = zip(*(outcome.values for outcome in outcomes))
+        values = [fetch.join(parts, shares) for fetch, parts in zip(program.fetches, by_fetch)]
         return Result(values, None, [share.rows * share.active for share in shares], outcomes)
 
     def _note_times(self, plan: Plan, result: Result, seconds: float) -> None:
@@ -205,7 +212,8 @@ class Dispatcher:
         own = first.seconds_computing + first.seconds_in_collectives
         self._report.add_seconds("dealing", seconds - own)
         # Where little is divided, a rank's time says little about its rows.
-        is_telling = plan.work.for_rows(sum(rows)).share >= POOR_SHARE
+        work = plan.work.for_rows(sum(rows))
+        is_telling = work.divided - work.by_owners >= POOR_SHARE * work.total > 0
         if plan.name in self._warm and is_telling and len(rows) == self.ranks:
             self._balance.note(rows, [outcome.seconds_computing for outcome in result.outcomes])
         self._warm.add(plan.name)

@@ -13,6 +13,7 @@ from typing import (
     List,
     Mapping,
     Optional,
+    Set,
     Tuple,
 )
 
@@ -22,7 +23,10 @@ import tensorflow.compat.v1 as tf
 from din_parallel.compat.seam import Run
 from din_parallel.engine.blame import explain
 from din_parallel.engine.executor import Executor, SessionState
+from din_parallel.engine.piecewise import Piecewise
 from din_parallel.engine.route import Route
+from din_parallel.engine.shard_policy import ShardPolicy
+from din_parallel.engine.shards import Line, Shards
 from din_parallel.engine.sync import Peers, VariableSync
 from din_parallel.errors import OUR_FAULT
 from din_parallel.graph.batch import as_array
@@ -30,14 +34,21 @@ from din_parallel.graph.subgraph import Subgraph, Unsplittable
 from din_parallel.input import parallelism
 from din_parallel.modes.split.autotuner import Autotuner, size_of
 from din_parallel.modes.split.dispatch import Dispatcher, Request
+from din_parallel.modes.split.gain import RANKS
 from din_parallel.modes.split.mode import SplitMode
-from din_parallel.modes.split.planning import Planning, is_worth_splitting, likely_wired_rows
+from din_parallel.modes.split.planning import (
+    Planning,
+    is_update,
+    is_worth_splitting,
+    likely_wired_rows,
+)
 from din_parallel.modes.split.record_stream import Dealt
 from din_parallel.modes.split.step import Stepper
 from din_parallel.modes.split.trial import Attempt
 from din_parallel.modes.split.wired_input import WiredInput
 
 _NO_WORKERS = Peers(0, lambda value: [value], lambda value: value)
+_UPDATES_PLANNED_AT_ONCE = 8
 
 
 class SplitExecutor(Executor):
@@ -46,14 +57,23 @@ class SplitExecutor(Executor):
         self._mode = mode
         self._dispatcher = coordinator and Dispatcher(coordinator, state, report, mode.balance)
         peers = self._dispatcher.peers if self._dispatcher else _NO_WORKERS
-        super().__init__(state, VariableSync(state.graph, state.replica, peers, report), report)
-        self._stepper = self._dispatcher and Stepper(mode, state, self._dispatcher, self.sync)
+        sync = VariableSync(state.graph, state.replica, peers, report)
+        size = mode.world.size if self._dispatcher and not state.is_remote else 1
+        ranks = RANKS[0] if mode.job.explains else size
+        policy = ShardPolicy(state.graph, mode.job.shard, ranks, mode.speeds, mode.notices)
+        ask = self._dispatcher.ask if self._dispatcher else lambda _: []
+        line = Line(size, ask, mode.between_steps)
+        super().__init__(state, Shards(state.replica, sync, policy, line, report), report)
+        self._stepper = self._dispatcher and Stepper(mode, state, self._dispatcher, self.shards)
         self._makes_plans = bool(coordinator or mode.job.explains)
         # None for a route that is not worth splitting.
         self._plannings: Dict[Route, Optional[Planning]] = {}
         self._is_worth_splitting = functools.lru_cache(maxsize=None)(is_worth_splitting)
         tunes = coordinator and mode.tunes_ranks and not state.is_remote
         self._autotuner = Autotuner(mode.world.size) if tunes else None
+        self._is_update = functools.lru_cache(maxsize=None)(is_update)
+        self._piecewise = Piecewise(self) if size > 1 else None
+        self._updates_seen: Set[Route] = set()
         self._row_tensors: Dict[Route, Optional[Tuple[str, int]]] = {}
         if coordinator:
             state.replica.wait_for_steps = coordinator.wait_for_rest
@@ -100,21 +120,49 @@ class SplitExecutor(Executor):
             advice = "Train in the script's own process, and start it once for each training."
             self._cannot_split(route, "runs in a forked child, which has no workers", advice)
             return self.run_locally(route, run)
-        tuner = self._autotuner
-        if not (tuner and self._is_worth_splitting(route)):
-            return self._run_on(self._mode.world.size, route, run)
+        tuner, shards, everyone = self._autotuner, self.shards, self._mode.world.size
+        values = self._piecewise.run(route, run) if self._piecewise else None
+        if values is not None:
+            self._report.count_single(False, 0)
+            return values
+        if self._is_update(route):
+            ranks = tuner.training.ranks if tuner else everyone
+            is_due = ranks > 1 and self._saves_sending(route, run)
+            if is_due:
+                return self._run_on(ranks, route, run)
+        if not self._is_worth_splitting(route):
+            return self.run_locally(route, run)
+        if not tuner:
+            return self._run_on(everyone, route, run)
+        large = shards.policy.large(shards.away(route.values))
+        if large and (not shards.can_hold(large) or (shards.policy.steps and not route.trains)):
+            return self._run_on(shards.ranks_of(large) or everyone, route, run)
         if route.trains:
             self._mode.report.search = tuner.training
-            ranks = tuner.before_step(route, run, self.sync.total_bytes)
+            sizes = self.sync.total_bytes + shards.policy.sharded_bytes
+            ranks = tuner.before_step(route, run, sizes, bool(large))
             if ranks > 1:
                 return self._run_on(ranks, route, run)
             return self._train_alone(route, run)
         size = size_of(run)
         search = tuner.for_evaluation(route, size)
         ranks, began = search.ranks, time.perf_counter()
-        values = self._run_on(ranks, route, run) if ranks > 1 else self.run_locally(route, run)
+        # To cut the shards anew for this run would take longer than all of it.
+        together = shards.ranks_of(route.values) or ranks
+        values = self._run_on(together, route, run) if ranks > 1 else self.run_locally(route, run)
         tuner.after_evaluation(search, ranks, time.perf_counter() - began, size)
         return values
+
+    def _saves_sending(self, route: Route, run: Run) -> bool:
+        """Whether the workers would have to be sent what an update writes, unless they make it."""
+        policy, writes = self.shards.policy, route.effects.writes
+        held = [n for n in policy.sharers(writes) if policy.size(n) and self.sync.is_shared(n)]
+        if not (held or self.shards.away(writes)) or any(map(np.ndim, run.feeds.values())):
+            return False
+        # Some scripts make a new op for each update, which would never repay its plan.
+        is_new = route not in self._updates_seen
+        self._updates_seen.add(route)
+        return not is_new or len(self._updates_seen) <= _UPDATES_PLANNED_AT_ONCE
 
     def _train_alone(self, route: Route, run: Run) -> List[Any]:
         """Only a fetch can tell the report how many rows a wired batch has."""
@@ -167,7 +215,11 @@ class SplitExecutor(Executor):
             # A stage also runs whichever of the targets it can, and these are not known here.
             graph = self.state.graph
             every_op = [operation.name for operation in graph.get_operations()]
-            self.sync.distrust(Route(Subgraph(graph, [], every_op, [])).writes)
+            everything = Route(Subgraph(graph, [], every_op, []))
+            self.sync.distrust(everything.writes)
+            self.shards.policy.bar(everything.values)
+            with self.shards.using(everything.values, everything.values):
+                pass
 
     @contextlib.contextmanager
     def locally(self, route: Route, activity: str, anew: Collection[str] = ()) -> Iterator[None]:
@@ -195,8 +247,6 @@ class SplitExecutor(Executor):
 
     def _start_planning(self, route: Route) -> Optional[Planning]:
         if not (self._stepper or (self._makes_plans and route.trains)):
-            return None
-        if not self._is_worth_splitting(route):
             return None
         if self.state.is_remote:
             self._cannot_split(route, "runs on a TensorFlow server", "Open a local Session.")
@@ -253,7 +303,7 @@ class SplitExecutor(Executor):
             request = Request(feeds, run.options, run.metadata, ranks, dealt)
             attempt = self._stepper.step(planning, request)
         else:
-            self._mode.explainer.look_at(self.state, planning, feeds)
+            self._mode.explainer.look_at(self.state, self.shards.policy, planning, feeds)
         if attempt.values is not None:
             return attempt.values
         self._give_up(route, planning.obstacle)

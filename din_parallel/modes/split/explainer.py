@@ -10,6 +10,7 @@ from typing import Any, Callable, Dict, Hashable, List, Optional, Tuple, TypeVar
 import tensorflow.compat.v1 as tf
 
 from din_parallel.engine.executor import SessionState
+from din_parallel.engine.shard_policy import ShardPolicy
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Plan, deal
 from din_parallel.graph.solo_exchange import SoloExchange
@@ -54,10 +55,12 @@ class Explainer:
         if self._ended:
             self._gaps.append(time.perf_counter() - self._ended)
 
-    def look_at(self, state: SessionState, planning: Planning, feeds: Feeds) -> None:
+    def look_at(
+        self, state: SessionState, policy: ShardPolicy, planning: Planning, feeds: Feeds
+    ) -> None:
         """Call it before the split stage of a training step, which it leaves for the caller."""
         if planning not in self._costs and len(self._costs) < _MOST_KINDS:
-            plan = planning.make_plan(feeds, SoloExchange)
+            plan = planning.make_plan(feeds, SoloExchange, policy)
             if not plan:
                 return
             self._description = self._description or describe_step(planning, plan, feeds)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any, Dict, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 if TYPE_CHECKING:
+    from din_parallel.engine.shard_store import Order
     from din_parallel.engine.sync import Request
     from din_parallel.graph.plan import Plan
     from din_parallel.input.records import Recipe
@@ -18,6 +19,12 @@ class LoadPlan(NamedTuple):
 class SyncVariables(NamedTuple):
     session: int
     request: "Request"
+
+
+class AccessShards(NamedTuple):
+    session: int
+    config: bytes
+    order: "Order"
 
 
 class LoadRecipe(NamedTuple):

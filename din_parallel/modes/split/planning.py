@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 from din_parallel.engine.executor import as_obstacle
 from din_parallel.engine.race_order import RaceOrder
 from din_parallel.engine.route import Route
+from din_parallel.engine.shard_policy import ShardPolicy
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.effects import is_data
 from din_parallel.graph.exchange import Exchange
@@ -33,6 +34,14 @@ def is_worth_splitting(route: Route) -> bool:
         fills_a_queue = any(node.rule.enqueues for node in route.subgraph)
         uses_model = effects.heavy and bool(effects.reads) and not fills_a_queue
     return (route.trains or uses_model) and not route.lacks_a_feed
+
+
+def is_update(route: Route) -> bool:
+    """Whether it only computes new values of variables, so that every rank could do the same."""
+    effects, subgraph = route.effects, route.subgraph
+    fed = [subgraph.static_shape(tensor) for tensor in subgraph.feeds]
+    is_plain = effects.is_portable and not (route.trains or route.lacks_a_feed or effects.heavy)
+    return bool(is_plain and effects.writes and not any(fed))
 
 
 def likely_wired_rows(route: Route) -> Optional[Tuple[str, int]]:
@@ -76,7 +85,8 @@ class Planning:
         nodes = self.body.subgraph.nodes
         shapes = {n: tf.TensorShape(nodes[n].attr("shape")) for n in self.body.effects.writes}
         self._declared = {n: tuple(s.as_list()) for n, s in shapes.items() if s.is_fully_defined()}
-        self._trusts_shapes = True
+        self._trusts_shapes, self._has_planned = True, False
+        self.is_update = is_update(route)
         # Whether the results of the stage before go nowhere but into the body's ops.
         others = {*route.subgraph.fetches, *(self.after.subgraph.feeds if self.after else ())}
         self.only_body_reads = bool(self.before and others.isdisjoint(self.before.subgraph.fetches))
@@ -91,23 +101,32 @@ class Planning:
     def plan_for(self, feeds: Feeds) -> Optional[Plan]:
         return next((plan for plan in self.plans if plan.batch.rows(feeds) is not None), None)
 
-    def make_plan(self, feeds: Feeds, exchange: Type[Exchange]) -> Optional[Plan]:
+    def make_plan(
+        self, feeds: Feeds, exchange: Type[Exchange], policy: ShardPolicy
+    ) -> Optional[Plan]:
         """Return a plan for feeds like these, unless they are empty or there is an obstacle."""
         arrays = [value for value in feeds.values() if value.ndim]
         if arrays and not any(value.size for value in arrays):
             return None
+        stages = [stage for stage in (self.before, self.after) if stage]
+        wishes = policy.wishes(
+            self.body.values, {name for stage in stages for name in stage.values}
+        )
         try:
             plan = make_plan(
                 f"din_parallel_{next(_plan_numbers)}",
                 self.body.subgraph,
                 self.body.effects,
                 feeds,
-                bool(self.plans),
+                self._has_planned or self.is_update or bool(wishes.large and not self.body.trains),
                 self._trusts_shapes,
-                [stage.subgraph for stage in (self.before, self.after) if stage],
+                [stage.subgraph for stage in stages],
                 exchange,
                 may_hand_over=not self.after,
+                wishes=wishes,
             )
+            policy.adopt(plan, wishes)
+            self._has_planned = True
             shared = issubclass(exchange, SharedExchange)
             return plan._replace(is_shared=shared, runs_inline=shared and self._can_run_inline())
         except Exception as error:

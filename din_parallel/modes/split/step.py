@@ -9,13 +9,14 @@ from din_parallel.engine.executor import SessionState, as_obstacle
 from din_parallel.engine.race_order import RaceOrder
 from din_parallel.engine.report import most_gain
 from din_parallel.engine.route import Route
-from din_parallel.engine.sync import VariableSync
+from din_parallel.engine.shards import Shards
 from din_parallel.engine.verification import FAILURES_IN_A_ROW, Verification
 from din_parallel.errors import ToolkitError
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.exchange import Exchange
 from din_parallel.graph.plan import Plan
 from din_parallel.graph.planner import POOR_SHARE
+from din_parallel.graph.races import Order
 from din_parallel.graph.shared_exchange import SharedExchange
 from din_parallel.graph.subgraph import Unsplittable
 from din_parallel.modes.declarations import Retrials
@@ -38,13 +39,13 @@ class Stepper:
     """There is one for a session."""
 
     def __init__(
-        self, mode: SplitMode, state: SessionState, dispatcher: Dispatcher, sync: VariableSync
+        self, mode: SplitMode, state: SessionState, dispatcher: Dispatcher, shards: Shards
     ) -> None:
         self._mode = mode
         self._report = mode.report
         self._state = state
         self._dispatcher = dispatcher
-        self._sync = sync
+        self._shards, self._sync = shards, shards.sync
         self._verified: Dict[str, VerifiedStep] = {}
         self._retrials = Retrials()
         self._most_rows = 2
@@ -72,6 +73,9 @@ class Stepper:
 
     def _step(self, planning: Planning, request: Request) -> Attempt:
         plan = planning.plan_for(request.feeds)
+        if plan and self._shards.policy.is_outdated(plan, planning.body.values):
+            planning.plans.remove(plan)
+            return self._step(planning, request)
         if plan and self._retrials.is_due(plan.name, planning.body.subgraph):
             planning.on_trial.setdefault(plan.name, 0)
         if request.dealt and not (plan and self._takes_records(planning, plan, request.dealt)):
@@ -83,12 +87,14 @@ class Stepper:
         rows = plan and plan.batch.rows(feeds)
         if not (plan and rows):
             return Attempt()
-        if rows == 1 and plan.name in planning.on_trial and not body.trains:
+        is_idle = rows == 1 and plan.name in planning.on_trial and not body.trains
+        if is_idle and not self._shards.policy.large(plan.shards):
             # Nothing would be divided, and a trial on one row would settle nothing.
             return Attempt()
         is_tried = self._mode.verification or plan.name in planning.on_trial
-        self._sync.catch_up(body.reads, self._dispatcher.ranks if is_tried else request.ranks)
-        if planning.notice_resizing(self._sync.shapes):
+        ranks, writes = (self._dispatcher.ranks, ()) if is_tried else (request.ranks, body.writes)
+        is_ready = self._shards.prepare(body, plan, ranks, writes)
+        if planning.notice_resizing(self._sync.shapes) or not is_ready:
             return self._step(planning, request)
         if self._mode.verification and body.trains:
             return self._verify(self._mode.verification, planning, plan, request)
@@ -98,7 +104,8 @@ class Stepper:
             if failed:
                 return failed
             # The trial may have undone some writes.
-            self._sync.catch_up(body.reads)
+            if not self._shards.prepare(body, plan, request.ranks, body.writes):
+                return self._step(planning, request)
         result = self._run(body, plan, request, self._returns_early(plan, request))
         if result.error:
             raise result.error
@@ -115,9 +122,15 @@ class Stepper:
         try:
             with self._report.timing("planning"):
                 races = RaceOrder(planning.body, self._state, mode.tuning, mode.notices)
-                if races.need_observing and mode.coordinator:
+                orders: Sequence[Order] = ()
+                if races.need_observing and self._shards.can_hold(planning.body.values):
+                    assert mode.coordinator
                     mode.coordinator.free_the_cores()
-                races.settle(races.observe(feeds))
+                    self._shards.collect(planning.body.values, planning.body.writes)
+                    orders = races.observe(feeds)
+                elif races.need_observing:
+                    races.warn_unobserved()
+                races.settle(orders)
             planning.races = races
         except tf.errors.OpError:
             pass  # The script's own run will raise it.
@@ -154,9 +167,10 @@ class Stepper:
                 self._sync.written(body.writes)
         if not result.error:
             if ranks < self._dispatcher.ranks:
-                self._sync.written_on(body.writes, ranks)
+                self._sync.written_on(body.writes - plan.shards, ranks)
             elif body.writes:
                 self._sync.after_step(time.monotonic)
+            self._shards.policy.steps += body.trains
             self._report.dealt_as_records += bool(request.dealt and body.trains)
             if not counted:
                 self._count(body, plan, list(result.rows_by_rank))
@@ -164,6 +178,7 @@ class Stepper:
 
     def _count(self, body: Route, plan: Plan, rows_by_rank: List[int]) -> None:
         self._report.count_split(body.trains, rows_by_rank)
+        self._report.sharded_variables.update(plan.shards)
         if not body.trains:
             return
         rows, ranks = sum(rows_by_rank), len(rows_by_rank)
@@ -182,7 +197,7 @@ class Stepper:
     def _plan(self, planning: Planning, feeds: Feeds) -> Optional[Plan]:
         with self._report.timing("planning"):
             exchange = SharedExchange if self._mode.shares_memory() else Exchange
-            plan = planning.make_plan(feeds, exchange)
+            plan = planning.make_plan(feeds, exchange, self._shards.policy)
             if plan is None:
                 return None
             try:
@@ -201,7 +216,13 @@ class Stepper:
     def _trial(self, planning: Planning, plan: Plan) -> Trial:
         assert planning.races
         if plan.name not in self._trials:
-            parts = planning.body, planning.races, self._state.replica, self._dispatcher, self._sync
+            parts = (
+                planning.body,
+                planning.races,
+                self._state.replica,
+                self._dispatcher,
+                self._shards,
+            )
             self._trials[plan.name] = Trial(plan, *parts)
         return self._trials[plan.name]
 
@@ -209,6 +230,11 @@ class Stepper:
         """Return None if the plan has passed."""
         trial = self._trial(planning, plan)
         result = trial.run_briefly(feeds)
+        if result.reference_error and not self._shards.can_hold(planning.body.values):
+            # No rank could run the script's graph to raise its error.
+            error = self._dispatcher.run_trial(plan, feeds).error
+            if error:
+                raise error
         if result.reference_error:
             return Attempt(reference_error=result.reference_error)
         objection = trial.objection(result)
@@ -226,11 +252,18 @@ class Stepper:
         self, verification: Verification, planning: Planning, plan: Plan, request: Request
     ) -> Attempt:
         if plan.name not in self._verified:
-            parts = planning, plan, self._trial(planning, plan), self._state, self._report
+            parts = (
+                planning,
+                plan,
+                self._trial(planning, plan),
+                self._state,
+                self._shards,
+                self._report,
+            )
             self._verified[plan.name] = VerifiedStep(verification, *parts)
 
         def run_split() -> Result:
-            self._sync.catch_up(planning.body.reads)
+            self._shards.prepare(planning.body, plan, request.ranks, planning.body.writes)
             return self._run(planning.body, plan, request, returns_early=False)
 
         return self._verified[plan.name].take(request.feeds, run_split)

@@ -1,21 +1,33 @@
 """Tries a new plan against the script's own graph, and leaves no trace."""
 
 import contextlib
-import copy
+import functools
 import itertools
-from typing import Any, Collection, Dict, Iterator, List, NamedTuple, Optional, Sequence
+from typing import (
+    Any,
+    Collection,
+    Dict,
+    FrozenSet,
+    Iterator,
+    List,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Tuple,
+)
 
 import tensorflow.compat.v1 as tf
 
 from din_parallel.engine.comparison import TOLERANCE, Difference, worst_of
 from din_parallel.engine.race_order import RaceOrder
+from din_parallel.engine.reference import Reference, lookups_in, with_lookups_fed
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.route import Route
-from din_parallel.engine.subgraph_runner import SubgraphRunner
-from din_parallel.engine.sync import VariableSync
+from din_parallel.engine.shards import Shards
 from din_parallel.graph import declared
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Plan
+from din_parallel.graph.shards import shape_of
 from din_parallel.graph.subgraph import Unsplittable, producer_name
 from din_parallel.modes.declarations import judge, refuse_if_false
 from din_parallel.modes.split.dispatch import Dispatcher
@@ -57,20 +69,22 @@ class Trial:
         races: RaceOrder,
         replica: Replica,
         dispatcher: Dispatcher,
-        sync: VariableSync,
+        shards: Shards,
     ) -> None:
-        self._plan = plan
+        self._plan = plan = (
+            plan if shards.can_hold(route.values) else _within_memory(plan, route, shards)
+        )
         self._route = route
         self._races = races
         self._replica = replica
         self._dispatcher = dispatcher
-        self._sync = sync
+        self._shards = shards
         self._originals = [tensor for probe in plan.probes for tensor in probe.originals]
         # A fetched variable shows its update, which a reference may make and a trial does not.
         fetched = (route.effects.variable_read_by(probe.originals[-1]) for probe in plan.probes)
         self._are_late = [variable in route.effects.writes for variable in fetched]
         self._for_claims = [declared.has_added(probe, route.subgraph) for probe in plan.probes]
-        self._references: Dict[bool, SubgraphRunner] = {}
+        self._references: Dict[Tuple[bool, FrozenSet[str]], Reference] = {}
 
     def run_briefly(self, feeds: Feeds) -> TrialResult:
         """Try the plan on the first few rows, if the graph allows that."""
@@ -95,8 +109,8 @@ class Trial:
                 references = [self._on_one_device(feeds, False)]
         except tf.errors.OpError as error:
             return TrialResult(reference_error=first_line(error))
-        self._sync.synchronize(self._sync.pending(self._route.reads))
         with self._undoing_writes(self._plan.trial_writes):
+            self._shards.prepare(self._route, self._plan, self._dispatcher.ranks)
             actual = self._dispatcher.run_trial(self._plan, feeds)
         if actual.error:
             return TrialResult(plan_error=actual.error)
@@ -134,28 +148,55 @@ class Trial:
     def _on_one_device(self, feeds: Feeds, in_chosen_order: bool) -> List[Any]:
         """A gradient that does not wait for an update may still see it, so then all must run."""
         races, originals = self._races, self._originals
-        is_whole = races.matter or in_chosen_order
-        if in_chosen_order not in self._references:
+        shards, route = self._shards, self._route
+        is_whole = (races.matter or in_chosen_order) and shards.can_hold(route.values)
+        writes = route.writes if is_whole else self._plan.trial_writes
+        tables = (
+            set() if is_whole else shards.policy.large(shards.away(route.values)).difference(writes)
+        )
+        key = in_chosen_order, frozenset(tables)
+        if key not in self._references:
             step, targets = self._route.subgraph, self._plan.trial_targets
             part = races.as_written(originals) if is_whole else step.part(originals, targets)
             if in_chosen_order:
                 races.impose_on(part)
-            self._references[in_chosen_order] = SubgraphRunner(part, self._replica)
-        with self._undoing_writes(self._route.writes if is_whole else self._plan.trial_writes):
-            values = self._references[in_chosen_order].run(feeds, prints=False)
-            return copy.deepcopy(values[-len(originals) :])
+            self._references[key] = Reference(part, tables, self._replica, shards)
+        undoing = functools.partial(self._undoing_writes, writes)
+        return self._references[key].run(feeds, undoing)[-len(originals) :]
 
     @contextlib.contextmanager
     def _undoing_writes(self, names: Collection[str]) -> Iterator[None]:
         """A gradient may wait for updates, such as those of moving averages."""
-        values = self._replica.variables.snapshot(names)
+        self._shards.collect(names)
+        values = self._replica.variables.snapshot(
+            self._replica.reach(self._route.subgraph.graph, list(names))
+        )
         try:
             yield
         finally:
             self._replica.variables.restore(values)
-            self._sync.written(names)
+            self._shards.forget(names)
+            self._shards.sync.written(names)
 
     def _by_probe(self, values: Sequence[Any]) -> List[List[Any]]:
         rest = iter(values)
         found = [list(itertools.islice(rest, len(probe.originals))) for probe in self._plan.probes]
         return [[0.0] if is_late else own for own, is_late in zip(found, self._are_late)]
+
+
+def _within_memory(plan: Plan, route: Route, shards: Shards) -> Plan:
+    """Return it with only the probes that rank 0 can compute without a tensor of a table's size."""
+    step, tables = route.subgraph, shards.policy.large(shards.away(route.values))
+    rest = with_lookups_fed(step, lookups_in(step, tables))
+    lengths = {shape_of(shards.policy.node(table))[0] for table in tables}
+    large = [
+        node.name
+        for node in rest
+        if node.name in tables
+        or any((rest.static_shape(t) or [0])[0] in lengths for t in node.outputs)
+    ]
+    beyond = rest.descendants(large)
+    probes = [p for p in plan.probes if beyond.isdisjoint(step.producers(p.originals))]
+    trial = plan.trial._replace(fetches=[fetch for probe in probes for fetch in probe.fetches])
+    targets = [name for name in plan.trial_targets if name not in beyond]
+    return plan._replace(probes=probes, trial=trial, trial_targets=targets)

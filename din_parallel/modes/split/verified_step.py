@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 
 from din_parallel.engine.executor import SessionState
 from din_parallel.engine.report import Report
+from din_parallel.engine.shards import Shards
 from din_parallel.engine.step_test import StepTest, Values
 from din_parallel.engine.subgraph_runner import SubgraphRunner
 from din_parallel.engine.verification import Finding, Verification
@@ -27,10 +28,12 @@ class VerifiedStep:
         plan: Plan,
         trial: Trial,
         state: SessionState,
+        shards: Shards,
         report: Report,
     ) -> None:
         assert planning.races
         self._verification, self._state, self._report = verification, state, report
+        self._shards = shards
         self._body, self._races = planning.body, planning.races
         self._plan, self._trial = plan, trial
         sums = [p.tensor for collective in plan.collectives for p in collective.payloads]
@@ -57,6 +60,7 @@ class VerifiedStep:
             tried = self._trial.run(feeds, verification.rtol)
             if tried.reference_error:
                 return Attempt(reference_error=tried.reference_error)
+            self._shards.collect(body.values, body.writes)
             before = variables.snapshot(body.writes)
             try:
                 with races.as_one_device():
@@ -85,6 +89,7 @@ class VerifiedStep:
             ]
             # A fetched variable may be the very memory that another reference run writes.
             values = copy.deepcopy(result.values)
+            self._shards.collect(body.values, body.writes)
             fetched, after = dict(zip(fetches, values)), variables.snapshot(body.writes)
             findings += races.judge(compare, lambda found: not any(f.fails for f in found))
             variables.restore(after)

@@ -82,6 +82,10 @@ class _Worker:
             return self._step(message)
         if isinstance(message, messages.LoadPlan):
             return self._load(message)
+        if isinstance(message, messages.AccessShards):
+            from din_parallel.engine.shard_store import perform
+
+            return perform(self._replica(message.session, message.config), message.order)
         if isinstance(message, messages.LoadRecipe):
             return self._load_recipe(message)
         if isinstance(message, messages.Exit):
@@ -110,22 +114,25 @@ class _Worker:
             reconcile(self._replicas[message.session].variables, peers, message.request)
 
     def _load(self, message: messages.LoadPlan) -> None:
+        self._link.collectives[message.plan.is_shared].load()
+        replica = self._replica(message.session, message.config)
+        _with_libraries(lambda: replica.load(message.plan), message.op_libraries)
+        self._plans[message.session][message.plan.name] = message.plan.without_graphs()
+
+    def _replica(self, number: int, config: bytes) -> "Replica":
         import tensorflow.compat.v1 as tf
 
         from din_parallel.compat.private_graph import PrivateGraph
         from din_parallel.engine.replica import Replica
         from din_parallel.engine.threads import Threads
 
-        self._link.collectives[message.plan.is_shared].load()
-        if message.session not in self._replicas:
+        if number not in self._replicas:
             graph = PrivateGraph()
-            settings = self._tuning.session_settings(tf.ConfigProto.FromString(message.config))
+            settings = self._tuning.session_settings(tf.ConfigProto.FromString(config))
             session = tf.Session(graph=graph.graph, config=settings.config)
-            self._replicas[message.session] = Replica(graph, session, Threads(settings))
-            self._plans[message.session], self._decoders[message.session] = {}, {}
-        replica = self._replicas[message.session]
-        _with_libraries(lambda: replica.load(message.plan), message.op_libraries)
-        self._plans[message.session][message.plan.name] = message.plan.without_graphs()
+            self._replicas[number] = Replica(graph, session, Threads(settings))
+            self._plans[number], self._decoders[number] = {}, {}
+        return self._replicas[number]
 
     def _load_recipe(self, message: messages.LoadRecipe) -> None:
         from din_parallel.modes.split.decoder import Decoder

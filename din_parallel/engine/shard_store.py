@@ -1,0 +1,104 @@
+"""Moves rows between the ranks' shards and one rank's Python, a piece at a time."""
+
+from typing import Any, Callable, Dict, Iterable, Iterator, List, Mapping, NamedTuple, Sequence, Set
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from din_parallel.engine.bundle import Pieces
+from din_parallel.engine.replica import Replica
+from din_parallel.engine.variables import CHUNK_BYTES, Chunk
+from din_parallel.graph import shards
+from din_parallel.graph.plan import interleaved
+
+
+class Order(NamedTuple):
+    """Tells one rank what to do with its variables, in this order."""
+
+    # A GraphDef of variables that it may not have yet.
+    declare: bytes = b""
+    store: Sequence[Chunk] = ()
+    # Some rows of each of these, or else all.
+    read: Mapping[str, Any] = {}
+
+
+# Has the first ranks perform an order each, and returns what they have read.
+Ask = Callable[[Sequence[Order]], List[Dict[str, np.ndarray]]]
+
+
+def perform(replica: Replica, order: Order) -> Dict[str, np.ndarray]:
+    variables = replica.variables
+    if order.declare:
+        declared = tf.GraphDef.FromString(order.declare)
+        replica.add_variables(declared, f"{declared.node[0].name}/access")
+    variables.store([chunk for chunk in order.store if chunk.variable in variables])
+    found = variables.read([name for name, rows in order.read.items() if rows is None])
+    some = {name: rows for name, rows in order.read.items() if rows is not None}
+    return {**found, **{name: variables.take(name, rows) for name, rows in some.items()}}
+
+
+def stretches(variable: tf.NodeDef, ranks: int) -> Iterator[range]:
+    """Cut a variable's rows into pieces that each start with a row of rank 0."""
+    length = shards.shape_of(variable)[0]
+    step = ranks * max(1, CHUNK_BYTES * length // (shards.bytes_of(variable) * ranks))
+    return (range(start, min(start + step, length)) for start in range(0, length, step))
+
+
+class ShardStore:
+    """Variables are given by their nodes in the script's graph, and are cut for `ranks` ranks."""
+
+    def __init__(self, ask: Ask, size: int) -> None:
+        self._ask, self._size = ask, size
+        self._declared: Set[str] = set()
+
+    def write(self, values: Mapping[str, np.ndarray], ranks: int) -> None:
+        """Store small variables, which go by their names, in one exchange."""
+        by_rank = (
+            [Chunk(shards.name_of(name), value[rank::ranks]) for name, value in values.items()]
+            for rank in range(ranks)
+        )
+        self._ask([Order(store=chunks) for chunks in by_rank])
+
+    def read(self, names: Sequence[str], ranks: int) -> Dict[str, np.ndarray]:
+        found = self._ask([Order(read=dict.fromkeys(map(shards.name_of, names)))] * ranks)
+        return {name: interleaved([own[shards.name_of(name)] for own in found]) for name in names}
+
+    def write_pieces(self, variable: tf.NodeDef, value: Pieces, ranks: int) -> None:
+        name, length, start = shards.name_of(variable.name), shards.shape_of(variable)[0], 0
+        for piece in value.read(stretches(variable, ranks)):
+            chunks = (
+                Chunk(name, piece[rank::ranks], start // ranks, len(range(rank, length, ranks)))
+                for rank in range(ranks)
+            )
+            self._ask([Order(store=[chunk]) for chunk in chunks])
+            start += len(piece)
+
+    def read_rows(self, name: str, ids: np.ndarray, ranks: int) -> np.ndarray:
+        shard, owners = shards.name_of(name), ids % ranks
+        found = self._ask([Order(read={shard: ids[owners == r] // ranks}) for r in range(ranks)])
+        rows = np.empty((*ids.shape, *found[0][shard].shape[1:]), found[0][shard].dtype)
+        for rank, own in enumerate(found):
+            rows[owners == rank] = own[shard]
+        return rows
+
+    def read_stretch(self, name: str, rows: range, ranks: int) -> np.ndarray:
+        shard, first = shards.name_of(name), rows.start % ranks
+        own = (rows[(rank - first) % ranks :: ranks] for rank in range(ranks))
+        found = self._ask([Order(read={shard: np.arange(len(r)) + r.start // ranks}) for r in own])
+        return interleaved([part[shard] for part in (*found[first:], *found[:first])])
+
+    def declare(self, variables: Iterable[tf.NodeDef]) -> None:
+        new = [variable for variable in variables if variable.name not in self._declared]
+        if new:
+            graph_def = tf.GraphDef(node=map(shards.variable_of, new))
+            graph_def.versions.producer = tf.GRAPH_DEF_VERSION
+            self._ask([Order(declare=graph_def.SerializeToString())] * self._size)
+            self._declared.update(variable.name for variable in new)
+
+    def free(self, variables: Mapping[str, tf.NodeDef], first: int = 0) -> None:
+        """Leave them without rows, from one rank on. The keys name the variables or their shards."""
+        chunks = [
+            Chunk(name, shards.without_rows(node)) for name, node in sorted(variables.items())
+        ]
+        if chunks:
+            self._ask([Order(store=chunks * (rank >= first)) for rank in range(self._size)])

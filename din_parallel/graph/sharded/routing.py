@@ -1,0 +1,80 @@
+"""Sends ids to the ranks that own their rows: to look those up, or with a gradient for them."""
+
+from __future__ import annotations
+
+from typing import Callable, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.graph.builder import Builder, Output
+from din_parallel.graph.exchange import Exchange
+from din_parallel.graph.layouts import Cyclic, Owners
+from din_parallel.graph.local import Local
+from din_parallel.graph.plan import Payload
+from din_parallel.graph.sharded.locator import Locator
+from din_parallel.graph.sparse import merge_rows
+
+
+class Router:
+    """An id travels once from a rank, however often its rows have it.
+
+    `payloads` describe the ids and the rows.
+    """
+
+    def __init__(self, build: Builder, local: Local, exchange: Exchange, locator: Locator) -> None:
+        self._build, self._local = build, local
+        self._exchange, self._locator = exchange, locator
+
+    def look_up(
+        self,
+        owners: Cyclic,
+        ids: Output,
+        in_shard: Callable[[Output], Output],
+        payloads: Sequence[Payload],
+    ) -> Output:
+        """`in_shard` looks rows up in this rank's shard."""
+        build = self._build
+        distinct = build.op("Unique", build.op("Reshape", ids, [-1]))
+        order, splits = self._by_owner(owners, distinct)
+        asked, received = self._exchange.route(
+            build.gather(distinct, order, 0), splits, payloads[0]
+        )
+        rows = in_shard(self._locator.local_ids(owners, asked))
+        answers, _ = self._exchange.route(rows, received, payloads[1])
+        places = build.gather(
+            build.op("InvertPermutation", order), distinct.sibling(1, tf.int32), 0
+        )
+        return build.gather(answers, build.op("Reshape", places, build.shape(ids)), 0)
+
+    def to_owners(
+        self, owners: Owners, ids: Output, rows: Output, payloads: Sequence[Payload]
+    ) -> tuple[Output, Output]:
+        """The ids of all ranks that this one owns, and rows that add up to theirs."""
+        distinct, merged = merge_rows(self._build, ids, rows)
+        order, splits = self._by_owner(owners, distinct)
+        ids, rows = (
+            self._exchange.route(self._build.gather(x, order, 0), splits, payload)[0]
+            for x, payload in zip((distinct, merged), payloads)
+        )
+        return ids, rows
+
+    def checked(self, ids: Output, length: int, name: str, after: Sequence[str]) -> Output:
+        """Return the ids, or fail as a lookup in the whole table would, in an op of that name."""
+        build = self._build
+        zero, limit = (build.constant(number, ids.dtype) for number in (0, length))
+        tests = build.test("Less", ids, zero), build.test("GreaterEqual", ids, limit)
+        outside = build.op("Reshape", build.op("LogicalOr", *tests, T=None), [-1])
+        branch = build.op("Switch", ids, build.op("Any", outside, 0, T=None), after=after)
+        wrong = branch.sibling(1)
+        # Made from the ids, or TensorFlow would keep it as a constant.
+        table = build.op("Fill", [length], build.op("Size", wrong, returns=tf.int32), T=tf.int32)
+        failed = build.gather(table, wrong, 0, name)
+        return build.op("Merge", branch, build.op("Identity", wrong, after=[failed.node]), N=2)
+
+    def _by_owner(self, owners: Owners, ids: Output) -> tuple[Output, Output]:
+        """The order that sorts ids by their owners, and how many each rank has."""
+        build = self._build
+        ranks = build.op("ExpandDims", build.range(0, self._local.ranks), 1)
+        has = build.test("Equal", ranks, self._locator.owner(owners, ids))
+        order = build.gather(build.op("Where", has, returns=tf.int64), build.constant(1), 1)
+        return build.cast(order, tf.int32), build.op("Sum", build.cast(has, tf.int32), 1)
