@@ -89,5 +89,11 @@ class History:
 
 
 def checksums(model: "Model", names: Iterable[str]) -> Dict[str, int]:
-    values = model.read([name for name in names if name in model.entries])
-    return {name: zlib.crc32(value.tobytes()) for name, value in values.items()}
+    from din_parallel.engine.bundle import Pieces
+
+    found = {}
+    for name, value in model.read([name for name in names if name in model.entries]).items():
+        found[name] = 0
+        for piece in value.in_chunks() if isinstance(value, Pieces) else [value]:
+            found[name] = zlib.crc32(piece.tobytes(), found[name])
+    return found

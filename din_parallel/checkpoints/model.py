@@ -13,6 +13,7 @@ from din_parallel.checkpoints import saves, variables
 from din_parallel.checkpoints.kinds import Kind
 from din_parallel.checkpoints.manifest import Entry
 from din_parallel.compat.seam import Run
+from din_parallel.engine.bundle import Pieces
 from din_parallel.engine.session import Session
 from din_parallel.engine.tables import Tables
 from din_parallel.graph import constants, rng, shards
@@ -121,17 +122,13 @@ class Model:
         return sorted(names.difference(shared))
 
     def read_state(self, names: Collection[str], as_is: bool = False) -> Values:
-        """Return copies, and None for what is not initialised. `as_is` involves no other rank."""
+        """Return copies, and None for what is not initialised. With `as_is`, nothing is merged."""
         self._engine.catch_up()
-        replica, tables = self._state.replica, set(self.tables).intersection(names)
+        tables = set(self.tables).intersection(names)
         others = sorted(set(names) - tables)
-        found = (
-            replica.variables.read(replica.reach(self.graph, others))
-            if as_is
-            else self.read(others)
-        )
+        found = (self._engine.executor.shards.read if as_is else self.read)(others)
         found.update((name, self._tables.read(name)) for name in tables)
-        return {name: copy.deepcopy(found.get(name)) for name in names}
+        return {name: _copy_of(found.get(name)) for name in names}
 
     def write_state(self, values: Values) -> None:
         self._engine.catch_up()
@@ -173,6 +170,10 @@ class Model:
     def _seed_samplers(self, graph_def: tf.GraphDef) -> None:
         for node in filter(is_unseeded_sampler, graph_def.node):
             set_attr(node, "seed2", self._seed(node.name))
+
+
+def _copy_of(value: Any) -> Any:
+    return value.whole() if isinstance(value, Pieces) else copy.deepcopy(value)
 
 
 class CheckpointedSession(wrapt.ObjectProxy):

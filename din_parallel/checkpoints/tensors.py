@@ -1,13 +1,14 @@
 """TensorFlow's checkpoint files, written and read apart from the script's graph."""
 
-import contextlib
-from typing import Any, Dict, List, Sequence
+from typing import Any, Dict, Iterable, List, Mapping, Sequence
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.checkpoints.manifest import Entry
-from din_parallel.compat import seam
-from din_parallel.compat.scratch_graph import scratch_graph
+from din_parallel.compat.scratch_graph import open_session
+from din_parallel.engine import bundle
+from din_parallel.engine.shard_policy import LEAST_LARGE_BYTES
 from din_parallel.graph.batch import as_array
 from din_parallel.native.build import REAL
 from din_parallel.sandbox.library import real
@@ -18,45 +19,54 @@ class Writer:
 
     def __init__(self, entries: Dict[str, Entry]) -> None:
         self.entries = entries
-        self._session = _open_session(tf.Graph())
+        self._session = open_session(tf.Graph())
         with self._session.graph.as_default():
-            self._prefix = tf.placeholder(tf.string, [])
-            self._inputs = {name: tf.placeholder(entry.dtype) for name, entry in entries.items()}
+            self._texts = [tf.placeholder(tf.string) for _ in ("prefix", "names", "slices")]
+            self._inputs = [tf.placeholder(entry.dtype) for entry in entries.values()]
+            prefix, names, slices = self._texts
             self._save = tf.raw_ops.SaveV2(
-                prefix=self._prefix,
-                tensor_names=[entry.key for entry in entries.values()],
-                shape_and_slices=[entry.slice for entry in entries.values()],
-                tensors=list(self._inputs.values()),
+                prefix=prefix, tensor_names=names, shape_and_slices=slices, tensors=self._inputs
             )
 
     def write(self, prefix: str, values: Dict[str, Any]) -> None:
-        feeds = {self._inputs[name]: as_array(value) for name, value in values.items()}
+        """Any of the values may be `Pieces`."""
+        tensors, keys = [values[name] for name in self.entries], _keys(self.entries.values())
+        large = {i: tensor for i, tensor in enumerate(tensors) if isinstance(tensor, bundle.Pieces)}
+
+        def save(path: str, keys: Sequence[bundle.Key], stand_ins: Mapping[int, Any]) -> None:
+            given = (as_array(stand_ins.get(i, tensor)) for i, tensor in enumerate(tensors))
+            feeds = zip([*self._texts, *self._inputs], [path, *zip(*keys), *given])
+            self._session.run(self._save, dict(feeds))
+
         try:
-            self._session.run(self._save, {self._prefix: str(real(prefix)), **feeds})
+            if large:
+                bundle.write(str(real(prefix)), keys, large, save)
+            else:
+                save(str(real(prefix)), keys, {})
         except tf.errors.OpError as error:
             raise OSError(_short_message(error)) from None
 
 
 def read(prefix: str, entries: Sequence[Entry]) -> List[Any]:
-    """Raises `OSError`."""
-    with scratch_graph() as graph, contextlib.closing(_open_session(graph)) as session:
-        tensors = tf.raw_ops.RestoreV2(
-            prefix=str(real(prefix)),
-            tensor_names=[entry.key for entry in entries],
-            shape_and_slices=[entry.slice for entry in entries],
-            dtypes=[tf.as_dtype(entry.dtype) for entry in entries],
-        )
-        try:
-            return [as_array(value) for value in session.run(tensors)]
-        except tf.errors.OpError as error:
-            raise OSError(_short_message(error)) from None
+    """Return arrays, or `Pieces` for large ones. Raises `OSError`."""
+    dtypes = [tf.as_dtype(entry.dtype) for entry in entries]
+    shapes: List[Any] = [
+        entry.shape if _is_large(entry.shape, dtype) else None
+        for entry, dtype in zip(entries, dtypes)
+    ]
+    try:
+        return bundle.read(str(real(prefix)), _keys(entries), dtypes, shapes)
+    except tf.errors.OpError as error:
+        raise OSError(_short_message(error)) from None
 
 
-def _open_session(graph: tf.Graph) -> tf.Session:
-    seam.exempt(graph)
-    # With no pool of its own it would wait for the script's, whose threads may all be blocked.
-    config = tf.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
-    return tf.Session(graph=graph, config=config)
+def _keys(entries: Iterable[Entry]) -> List[bundle.Key]:
+    return [bundle.Key(entry.key, entry.slice) for entry in entries]
+
+
+def _is_large(shape: Any, dtype: tf.DType) -> bool:
+    is_known = shape and None not in shape and dtype.is_floating
+    return bool(is_known and np.prod(shape) * dtype.size >= LEAST_LARGE_BYTES)
 
 
 def _short_message(error: tf.errors.OpError) -> str:

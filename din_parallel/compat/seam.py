@@ -78,7 +78,10 @@ class StandIn:
         raise NotImplementedError
 
     def read_variables(self, names: Sequence[str]) -> Dict[str, Any]:
-        """The values of those that are initialised, by the names of their nodes."""
+        """The values of those that are initialised, by the names of their nodes.
+
+        One that is large and in shards comes as `Pieces`, to be read before the next step.
+        """
         raise NotImplementedError
 
     def write_variables(self, values: Dict[str, Any]) -> None:

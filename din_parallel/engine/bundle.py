@@ -7,14 +7,27 @@ numbers is its plain bytes, and an index in LevelDB's table format that says whe
 import contextlib
 import secrets
 import struct
-from typing import Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
+from typing import (
+    Any,
+    Callable,
+    Dict,
+    Iterable,
+    Iterator,
+    List,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Tuple,
+)
 
 import google_crc32c
 import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf.tensor_bundle_pb2 import BundleEntryProto, BundleHeaderProto
 
+from din_parallel.compat.scratch_graph import open_session, scratch_graph
 from din_parallel.engine.variables import CHUNK_BYTES
+from din_parallel.graph.batch import as_array
 
 _MAGIC, _FOOTER_BYTES = struct.pack("<Q", 0xDB4775248B80FB57), 48
 _INDEX, _DATA = ".index", ".data-{:05d}-of-{:05d}"
@@ -30,7 +43,10 @@ class Pieces(NamedTuple):
     read: Callable[[Iterable[range]], Iterator[np.ndarray]]
 
     def whole(self) -> np.ndarray:
-        (value,) = self.read([range(self.shape[0])])
+        value, start = np.empty(self.shape, self.dtype.as_numpy_dtype), 0
+        for piece in self.in_chunks():
+            value[start : start + len(piece)] = piece
+            start += len(piece)
         return value
 
     def in_chunks(self) -> Iterator[np.ndarray]:
@@ -102,9 +118,32 @@ def write(
         raise
 
 
-class Reader:
-    """Raises `tf.errors.OpError` if the files cannot be read, or are damaged."""
+def read(
+    prefix: str,
+    keys: Sequence[Key],
+    dtypes: Sequence[tf.DType],
+    shapes: Sequence[Optional[Sequence[int]]],
+) -> List[Any]:
+    """Return what `RestoreV2` would, but `Pieces` where the tensor has a shape that is given."""
+    reader = _Reader(prefix) if any(shapes) else None
+    found: List[Any] = [
+        reader.find(key, dtype, shape) if reader and shape else None
+        for key, dtype, shape in zip(keys, dtypes, shapes)
+    ]
+    others = [position for position, pieces in enumerate(found) if not pieces]
+    if others:
+        with scratch_graph() as graph, contextlib.closing(open_session(graph)) as session:
+            names, specs = zip(*(keys[position] for position in others))
+            types = [dtypes[position] for position in others]
+            op = tf.raw_ops.RestoreV2(
+                prefix=prefix, tensor_names=names, shape_and_slices=specs, dtypes=types
+            )
+            for position, value in zip(others, session.run(op)):
+                found[position] = as_array(value)
+    return found
 
+
+class _Reader:
     def __init__(self, prefix: str) -> None:
         self._prefix, self._index = prefix, _read_index(prefix)
         self._header = BundleHeaderProto.FromString(self._index.get(b"", b""))

@@ -1,17 +1,18 @@
 """Initialises, restores and saves large variables without making them whole on any rank."""
 
-import contextlib
 import functools
 import os
-from typing import Any, Dict, List, Mapping, Optional, Sequence, Set
+import zlib
+from typing import Any, Dict, Iterable, Iterator, List, Mapping, Optional, Sequence, Set, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.compat import seam
-from din_parallel.compat.scratch_graph import open_session, scratch_graph
+from din_parallel.compat.graph_internals import creation_order
 from din_parallel.engine import bundle, initial_values
 from din_parallel.engine.executor import Executor
+from din_parallel.engine.report import Report
 from din_parallel.engine.route import Route
 from din_parallel.graph import shards
 from din_parallel.graph.batch import as_array
@@ -22,21 +23,32 @@ from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable
 class Piecewise:
     """Takes that part out of a local run, and has the executor make the rest as it is written."""
 
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, report: Report) -> None:
+        self._report = report
         self._executor, self._shards, self._state = executor, executor.shards, executor.state
         self._route = functools.lru_cache(maxsize=None)(self._route_of)
 
     def run(self, route: Route, run: seam.Run) -> Optional[List[Any]]:
         """Return None, having done nothing, if the run has no such part."""
-        if not route.stores or route.trains or route.lacks_a_feed or run.connections:
+        if (
+            self._shards.line.size == 1
+            or not route.stores
+            or route.trains
+            or route.lacks_a_feed
+            or run.connections
+        ):
             return None
         large = self._shards.policy.large(route.values)
         if not large or not _is_straight(route.subgraph, route.stores):
             return None
         feeds = {name: as_array(value) for name, value in run.feeds.items()}
         if route.effects.writers:
-            return self._assign(route, run, feeds, large)
-        return self._save(route, run, feeds, self._shards.away(large))
+            values = self._assign(route, run, feeds, large)
+        else:
+            values = self._save(route, run, feeds, self._shards.away(large))
+        if values is not None:
+            self._report.count_single(training=False, rows=0)
+        return values
 
     def _route_of(
         self, fetches: Sequence[str], targets: Sequence[str], feeds: Any, done: Any
@@ -57,7 +69,7 @@ class Piecewise:
                 return self._state.run_stage(part, feeds, options)
             return self._state.replica.fetch(fetches, targets, feeds, options)
 
-    def _keys(self, node: Node, feeds: Mapping[str, Any]) -> Any:
+    def _keys(self, node: Node, feeds: Mapping[str, Any]) -> Tuple[str, List[bundle.Key]]:
         """Return the prefix and the keys that a save or a restore is given."""
         prefix, names, specs = self._locally(node.inputs[:3], [], feeds)
         keys = [bundle.Key(name.decode(), spec.decode()) for name, spec in zip(names, specs)]
@@ -106,75 +118,89 @@ class Piecewise:
     def _assign(
         self, route: Route, run: seam.Run, feeds: Dict[str, Any], large: Set[str]
     ) -> Optional[List[Any]]:
-        subgraph, restored = route.subgraph, {}
+        """Rank 0's values count, and only that rank need have the checkpoint's files."""
+        subgraph, line = route.subgraph, self._shards.line
         assigns = {
-            node: variable
+            variable: node
             for node in route.stores
             for variable in large & route.effects.written_by([node])
             if _stands_alone(subgraph, node)
         }
-        sources = {node: _source(subgraph, node) for node in assigns}
-        values: Dict[Node, bundle.Pieces] = {}
-        for node in [node for node in subgraph if node.rule.restores_bundle and not node.controls]:
-            wanted = {
-                tensor: assign for assign, tensor in sources.items() if tensor in node.outputs
-            }
-            # Whatever is wrong with the checkpoint, the script's own op will say.
-            with contextlib.suppress(tf.errors.OpError):
-                found = self._restore(node, {t: assigns[a] for t, a in wanted.items()}, feeds)
-                values.update((wanted[t], found.pop(t)) for t in wanted if t in found)
-                restored.update(found)
-        for node in (node for node in assigns if node not in values):
-            value, shape = (
-                subgraph.part(node.inputs[1:]),
-                shards.shape_of(self._node(assigns[node])),
-            )
-            pieces = _is_private(subgraph, value, node) and initial_values.in_pieces(
-                self._state, value, shape, feeds
-            )
-            values.update({node: pieces} if pieces else {})
-        if not values:
+        restores = [node for node in subgraph if node.rule.restores]
+        outputs = [
+            t
+            for n in sorted(restores, key=lambda n: creation_order(n.operation))
+            for t in n.outputs
+        ]
+        digest = zlib.crc32(repr((sorted(assigns), len(outputs))).encode())
+        if not assigns or not line.meets(f"a new start of large variables ({digest:08x})"):
             return None
-        for node, pieces in values.items():
-            self._shards.line.between_steps(
-                functools.partial(self._shards.put, assigns[node], pieces)
-            )
-        targets = sorted(_without(subgraph, run.targets, {node.name for node in values}))
-        return self._locally(run.fetches, targets, {**feeds, **restored}, options=run.options)
+        values: Dict[str, bundle.Pieces] = {}
 
-    def _node(self, variable: str) -> tf.NodeDef:
-        return self._shards.policy.node(variable)
+        def look() -> Tuple[List[str], List[Any]]:
+            sources = {_source(subgraph, node): variable for variable, node in assigns.items()}
+            restored = self._restore(restores, sources, feeds)
+            if restored is None:
+                return [], []
+            values.update(
+                (sources[t], x) for t, x in restored.items() if isinstance(x, bundle.Pieces)
+            )
+            for variable in sorted(assigns.keys() - values.keys()):
+                value, shape = subgraph.part(assigns[variable].inputs[1:]), self._shape(variable)
+                if _is_private(subgraph, value, assigns[variable]):
+                    pieces = initial_values.in_pieces(self._state, value, shape, feeds)
+                    values.update({variable: pieces} if pieces else {})
+            return sorted(values), [
+                restored[t] if sources.get(t) not in values else None for t in outputs
+            ]
+
+        names, small = line.from_chief(look)
+        if not names:
+            return None
+        for name in names:
+            line.between_steps(
+                functools.partial(self._shards.put, name, self._chiefs(name, values.get(name)))
+            )
+        # No rank may read the others' shards before they have stored them.
+        line.from_chief(lambda: None)
+        self._executor.sync.written(route.streams, anew=route.streams)
+        targets = sorted(_without(subgraph, run.targets, {assigns[name].name for name in names}))
+        given = {tensor: value for tensor, value in zip(outputs, small) if value is not None}
+        return self._locally(run.fetches, targets, {**feeds, **given}, options=run.options)
+
+    def _shape(self, variable: str) -> List[int]:
+        return shards.shape_of(self._shards.policy.node(variable))
+
+    def _chiefs(self, variable: str, own: Optional[bundle.Pieces]) -> bundle.Pieces:
+        def read(stretches: Iterable[range]) -> Iterator[np.ndarray]:
+            pieces = own.read(stretches) if own else iter(())
+            piece = self._shards.line.from_chief(lambda: next(pieces, None))
+            while piece is not None:
+                yield piece
+                piece = self._shards.line.from_chief(lambda: next(pieces, None))
+
+        dtype = shards.dtype_of(self._shards.policy.node(variable))
+        return bundle.Pieces(tuple(self._shape(variable)), dtype, read)
 
     def _restore(
-        self, node: Node, wanted: Mapping[str, str], feeds: Mapping[str, Any]
-    ) -> Dict[str, Any]:
-        """Return all of the op's results, with `Pieces` for those wanted, or else nothing."""
-        dtypes = dict(zip(node.outputs, node.attr("dtypes")))
-        if not wanted or tf.variant in dtypes.values():
-            return {}
-        prefix, keys = self._keys(node, feeds)
-        reader, key_of = bundle.Reader(prefix), dict(zip(node.outputs, keys))
-        shapes = {
-            tensor: shards.shape_of(self._node(variable)) for tensor, variable in wanted.items()
-        }
-        found = {t: reader.find(key_of[t], dtypes[t], shape) for t, shape in shapes.items()}
-        others = [tensor for tensor in node.outputs if not found.get(tensor)]
-        if len(others) == len(node.outputs):
-            return {}
-        read = read_whole(prefix, [key_of[t] for t in others], [dtypes[t] for t in others])
-        return {**found, **dict(zip(others, read))}
-
-
-def read_whole(prefix: str, keys: Sequence[bundle.Key], dtypes: Sequence[tf.DType]) -> List[Any]:
-    """Read tensors of a checkpoint with TensorFlow's op, apart from the script's graph."""
-    if not keys:
-        return []
-    with scratch_graph() as graph, contextlib.closing(open_session(graph)) as session:
-        names, specs = zip(*keys)
-        tensors = tf.raw_ops.RestoreV2(
-            prefix=prefix, tensor_names=names, shape_and_slices=specs, dtypes=dtypes
-        )
-        return [as_array(value) for value in session.run(tensors)]
+        self, restores: Sequence[Node], wanted: Mapping[Any, str], feeds: Mapping[str, Any]
+    ) -> Optional[Dict[str, Any]]:
+        """Return all that these ops read, with `Pieces` for the variables that are wanted."""
+        found: Dict[str, Any] = {}
+        for node in restores:
+            if not node.rule.restores_bundle or node.controls or tf.variant in node.attr("dtypes"):
+                return None
+            shapes = [self._shape(wanted[t]) if t in wanted else None for t in node.outputs]
+            try:
+                found.update(
+                    zip(
+                        node.outputs,
+                        bundle.read(*self._keys(node, feeds), node.attr("dtypes"), shapes),
+                    )
+                )
+            except tf.errors.OpError:
+                return None  # Whatever is wrong with the checkpoint, the script's own op will say.
+        return found
 
 
 def _is_straight(subgraph: Subgraph, nodes: Sequence[Node]) -> bool:

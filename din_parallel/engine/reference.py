@@ -52,7 +52,8 @@ class Reference:
         self._runner = SubgraphRunner(rest, replica)
         # Ids may come from an earlier lookup, so each stage finds those that it can.
         self._stages: List[Any] = []
-        pending, given = [part.nodes[name] for name in self._lookups], []
+        pending = [part.nodes[name] for name in self._lookups]
+        given: List[str] = []
         while pending:
             later = part.descendants(n for node in pending for n in part.followers(node.name))
             ready = [node for node in pending if node.name not in later]

@@ -23,7 +23,7 @@ class Route:
         self.writes = frozenset(effects.writes | self.streams)
         # The ops that give a variable a value, or that take it to a checkpoint.
         self.stores = [node for node in subgraph if node.rule.overwrites or node.rule.saves_bundle]
-        # Those of the script's that it needs whole: all but those of which it only asks if they are set.
+        # The script's variables, but for those of which it only asks if they are initialised.
         self.values = frozenset(
             node.name
             for node in subgraph

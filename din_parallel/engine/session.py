@@ -112,15 +112,13 @@ class Session(StandIn):
 
     def read_variables(self, names: Sequence[str]) -> Dict[str, Any]:
         self.catch_up()
-        with self.executor.accessing(names), self.executor.shards.using(names):
-            return self._replica.variables.read(self._replica.reach(self._graph, names))
+        with self.executor.accessing(names):
+            return self.executor.shards.read(names)
 
     def write_variables(self, values: Dict[str, Any]) -> None:
         self.catch_up()
-        self._replica.reach(self._graph, list(values))
-        with self.executor.accessing(values), self.executor.shards.using(values, values):
-            self._replica.variables.restore(values)
-            self.executor.sync.written(values, anew=values)
+        with self.executor.accessing(values):
+            self.executor.shards.write(values)
 
     def close(self) -> None:
         self.executor.close()

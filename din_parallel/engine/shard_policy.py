@@ -1,9 +1,10 @@
 """What a session wants sharded, from the sizes of its variables and from what its runs do."""
 
+import contextlib
 import functools
 import threading
 from collections import Counter, defaultdict
-from typing import Callable, Collection, Dict, FrozenSet, Iterable, List, Set
+from typing import Callable, Collection, Dict, FrozenSet, Iterable, Iterator, List, Set
 
 import tensorflow.compat.v1 as tf
 
@@ -14,15 +15,15 @@ from din_parallel.graph.ops import rule_of
 from din_parallel.graph.plan import Plan
 from din_parallel.graph.sharded.choice import Speeds, Wishes
 from din_parallel.notices import Notices
-from din_parallel.runtime.memory import free_memory_bytes
+from din_parallel.runtime.memory import free_memory_bytes, release_free_memory
 
 # From this size on, a variable is sharded for the sake of memory, and is never made whole unless
 # a run needs that. In a large model, the second size is enough.
 LARGE_BYTES = 64 << 20
-_LARGE_MODEL_BYTES, _LARGE_IN_A_LARGE_MODEL = 1 << 30, 4 << 20
+_LARGE_MODEL_BYTES, LEAST_LARGE_BYTES = 1 << 30, 4 << 20
 # An update has temporaries of about the size of its variables.
 _ROOM_FOR_A_STEP = 2
-# A variable that the script's other runs need whole so often, and in so many of the steps, stays so.
+# A variable that other runs need whole so often, and after so many of the steps, stays whole.
 _MOST_COLLECTIONS, _MOST_COLLECTIONS_A_STEP = 10, 0.25
 
 
@@ -60,7 +61,7 @@ class ShardPolicy:
     def large(self, names: Iterable[str]) -> Set[str]:
         nodes = self._variables()
         is_large_model = self._total_bytes >= _LARGE_MODEL_BYTES
-        least = _LARGE_IN_A_LARGE_MODEL if is_large_model else LARGE_BYTES
+        least = LEAST_LARGE_BYTES if is_large_model else LARGE_BYTES
         least = 1 if self._wish == config.ALWAYS else least
         return {n for n in names if n in nodes and self.size(n) >= least and not self.bars([n])}
 
@@ -70,6 +71,10 @@ class ShardPolicy:
 
     def bar(self, names: Iterable[str]) -> None:
         self._barred.update(names)
+
+    @property
+    def barred(self) -> FrozenSet[str]:
+        return frozenset(self._barred)
 
     def bars(self, names: Collection[str]) -> bool:
         """Whether any of them must stay whole."""
@@ -103,15 +108,21 @@ class ShardPolicy:
         needed = _ROOM_FOR_A_STEP * sum(map(self.size, names))
         return not needed or needed <= free_memory_bytes()
 
-    def require_room(self, names: Collection[str]) -> None:
+    @contextlib.contextmanager
+    def room_for(self, names: Collection[str]) -> Iterator[None]:
+        """Refuse to make variables whole that do not fit, before the kernel kills the rank."""
         needed = sum(map(self.size, names))
-        if needed >= LARGE_BYTES and needed > free_memory_bytes():
-            largest = max(sorted(names), key=self.size)
-            self._notices.refuse(
-                f"a run needs {largest} whole on one rank, with {needed / 2**20:,.0f} MiB of sharded "
-                f"variables in all, but only {free_memory_bytes() / 2**20:,.0f} MiB are free.\n"
-                "  Look up the rows that it needs instead, or read one variable in each run."
-            )
+        if needed >= LARGE_BYTES:
+            release_free_memory()
+        if needed < LARGE_BYTES or needed <= free_memory_bytes(only_physical=True):
+            with contextlib.suppress(tf.errors.ResourceExhaustedError):
+                yield
+                return
+        self._notices.refuse(
+            f"a run needs {max(sorted(names), key=self.size)} whole on one rank, which has no room "
+            f"for its {needed / 2**20:,.0f} MiB of sharded variables.\n"
+            "  Look up just the rows that it needs, or read one variable in each run."
+        )
 
     def note_collecting(self, names: Collection[str]) -> None:
         self._collections.update(names)

@@ -1,6 +1,18 @@
 """Moves rows between the ranks' shards and one rank's Python, a piece at a time."""
 
-from typing import Any, Callable, Dict, Iterable, Iterator, List, Mapping, NamedTuple, Sequence, Set
+from typing import (
+    Any,
+    Callable,
+    Dict,
+    Iterable,
+    Iterator,
+    List,
+    Mapping,
+    NamedTuple,
+    Sequence,
+    Set,
+    TypeVar,
+)
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -10,6 +22,12 @@ from din_parallel.engine.replica import Replica
 from din_parallel.engine.variables import CHUNK_BYTES, Chunk
 from din_parallel.graph import shards
 from din_parallel.graph.plan import interleaved
+
+T = TypeVar("T")
+IN_A_FORK = (
+    "a forked child uses a variable that is sharded over the ranks, which it cannot reach.\n"
+    "  Read the variable before the fork, or pass --shard=never."
+)
 
 
 class Order(NamedTuple):
@@ -22,8 +40,28 @@ class Order(NamedTuple):
     read: Mapping[str, Any] = {}
 
 
-# Has the first ranks perform an order each, and returns what they have read.
-Ask = Callable[[Sequence[Order]], List[Dict[str, np.ndarray]]]
+class Line:
+    """How the rank that runs the script reaches the others' shards. This one has no others."""
+
+    size = 1
+    # Whether the others only do as they are told.
+    has_workers = True
+
+    def ask(self, orders: Sequence[Order]) -> List[Dict[str, np.ndarray]]:
+        """Have the first ranks perform an order each, and return what they have read."""
+        raise NotImplementedError
+
+    def between_steps(self, job: Callable[[], T]) -> T:
+        """Run a job while no step changes the shards. A step may call it too."""
+        return job()
+
+    def meets(self, topic: str) -> bool:
+        """Return whether all ranks that run the script have come to this point."""
+        return True
+
+    def from_chief(self, action: Callable[[], T]) -> T:
+        """Have rank 0 call `action`, and give those ranks its result."""
+        return action()
 
 
 def perform(replica: Replica, order: Order) -> Dict[str, np.ndarray]:
@@ -47,8 +85,8 @@ def stretches(variable: tf.NodeDef, ranks: int) -> Iterator[range]:
 class ShardStore:
     """Variables are given by their nodes in the script's graph, and are cut for `ranks` ranks."""
 
-    def __init__(self, ask: Ask, size: int) -> None:
-        self._ask, self._size = ask, size
+    def __init__(self, line: Line) -> None:
+        self._ask, self._size = line.ask, line.size
         self._declared: Set[str] = set()
 
     def write(self, values: Mapping[str, np.ndarray], ranks: int) -> None:
@@ -96,7 +134,7 @@ class ShardStore:
             self._declared.update(variable.name for variable in new)
 
     def free(self, variables: Mapping[str, tf.NodeDef], first: int = 0) -> None:
-        """Leave them without rows, from one rank on. The keys name the variables or their shards."""
+        """Leave them without rows, from one rank on. A key names a variable or its shard."""
         chunks = [
             Chunk(name, shards.without_rows(node)) for name, node in sorted(variables.items())
         ]

@@ -8,11 +8,10 @@ from typing import (
     Callable,
     Collection,
     Dict,
-    FrozenSet,
     Iterable,
     Iterator,
     List,
-    NamedTuple,
+    Mapping,
     Optional,
     Set,
     Tuple,
@@ -25,20 +24,11 @@ from din_parallel.engine.replica import Replica
 from din_parallel.engine.report import Report
 from din_parallel.engine.route import Route
 from din_parallel.engine.shard_policy import ShardPolicy
-from din_parallel.engine.shard_store import Ask, ShardStore, stretches
+from din_parallel.engine.shard_store import Line, ShardStore, stretches
 from din_parallel.engine.sync import VariableSync
 from din_parallel.engine.variables import CHUNK_BYTES, Chunk
 from din_parallel.graph import shards
 from din_parallel.graph.plan import Plan
-
-
-class Line(NamedTuple):
-    """How a rank reaches the others' shards."""
-
-    size: int
-    ask: Ask
-    # Runs a job between two steps. A step may use it too.
-    between_steps: Callable[[Callable[[], Any]], Any]
 
 
 class Shards:
@@ -52,7 +42,7 @@ class Shards:
     ) -> None:
         self.policy, self.line, self.sync = policy, line, sync
         self._replica, self._report = replica, report
-        self._store = ShardStore(line.ask, line.size)
+        self._store = ShardStore(line)
         # For each variable whose shards are true, the number of ranks that have one.
         self._ranks: Dict[str, int] = {}
         # Those that are true nowhere else, and of those the ones that a run kept from being freed.
@@ -60,11 +50,15 @@ class Shards:
         self._lingering: Set[str] = set()
         # What each local run that is under way uses, and what it writes.
         self._leases: List[Tuple[Collection[str], Collection[str]]] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def away(self, names: Iterable[str]) -> Set[str]:
         """Those whose value this rank lacks."""
         return self.policy.sharers(names) & self._away if self._away else set()
+
+    def sharded(self) -> Set[str]:
+        """Those whose shards are true."""
+        return set(self._ranks)
 
     def ranks_of(self, names: Iterable[str]) -> Optional[int]:
         return max((self._ranks.get(name, 0) for name in self.away(names)), default=None)
@@ -96,8 +90,7 @@ class Shards:
             return
         if is_scripts:
             self.policy.note_collecting(missing)
-        self.policy.require_room(missing)
-        with self._report.timing("variables"):
+        with self._report.timing("variables"), self.policy.room_for(missing):
             for ranks, batch in self._batches(missing, self._ranks.__getitem__):
                 self._collect(batch, ranks)
                 self._away.difference_update(batch)
@@ -109,7 +102,9 @@ class Shards:
         """Take this rank's whole values for the truth, and free the shards."""
         held = [name for name in self.policy.sharers(names) if self._ranks.pop(name, None)]
         self._away.difference_update(held)
-        self._store.free({shards.name_of(name): self.policy.node(name) for name in held})
+        # A replica that lags behind may still have to read them.
+        if self.line.has_workers:
+            self._store.free({shards.name_of(name): self.policy.node(name) for name in held})
 
     def can_hold(self, names: Iterable[str]) -> bool:
         """Whether this rank could take a step on these variables by itself."""
@@ -122,28 +117,48 @@ class Shards:
             reads -= plan.shards
             self.collect(route.values - plan.shards, route.writes - plan.shards)
         self.sync.catch_up(reads, ranks)
-        return not plan.shards or self.deal(plan.shards, ranks, writes)
-
-    def deal(self, names: FrozenSet[str], ranks: int, writes: Collection[str] = ()) -> bool:
-        """Get the shards ready for a step. Returns False if the policy has had to bar some."""
-        missing = {name for name in names if self._ranks.get(name) != ranks}
-        if missing:
-            self.collect(missing, missing)
-            self._replica.reach(self.policy.graph, sorted(missing))
-            self._store.declare(map(self.policy.node, sorted(missing)))
-            with self._report.timing("variables"):
-                for _, batch in self._batches(missing, lambda _: ranks):
-                    self._deal(batch, ranks)
+        if not plan.shards:
+            return True
+        self.deal(self.missing(plan.shards, ranks), ranks)
         with self._lock:
             # Another thread's update would be lost, or would undo this one.
-            contested = {n for _, written in self._leases for n in self.policy.sharers(written)}
-            self.policy.bar(contested & names)
-            if self.policy.bars(names):
+            self.policy.bar(plan.shards & self._being_written())
+            if self.policy.bars(plan.shards):
                 return False
-            leaving = names.intersection(writes) - self._away
-            self._away |= leaving
-        self._leave(leaving)
+            self.hand_over(plan.shards.intersection(writes))
         return True
+
+    def missing(self, names: Iterable[str], ranks: int) -> Set[str]:
+        """Those that are not in true shards for so many ranks."""
+        return {name for name in names if self._ranks.get(name) != ranks}
+
+    def deal(self, names: Collection[str], ranks: int) -> None:
+        """Cut shards from this rank's values. The policy bars those for which that fails."""
+        if not names:
+            return
+        self.collect(names, names)
+        self._replica.reach(self.policy.graph, sorted(names))
+        self._store.declare(map(self.policy.node, sorted(names)))
+        with self._report.timing("variables"):
+            for _, batch in self._batches(names, lambda _: ranks):
+                self._deal(batch, ranks)
+
+    def hand_over(self, names: Iterable[str]) -> None:
+        """Leave the truth to the shards, as for a step that writes them, and free the rest."""
+        with self._lock:
+            names = set(names) - self._away
+            if not (names or self._lingering):
+                return
+            self._away |= names
+            if self.line.has_workers:
+                self.sync.written(names, anew=names)
+                self._store.free({name: self.policy.node(name) for name in names}, first=1)
+            in_use = {name for used, _ in self._leases for name in self.policy.sharers(used)}
+            unused = sorted((names | self._lingering) - in_use)
+            self._lingering = (names | self._lingering) & in_use
+        self._replica.variables.restore(
+            {n: shards.without_rows(self.policy.node(n)) for n in unused}
+        )
 
     def put(self, name: str, value: Pieces) -> None:
         """Give a variable a new value, in shards for all ranks."""
@@ -154,8 +169,33 @@ class Shards:
             self._store.write_pieces(node, value, self.line.size)
         self._report.count_sent(name, self.policy.size(name), is_repair=False)
         self._ranks[name] = self.line.size
-        self._away.add(name)
-        self._leave({name})
+        self.sync.trust([name])
+        self._away.discard(name)
+        self.hand_over([name])
+
+    def read(self, names: Collection[str]) -> Dict[str, Any]:
+        """Return the values of those that are initialised, with `Pieces` for large ones."""
+        large = self.policy.large(self.away(names)).intersection(names)
+        others = [name for name in names if name not in large]
+        with self.using(others):
+            found = self._replica.variables.read(self._replica.reach(self.policy.graph, others))
+        return {**found, **{name: self.in_pieces(name) for name in large}}
+
+    def write(self, values: Mapping[str, Any]) -> None:
+        """Any of them may be `Pieces`."""
+        self._replica.reach(self.policy.graph, list(values))
+        large = self.policy.large(values) if self.line.has_workers else set()
+        whole = {}
+        for name, value in values.items():
+            if not isinstance(value, Pieces):
+                whole[name] = value
+            elif name in large and list(value.shape) == shards.shape_of(self.policy.node(name)):
+                self.line.between_steps(functools.partial(self.put, name, value))
+            else:
+                whole[name] = value.whole()
+        with self.using(whole, whole):
+            self._replica.variables.restore(whole)
+            self.sync.written(whole, anew=whole)
 
     def in_pieces(self, name: str) -> Pieces:
         """Stands for a variable that is away, until the next step."""
@@ -171,26 +211,13 @@ class Shards:
     def rows(self, name: str, ids: np.ndarray) -> np.ndarray:
         return self._store.read_rows(name, ids, self._ranks[name])
 
-    def _leave(self, names: Set[str]) -> None:
-        """Free the whole copies of variables that have just become away."""
-        if not (names or self._lingering):
-            return
-        self.sync.written(names, anew=names)
-        self._store.free({name: self.policy.node(name) for name in names}, first=1)
-        with self._lock:
-            in_use = {name for used, _ in self._leases for name in self.policy.sharers(used)}
-            unused, self._lingering = (
-                (names | self._lingering) - in_use,
-                (names | self._lingering) & in_use,
-            )
-        self._replica.variables.restore(
-            {n: shards.without_rows(self.policy.node(n)) for n in sorted(unused)}
-        )
+    def _being_written(self) -> Set[str]:
+        return {name for _, written in self._leases for name in self.policy.sharers(written)}
 
     def _batches(
         self, names: Iterable[str], ranks_of: Callable[[str], int]
     ) -> Iterator[Tuple[int, List[str]]]:
-        """Small variables go together, since each new kind of run has TensorFlow look at the graph."""
+        """Small variables go together, since TensorFlow is slow to prepare a new kind of run."""
         small: Dict[int, List[List[str]]] = {}
         for name in sorted(names):
             if self.policy.size(name) > CHUNK_BYTES:
@@ -237,7 +264,4 @@ class Shards:
             self._ranks[n] = ranks
             self._report.count_sent(n, policy.size(n), is_repair=False)
         with self._lock:
-            is_written = any(name in policy.sharers(written) for _, written in self._leases)
-            leaving = policy.large(fit) if not is_written else set()
-            self._away |= leaving
-        self._leave(leaving)
+            self.hand_over(policy.large(fit) - self._being_written())

@@ -44,8 +44,8 @@ class Request(NamedTuple):
     of_all: bool = False
     # For an all-to-all: how many rows go to each rank.
     splits: Output | None = None
-    # For an allgather: whether the ranks' rows come in turns.
-    in_turns: bool = False
+    # For an allgather in which the ranks' rows come in turns: how many there are in all.
+    length: int = 0
 
     @property
     def summed(self) -> bool:
@@ -100,10 +100,10 @@ class Exchange:
         by_owner = build.gather(term, order, 0)
         return self._request(SCATTER, by_owner, frozenset(), payload, of_all=of_all)
 
-    def unscatter(self, shard: Output, payload: Payload) -> Output:
+    def unscatter(self, shard: Output, length: int, payload: Payload) -> Output:
         """All the rows, from each rank's by `Cyclic` owners."""
         build, joined = self._builder, self._request(JOIN, shard, frozenset(), payload)
-        return build.gather(joined, self._local.places_by_owner(build.length(joined)), 0)
+        return build.gather(joined, self._local.places_by_owner(build.constant(length)), 0)
 
     def route(self, rows: Output, splits: Output, payload: Payload) -> tuple[Output, Output]:
         """Send each rank its stretch of the rows. Returns what has come, and how much from each."""

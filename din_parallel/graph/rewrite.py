@@ -279,8 +279,8 @@ class _Rewriter(Copier):
             return
         variable = self._effects.variable_behind(node.inputs[0])
         if in_turns is None or all(self._shapes[node.inputs[i]].shape for i in given):
-            originals, ours = ([found[i] for i in given] for found in (node.inputs, inputs))
-            self._probe(originals, ours, variable, in_turns)
+            originals = [node.inputs[i] for i in given]
+            self._probe(originals, [inputs[i] for i in given], variable, in_turns)
 
     def _probe(
         self,

@@ -17,8 +17,8 @@ class SharedExchange(Exchange):
     def scatter(self, term: Output, payload: Payload, of_all: bool) -> Output:
         return self._request(SCATTER, term, frozenset(), payload, of_all=of_all)
 
-    def unscatter(self, shard: Output, payload: Payload) -> Output:
-        return self._request(JOIN, shard, frozenset(), payload, in_turns=True)
+    def unscatter(self, shard: Output, length: int, payload: Payload) -> Output:
+        return self._request(JOIN, shard, frozenset(), payload, length=length)
 
     def put_behind(self, earlier: str, nodes: Sequence[str]) -> None:
         """The one thread of a rank could otherwise take those nodes first."""
@@ -51,7 +51,9 @@ class SharedExchange(Exchange):
         elif first.kind == ROUTE:
             result = build.op("DinParallelAlltoall", *parts, first.splits, after=after)
         else:
-            result = build.op("DinParallelAllgather", *parts, in_turns=first.in_turns, after=after)
+            result = build.op(
+                "DinParallelAllgather", *parts, in_turns=first.length > 0, after=after
+            )
         for index, request in enumerate(requests):
             self._deliver(request, result.sibling(index))
         self._note(requests, wire)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from din_parallel.graph.exchange import Request, on_the_wire
+import tensorflow.compat.v1 as tf
+
+from din_parallel.graph.exchange import JOIN, SCATTER, Request, on_the_wire
 from din_parallel.graph.shared_exchange import SharedExchange
 
 
@@ -15,12 +17,16 @@ class SoloExchange(SharedExchange):
         build = self._builder
         for request in requests:
             result = request.source
-            if not request.summed:
-                size = build.size_of_axis(result, 0)
-                places = build.range(0, self._local.whole_size(size))
+            size = build.length(result)
+            if request.kind == JOIN:
+                places = build.range(0, request.length or self._local.whole_size(size))
                 own = build.op("FloorMod", places, build.op("Maximum", size, 1))
                 result = build.gather(result, own, 0)
-            build.op("Identity", result, name=request.result)
+            elif request.kind == SCATTER:
+                own = build.op("Range", 0, size, self._local.ranks, T=None, Tidx=tf.int32)
+                result = build.gather(result, own, 0)
+            results = [*filter(None, [result, request.splits])]
+            build.op("IdentityN", *results, T=[x.dtype for x in results], name=request.result)
         self._note(requests, on_the_wire(requests[0].source.dtype))
         after = [*(request.result for request in requests), *filter(None, [self.last])]
         return str(build.node("NoOp", [f"^{name}" for name in after]).name)

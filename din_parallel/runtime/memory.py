@@ -1,6 +1,7 @@
 """How much memory a process has needed, and how much more it could have."""
 
 import contextlib
+import ctypes
 import resource
 from pathlib import Path
 from typing import Iterator, Union
@@ -16,16 +17,21 @@ def peak_memory_bytes(process: Union[int, str] = "self") -> int:
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
 
 
-def free_memory_bytes() -> int:
-    """The least that the machine, the process' own limits and its control groups leave."""
-    used = psutil.Process().memory_info()
-    limits = ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data))
-    own = [
-        resource.getrlimit(kind)[0] - taken
-        for kind, taken in limits
-        if resource.getrlimit(kind)[0] >= 0
-    ]
-    return max(0, min(psutil.virtual_memory().available, *own, *_room_in_cgroups(), 1 << 62))
+def free_memory_bytes(only_physical: bool = False) -> int:
+    """The least that the machine, the control groups and else the process' own limits leave."""
+    used, room = psutil.Process().memory_info(), [psutil.virtual_memory().available]
+    for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
+        limit, _ = resource.getrlimit(kind)
+        if limit != resource.RLIM_INFINITY and not only_physical:
+            room.append(limit - taken)
+    return max(0, min([*room, *_room_in_cgroups()]))
+
+
+def release_free_memory() -> None:
+    """The allocator is tuned to keep what is freed, which then counts as used."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim:
+        trim(0)
 
 
 def _room_in_cgroups() -> Iterator[int]:

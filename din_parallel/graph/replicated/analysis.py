@@ -13,7 +13,7 @@ from din_parallel.graph import cost, dims, rng
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.effects import Effects, computes_gradient
 from din_parallel.graph.flow import Flow
-from din_parallel.graph.layouts import Layout, Rows
+from din_parallel.graph.layouts import WHOLE, Layout, Rows
 from din_parallel.graph.partition import Partition
 from din_parallel.graph.races import Order, find_races, settle
 from din_parallel.graph.replicated import USE_SPLIT_MODE
@@ -24,6 +24,8 @@ from din_parallel.graph.replicated.scaling import with_scaled_gradients
 from din_parallel.graph.replicated.slices import Slices, find_slices
 from din_parallel.graph.replicated.stores import Stores, require_lockstep, variable_shape, writes
 from din_parallel.graph.shapes import Shapes
+from din_parallel.graph.sharded.analysis import Base
+from din_parallel.graph.site import padded
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, producer_name
 
 
@@ -111,6 +113,27 @@ class Analysis:
             for node, count in cost.operations(self.flow, self.shapes)
         ]
         return sum(count for count, own in counts if own), sum(count for count, _ in counts)
+
+    def for_sharding(self, feeds: Feeds) -> Base:
+        """Return the step with every tensor whole, and the ops that differ between ranks."""
+        step, dependence = self.subgraph, self.dependence
+        norms = {name for r in self.reductions if r.slices for name in r.slices.norms}
+        per_rank = {
+            node.name
+            for node in step
+            if any(dependence.differs(tensor, node.name) for tensor in node.inputs)
+            or any(map(dependence.is_own, node.outputs))
+        }
+        tensors = (*step.feeds, *(tensor for node in step for tensor in node.outputs))
+        return Base(
+            step,
+            self.flow,
+            self.shapes,
+            self.counter.batch(step, feeds),
+            dict.fromkeys(tensors, WHOLE),
+            {node.name: padded(node) for node in step},
+            per_rank | norms | self.stores.of_batch.keys(),
+        )
 
     def can_share_stream(self, node: Node) -> bool:
         """Return whether a rank can tell how much the others draw from a seeded random op."""

@@ -11,12 +11,15 @@ from din_parallel.compat.marks import Update
 from din_parallel.graph import dims, rng
 from din_parallel.graph.builder import Output, set_attr
 from din_parallel.graph.copier import Copier
-from din_parallel.graph.plan import Fetch, Plan, Program
+from din_parallel.graph.layouts import WHOLE, Cyclic, Layout, Owned, Partial
+from din_parallel.graph.plan import Fetch, Payload, Plan, Program
 from din_parallel.graph.replicated.aggregation import MEAN, ROWS, SUM
 from din_parallel.graph.replicated.analysis import Analysis, Reduction
-from din_parallel.graph.replicated.exchange import ReplicaExchange, labelled
+from din_parallel.graph.replicated.exchange import ReplicaExchange, labelled, of_gradient
 from din_parallel.graph.replicated.gradients import Accumulators, Reduced, Reducer
 from din_parallel.graph.replicated.stores import Operand, variable_shape
+from din_parallel.graph.sharded.analysis import Sharding
+from din_parallel.graph.sharded.writer import Host, ShardWriter
 from din_parallel.graph.subgraph import Node
 
 
@@ -40,6 +43,7 @@ class Recipe(NamedTuple):
     updates: Sequence[Update] = ()
     # The tensors that the plan's trial fetches as well.
     probes: Sequence[str] = ()
+    sharding: Sharding | None = None
 
 
 class Factors(NamedTuple):
@@ -82,7 +86,9 @@ def rewrite(name: str, analysis: Analysis, recipe: Recipe) -> ReplicaPlan:
 
 class _Rewriter(Copier):
     def __init__(self, name: str, analysis: Analysis, recipe: Recipe) -> None:
-        super().__init__(name, analysis.subgraph, analysis.flow, analysis.effects)
+        sharding = self._sharding = recipe.sharding
+        sharded = sharding.variables if sharding else ()
+        super().__init__(name, analysis.subgraph, analysis.flow, analysis.effects, sharded)
         build = self._builder
         self._analysis = analysis
         self._recipe = recipe
@@ -95,7 +101,11 @@ class _Rewriter(Copier):
         self._weight = build.op("RealDiv", self._factors["weight"], runs)
         self._accumulators = Accumulators(build, recipe.applies)
         carried = self._accumulators if recipe.runs > 1 else None
-        self._reducer = Reducer(build, self._exchange, self._whole, carried)
+        self._reducer = Reducer(build, self._exchange, self._own, carried)
+        self._converted: dict[tuple[str, Layout], Output] = {}
+        if sharding:
+            host = Host(self._as, build.constant, self._payload, self._add, self._controls)
+            self._shards = ShardWriter(sharding, build, self._local, self._exchange, host)
         self._reduced: dict[str, Reduced] = {}
         self._reductions: dict[str, Reduction] = {}
         self._norms: dict[str, Reduction] = {}
@@ -144,8 +154,46 @@ class _Rewriter(Copier):
             is_indices = tensor == reduction.gradient.indices
             return reduced.indices if reduced.indices and is_indices else reduced.values
         if any(tensor in update.rates and user in update.made for update in self._recipe.updates):
-            return self._times(self._whole(tensor), "rate")
-        return self._whole(tensor)
+            return self._times(self._own(tensor), "rate")
+        return self._own(tensor)
+
+    def _own(self, tensor: str) -> Output:
+        """All of a tensor, before any averaging."""
+        is_sharded = self._sharding and self._sharding.layouts[tensor] != WHOLE
+        return self._as(tensor, WHOLE) if is_sharded else self._whole(tensor)
+
+    def _as(self, tensor: str, want: Layout) -> Output:
+        """A tensor that is alike on all ranks, in a layout."""
+        assert self._sharding
+        have = self._sharding.layouts[tensor]
+        if have == want:
+            return self._get(tensor, None) if have == WHOLE else self._as_made(tensor)
+        if (tensor, want) not in self._converted:
+            if isinstance(want, Owned):
+                own = self._scattered(tensor, have, want)
+                result = own or self._shards.cut(tensor, self._as(tensor, WHOLE), want)
+            elif isinstance(have, Owned):
+                result = self._shards.make_whole(tensor, have)
+            else:
+                assert isinstance(have, Partial)
+                term, payload = self._as_made(tensor), self._payload(tensor)
+                result = self._exchange.reduce(term, have.reduction, frozenset(), payload, True)
+            self._converted[tensor, want] = result
+        return self._converted[tensor, want]
+
+    def _scattered(self, tensor: str, have: Layout, want: Owned) -> Output | None:
+        """This rank's rows of an averaged gradient, unless anything needs all of it."""
+        assert self._sharding
+        reduction = self._reductions.get(tensor)
+        if not reduction or reduction.slices or want.axis or not isinstance(want.owners, Cyclic):
+            return None
+        if self._sharding.wants(tensor) != {want} or tensor in self._recipe.probes:
+            return None
+        ((term, _),) = self._reducer.collect(reduction, self._weight)
+        return self._exchange.scatter(term, of_gradient(reduction.label), of_all=True)
+
+    def _payload(self, tensor: str, sizes: dims.Shape | None = None) -> Payload:
+        return labelled(f"the shards of {tensor}")
 
     def _reduce(self, reduction: Reduction) -> Reduced:
         if reduction.label not in self._reduced:
@@ -164,6 +212,11 @@ class _Rewriter(Copier):
             norm = self._reduce(self._norms[node.name]).norm
             name = self._copy_name(node.name)
             self._builder.op("Identity", norm, after=self._controls(node), name=name)
+            return
+        if self._sharding and node.name in self._sharding.nodes:
+            wants = zip(node.inputs, self._sharding.decisions[node.name].inputs)
+            given = [self._get(t, node.name) if x == WHOLE else self._as(t, x) for t, x in wants]
+            self._shards.emit(node, self._definition(node), given)
             return
         inputs = [self._get(tensor, node.name) for tensor in node.inputs]
         if node.name in self._skipped:

@@ -26,6 +26,11 @@ class Speeds(NamedTuple):
     round_seconds: float = 5e-5
 
 
+# Assumed of a link of 10 Gbit/s, and of NCCL over PCI Express. No GPU has been measured.
+OVER_HOROVOD = Speeds(link=1e9, round_seconds=5e-4)
+ON_GPUS = Speeds(5e11, 8e9, 5e-4)
+
+
 class Wishes(NamedTuple):
     """What a session asks of a plan. Variables go by the names of their nodes."""
 
@@ -60,7 +65,7 @@ class _Traffic(NamedTuple):
 
 def choose(base: Base, wishes: Wishes) -> Sharding | None:
     """None if there is nothing to add to the base."""
-    products = _products(base) if wishes.ranks > 1 else []
+    products = _products(base) if wishes.ranks > 1 and not base.per_rank else []
     sharding = of_entries(base, set(_candidates(base, wishes)), products)
     if sharding is None:
         return None

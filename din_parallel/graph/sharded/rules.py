@@ -44,15 +44,17 @@ def from_inputs(
 
 def from_output(sharding: Sharding, node: Node, want: Owned) -> Decision | None:
     signature = sharding.shapes.signatures[node.name]
-    return signature and _along(sharding, node, signature.outputs[0][want.axis], want)
+    return _along(sharding, node, signature.outputs[0][want.axis], want) if signature else None
 
 
 def for_product(sharding: Sharding, node: Node) -> Decision | None:
     """Divide a product along the longest of its axes, such as the nodes of a graph."""
     shapes = sharding.shapes
     if node.rule.shard:
-        rows = (shapes[node.outputs[0]].shape or [None])[0]
-        return node.rule.shard(sharding, node, Owned(0, Cyclic(rows))) if _is_long(rows) else None
+        rows = (shapes[node.outputs[0]].shape or [0])[0]
+        if not isinstance(rows, int) or rows < 2:
+            return None
+        return node.rule.shard(sharding, node, Owned(0, Cyclic(rows)))
     signature = shapes.signatures[node.name]
     sizes = signature.label_sizes(shapes.inputs(node)) if signature else {}
     long = {label: size for label, size in sizes.items() if isinstance(size, int) and size > 1}
@@ -61,10 +63,6 @@ def for_product(sharding: Sharding, node: Node) -> Decision | None:
         if decision:
             return decision
     return None
-
-
-def _is_long(size: object) -> bool:
-    return isinstance(size, int) and size > 1
 
 
 def _along(sharding: Sharding, node: Node, label: object, layout: Owned) -> Decision | None:
@@ -81,10 +79,10 @@ def _along(sharding: Sharding, node: Node, label: object, layout: Owned) -> Deci
         if axis == label
     ]
     # An axis of size 1 is stretched or summed over, which a rank that lacks it would not do.
-    may_stretch = signature.attrs or signature.sizes or len(set(sizes)) > 1
-    if (signature.broadcasts or signature.attrs) and may_stretch:
-        if not all(map(dims.cannot_broadcast, sizes)):
-            return None
+    may_differ = signature.sizes or len(set(sizes)) > 1
+    may_stretch = signature.attrs or (signature.broadcasts and may_differ)
+    if may_stretch and not all(map(dims.cannot_broadcast, sizes)):
+        return None
     # A rank may own nothing, which only some kernels can take.
     if node.rule.heavy and not node.rule.factors:
         return None
@@ -136,7 +134,7 @@ def _entries_of_rows(sharding: Sharding, node: Node, want: Owned | None) -> Deci
     are_entries = ids in sharding.base.batch.segments or (source and source.rule.partitions)
     if layout == Rows(0) and are_entries:
         alike = sharding.by_share(table)
-        owners = alike and alike.owners
+        owners = alike.owners if alike else None
     if not owners or not follows_batch(owners):
         return None
     entries = Owned(0, Through(ids, owners))
@@ -196,8 +194,11 @@ def _pool(sharding: Sharding, node: Node, want: Owned | None) -> Decision | None
         _entries(sharding, ragged.segment_ids(node)),
         Owned(0, ByShare(sharding.base.batch.size)),
     )
+    if not entries:
+        return None
     # With three inputs, the entries name rows of the first.
-    return entries and Decision([WHOLE, entries, entries][-len(node.inputs) :], [rows])
+    inputs: list[Layout] = [WHOLE, entries, entries]
+    return Decision(inputs[-len(node.inputs) :], [rows])
 
 
 def _unpool(sharding: Sharding, node: Node, want: Owned | None) -> Decision | None:

@@ -63,7 +63,8 @@ def _decide(sharding: Sharding, node: Node, reference: str) -> Decision | None:
     if rule.reads_variable and rule.cost is Cost.FREE:
         return Decision([shard], [shard])
     # An op from another library might take a norm of its variable, whatever its name.
-    if rule.updates_elements and hasattr(tf.raw_ops, node.op) and isinstance(shard, Owned):
+    is_update = rule.updates_elements and hasattr(tf.raw_ops, node.op)
+    if is_update and isinstance(shard, Owned) and node.name not in sharding.base.per_rank:
         inputs = list(_update_inputs(sharding, node, reference, shard))
         if None not in inputs:
             return Decision([x for x in inputs if x], [shard] * len(node.outputs))
@@ -112,7 +113,7 @@ def read_too_late(sharding: Sharding) -> set[str]:
     for start, variable in starts:
         # Each tensor that is the memory, with the updates that had been made when it was copied.
         pending: list[tuple[str, int | None]] = [(start, None)]
-        seen = set()
+        seen: set[tuple[str, int | None]] = set()
         while pending:
             tensor, copied = pending.pop()
             made = after[subgraph.producers([tensor])[0]]

@@ -61,7 +61,7 @@ class ShardWriter:
         order[0], order[have.axis] = have.axis, 0
         own = build.op("Transpose", own, order) if have.axis else own
         if isinstance(have.owners, Cyclic):
-            whole = exchange.unscatter(own, payload)
+            whole = exchange.unscatter(own, have.owners.length, payload)
         else:
             of_all, places = not follows_batch(have.owners), self.locator.positions(have.owners)
             sizes = (self._shapes[tensor].shape or ())[have.axis :][:1]

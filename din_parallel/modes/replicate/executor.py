@@ -14,19 +14,21 @@ from din_parallel.config import Options
 from din_parallel.engine import sync
 from din_parallel.engine.blame import explain
 from din_parallel.engine.executor import Executor, SessionState, as_obstacle
+from din_parallel.engine.piecewise import Piecewise
 from din_parallel.engine.route import Route
 from din_parallel.engine.shard_policy import ShardPolicy
-from din_parallel.engine.shards import Line, Shards
-from din_parallel.graph.sharded.choice import Speeds
+from din_parallel.engine.shards import Shards
 from din_parallel.errors import ToolkitError
 from din_parallel.graph import rng
 from din_parallel.graph.batch import as_array
+from din_parallel.graph.sharded.choice import ON_GPUS, OVER_HOROVOD
 from din_parallel.graph.subgraph import Unsplittable
 from din_parallel.input.iterators import Access, Iterators
 from din_parallel.modes.replicate import one_writer
 from din_parallel.modes.replicate.explanation import describe_step
 from din_parallel.modes.replicate.mode import ReplicateMode
 from din_parallel.modes.replicate.planning import Planner, Planning
+from din_parallel.modes.replicate.shard_line import ReplicaLine
 from din_parallel.modes.replicate.step import Stepper
 from din_parallel.runtime.rendezvous import Priority
 
@@ -40,15 +42,22 @@ class ReplicateExecutor(Executor):
             group.rank, functools.partial(group.allgather, sync.TOPIC), group.broadcast
         )
         variables = sync.VariableSync(state.graph, state.replica, peers, mode.report)
-        policy = ShardPolicy(state.graph, "never", group.size, Speeds, mode.notices)
-        line = Line(group.size, lambda orders: [], lambda job: job())
+        # Replicas that merge each need a whole model.
+        size = 1 if mode.merger or state.is_remote else group.size
+        self._line = ReplicaLine(group, mode.shard_server, state.replica, size)
+        ranks = 2 if mode.job.explains and not mode.job.options.merge_every else size
+        speeds = ON_GPUS if mode.tuning.uses_gpu else OVER_HOROVOD
+        policy = ShardPolicy(state.graph, mode.job.shard, ranks, lambda: speeds, mode.notices)
         super().__init__(
-            state, Shards(state.replica, variables, policy, line, mode.report), mode.report
+            state, Shards(state.replica, variables, policy, self._line, mode.report), mode.report
         )
+        self._piecewise = Piecewise(self, mode.report)
         self._mode = mode
         self._iterators = Iterators(mode.sharding, state.replica, name)
-        self._planner = Planner(mode, state, self._iterators, name)
-        self._stepper = Stepper(mode, state, variables, self._iterators, self._planner)
+        self._planner = Planner(mode, state, self._iterators, self.shards, name)
+        self._stepper = Stepper(
+            mode, state, self.shards, self._line, self._iterators, self._planner
+        )
         self._plannings: Dict[Route, Planning] = {}
 
         def initial_state(node: tf.NodeDef) -> np.ndarray:
@@ -116,12 +125,15 @@ class ReplicateExecutor(Executor):
     def broadcast(self, variables: Sequence[str]) -> None:
         """Give all ranks rank 0's values."""
         with self.accessing(variables), self._group.turn():
-            everyones = self._group.allgather("a broadcast of the variables", variables)
-            names = set().union(*everyones) - self.sync.exempt
-            self.sync.synchronize(sync.Request(fresh=sorted(names)))
+            own = variables, self.shards.sharded()
+            everyones, sharded = zip(*self._group.allgather("a broadcast of the variables", own))
+            names = set().union(*everyones) - self.sync.exempt - set.intersection(*sharded)
+            with self.shards.using(names, names):
+                self.sync.synchronize(sync.Request(fresh=sorted(names)))
 
     def close(self) -> None:
         self._mode.note_closing(self._stepper)
+        self._line.close()
         if self._mode.merger:
             self._mode.merger.closing(self.state.replica)
 
@@ -141,6 +153,10 @@ class ReplicateExecutor(Executor):
         return needs_no_plan or planning.route.lacks_a_feed
 
     def _run_between_steps(self, planning: Planning, run: Run) -> List[Any]:
+        if not planning.reads.nodes and planning.route.stores:
+            values = self._piecewise.run(planning.route, run)
+            if values is not None:
+                return values
         # An iterator's position cannot be fetched, so every rank must read that for itself.
         restores = planning.restores and not planning.reads.restores_iterator
         if restores and self._group.all_at("a restore"):

@@ -3,6 +3,7 @@
 from typing import Iterator
 
 from din_parallel.compat.seam import Run
+from din_parallel.engine import shard_explanation
 from din_parallel.engine.blame import outline, source_line
 from din_parallel.graph.batch import as_array
 from din_parallel.graph.replicated.aggregation import LOCAL, MEAN, ROWS, SAME, SUM
@@ -29,6 +30,8 @@ def describe_step(planning: Planning, planner: Planner, iterators: Iterators, ru
         read = iterators.read(reads, run.feeds)
         feeds.update(iterators.complete(reads, run.feeds, read, [read.status])[0])
     analysis = planner.analyse(planning, feeds, set())
+    sharding = planner.sharding(planning, analysis, feeds)
+    sharded = sharding.variables if sharding else set()
     divided, total = analysis.operations()
     rows = analysis.counter.rows(feeds)
     lines = [
@@ -40,6 +43,7 @@ def describe_step(planning: Planning, planner: Planner, iterators: Iterators, ru
     sections = {
         "Input": pipeline,
         "Gradients, averaged by rows before any clipping": list(_gradients(analysis)),
+        shard_explanation.TITLE: [*shard_explanation.describe(planning.body, sharded, (2, 4, 8))],
         "Other variables that depend on the batch": list(_stores(analysis)),
         "Fetches": [
             f"{tensor}: {_meaning(analysis.aggregations.of(tensor))}  {_place(analysis, tensor)}"

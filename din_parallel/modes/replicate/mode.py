@@ -11,6 +11,7 @@ from din_parallel.modes.mode import Ending, Mode
 from din_parallel.modes.replicate import hooks, one_writer, standard_input
 from din_parallel.modes.replicate.merger import Merger
 from din_parallel.modes.replicate.report import ReplicaReport
+from din_parallel.modes.replicate.shard_server import ShardServer
 from din_parallel.modes.replicate.sharing import AmongReplicas
 from din_parallel.runtime import python_rng
 from din_parallel.runtime.collectives import HorovodCollectives
@@ -45,6 +46,7 @@ class ReplicateMode(Mode):
         self.collectives = HorovodCollectives(world, tuning.pinned)
         self.sharding = Sharding(group, automatic, job.host_sharded)
         self.sharing = AmongReplicas(group, world)
+        self.shard_server = ShardServer(world)
         self.merger = Merger(group, report) if job.options.merge_every and world.size > 1 else None
         # For merging: how many batches each rank takes in a step, unless their speeds decide.
         self.fixed_batches: Optional[List[int]] = None
@@ -128,5 +130,6 @@ class ReplicateMode(Mode):
         if everyones is None:
             return None
         self.sharing.close()
+        self.shard_server.close()
         self.collectives.stop()
         return [ending for ending, _ in everyones]

@@ -12,6 +12,7 @@ from din_parallel.config import Options
 from din_parallel.engine.executor import SessionState
 from din_parallel.engine.race_order import RaceOrder
 from din_parallel.engine.route import Route
+from din_parallel.engine.shards import Shards
 from din_parallel.errors import docs_page
 from din_parallel.graph import rng
 from din_parallel.graph.batch import Feeds
@@ -21,6 +22,8 @@ from din_parallel.graph.replicated.merging import Roles, find_roles
 from din_parallel.graph.replicated.rewrite import Recipe, ReplicaPlan, own_stream, rewrite
 from din_parallel.graph.replicated.rows import RowCounter, row_counters
 from din_parallel.graph.replicated.stores import variable_shape
+from din_parallel.graph.sharded import choice
+from din_parallel.graph.sharded.analysis import Sharding
 from din_parallel.graph.starts import find_starts
 from din_parallel.graph.subgraph import Unsplittable, producer_name
 from din_parallel.input.iterators import Access, Iterators
@@ -59,6 +62,7 @@ class Prepared(NamedTuple):
     # Whether a `py_func` works on the batch, in a script that knows nothing of ranks.
     has_own_python: bool
     test: Optional[ReplicaStepTest]
+    analysis: Analysis
 
 
 class Planning:
@@ -92,12 +96,18 @@ class Planner:
     """There is one for a session. Its methods raise `Unsplittable`."""
 
     def __init__(
-        self, mode: ReplicateMode, state: SessionState, iterators: Iterators, session_name: str
+        self,
+        mode: ReplicateMode,
+        state: SessionState,
+        iterators: Iterators,
+        shards: Shards,
+        session_name: str,
     ) -> None:
         self._mode = mode
         self._group = mode.group
         self._state = state
         self._iterators = iterators
+        self._shards = shards
         self._session_name = session_name
         # For each sparse gradient: whether it travels dense. The first decision stands.
         self._dense: Dict[str, bool] = {}
@@ -118,11 +128,15 @@ class Planner:
                 analysis = self.analyse(planning, feeds, differing, orders)
             for proposal in group.allgather(_TOPIC, self._propose(analysis) if analysis else {}):
                 self._dense = {**proposal, **self._dense}
-            if analysis:
-                planning.prepared = self._write(planning, analysis)
+            analysis = analysis or (planning.prepared and planning.prepared.analysis)
+            assert analysis
+            first, *others = self._write_alike(planning, analysis, feeds)
+            # What only some ranks fetch may need other collectives of a plan that has shards.
+            if any(other != first for other in others) and planning.prepared:
+                self._shards.policy.bar(planning.prepared.applying.plan.shards)
+                first, *others = self._write_alike(planning, analysis, feeds)
         self._has_planned_training |= planning.trains
         assert planning.prepared
-        first, *others = group.allgather(_TOPIC, planning.prepared.manifest)
         for rank, other in enumerate(others, 1):
             if other != first:
                 odd = min(set(first) ^ set(other), default="the number of their updates")
@@ -131,6 +145,46 @@ class Planner:
                     "  All ranks must run the same updates, in the same order."
                 )
         return planning.prepared
+
+    def sharding(self, planning: Planning, analysis: Analysis, feeds: Feeds) -> Optional[Sharding]:
+        """Return the shards that this rank would choose."""
+        return choice.choose(analysis.for_sharding(feeds), self._wishes(planning, analysis))
+
+    def _wishes(self, planning: Planning, analysis: Analysis) -> choice.Wishes:
+        policy, names = self._shards.policy, planning.body.values
+        # Between its updates, such a step has gradients that are each rank's own.
+        if self._options(planning, analysis).accumulate > 1:
+            policy.bar(names)
+        return policy.wishes(names)
+
+    def _write_alike(self, planning: Planning, analysis: Analysis, feeds: Feeds) -> List[List[str]]:
+        """Have a plan with the shards that all ranks agree on. Returns each rank's manifest."""
+        group, policy, prepared = self._group, self._shards.policy, planning.prepared
+        for barred in group.allgather(_TOPIC, policy.barred):
+            policy.bar(barred)
+        wishes = self._wishes(planning, analysis)
+        required = set().union(*group.allgather(_TOPIC, set(wishes.required)))
+        wishes = wishes._replace(required=required)
+        sharding = choice.choose(analysis.for_sharding(feeds), wishes)
+        chosen = set.intersection(
+            *group.allgather(_TOPIC, sharding.variables if sharding else set())
+        )
+        if sharding and sharding.variables != chosen:
+            sharding = choice.of_entries(sharding.base, chosen)
+        if not prepared or prepared.applying.plan.shards != chosen:
+            prepared = planning.prepared = self._write(
+                planning, analysis, sharding if chosen else None
+            )
+        policy.adopt(prepared.applying.plan, wishes)
+        return group.allgather(_TOPIC, prepared.manifest)
+
+    def _updates(self, analysis: Analysis) -> List[marks.Update]:
+        writers = {node.name for node in analysis.writers}
+        return [update for update in marks.of(self._state.graph).updates if update.made & writers]
+
+    def _options(self, planning: Planning, analysis: Analysis) -> Options:
+        trains = planning.trains
+        return options_of(self._mode, analysis, self._updates(analysis)) if trains else Options()
 
     def analyse(
         self, planning: Planning, feeds: Feeds, differing: Set[str], orders: Sequence[Order] = ()
@@ -166,7 +220,11 @@ class Planner:
             return []
         self._state.start_streams(body)
         races = RaceOrder(body, self._state, mode.tuning, mode.notices)
+        if races.need_observing and not self._shards.can_hold(body.values):
+            races.warn_unobserved()
+            return []
         try:
+            self._shards.collect(body.values if races.need_observing else ())
             return races.observe(
                 {name: feeds[name] for name in body.subgraph.feeds if name in feeds}
             )
@@ -184,11 +242,11 @@ class Planner:
                 proposal[reduction.label] = is_small and reduction.slices.may_merge
         return proposal
 
-    def _write(self, planning: Planning, analysis: Analysis) -> Prepared:
+    def _write(
+        self, planning: Planning, analysis: Analysis, sharding: Optional[Sharding]
+    ) -> Prepared:
         mode, group, number = self._mode, self._group, next(_numbers)
-        writers = {node.name for node in analysis.writers}
-        updates = [u for u in marks.of(self._state.graph).updates if u.made & writers]
-        options = options_of(mode, analysis, updates) if planning.trains else Options()
+        updates, options = self._updates(analysis), self._options(planning, analysis)
         written = sorted(analysis.effects.written_by(analysis.writers))
 
         def seed(name: str, is_own: bool) -> int:
@@ -210,6 +268,7 @@ class Planner:
             options.accumulate,
             updates=updates if options.changes_rate else (),
             probes=test.probes if test else (),
+            sharding=sharding,
         )
         applying = self._load(rewrite(f"din_parallel_{number}", analysis, recipe))
         accumulating = None
@@ -249,6 +308,7 @@ class Planner:
             roles,
             has_own_python,
             test,
+            analysis,
         )
 
     def _start_streams(

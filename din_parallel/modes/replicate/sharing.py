@@ -45,8 +45,13 @@ class AmongReplicas(Sharing):
         return found
 
     def arrays_of(self, read: Callable[[], List[Any]]) -> List[Any]:
+        from din_parallel.engine.bundle import Pieces
+
+        def whole(value: Any) -> Any:
+            return value.whole() if isinstance(value, Pieces) else value
+
         if self._group.size > 1 and self._group.all_at("a resume"):
-            return self._group.from_chief("a resume", read)
+            return self._group.from_chief("a resume", lambda: [*map(whole, read())])
         return read() if self.is_chief else []
 
     def seed_with(self, entropy: bytes) -> None:

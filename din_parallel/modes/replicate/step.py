@@ -2,14 +2,26 @@
 
 from collections import defaultdict
 from contextlib import nullcontext
-from typing import Any, ContextManager, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import (
+    Any,
+    ContextManager,
+    Dict,
+    List,
+    Mapping,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Set,
+    Tuple,
+)
 
 import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.seam import Run
 from din_parallel.engine.executor import SessionState
+from din_parallel.engine.shards import Shards
 from din_parallel.engine.step import Outcome, execute, first_error
-from din_parallel.engine.sync import Request, VariableSync
+from din_parallel.engine.sync import Request
 from din_parallel.graph.batch import Feeds, as_array
 from din_parallel.graph.plan import Share
 from din_parallel.graph.replicated.rewrite import Factors, ReplicaPlan
@@ -21,8 +33,10 @@ from din_parallel.modes.replicate.carried_state import FedState
 from din_parallel.modes.replicate.local_sgd import LocalSgd
 from din_parallel.modes.replicate.mode import ReplicateMode
 from din_parallel.modes.replicate.planning import Planner, Planning, Prepared
+from din_parallel.modes.replicate.shard_line import ReplicaLine
 from din_parallel.runtime import python_rng
 
+_SHARDING = "the sharding of variables"
 _STEPS_BETWEEN_COMPARING_BATCHES = 100
 # A batch of fewer numbers may equal another by chance, and must do so several times in a row.
 _TELLING_SIZE, _TELLING_STEPS = 64, 5
@@ -43,6 +57,8 @@ class _Input(NamedTuple):
     # The ranks, in the order that their batches have in the stream.
     order: List[int]
     pending: Request
+    # The variables whose shards are true on all ranks.
+    sharded: Set[str]
 
 
 class Stepper:
@@ -52,7 +68,8 @@ class Stepper:
         self,
         mode: ReplicateMode,
         state: SessionState,
-        sync: VariableSync,
+        shards: Shards,
+        line: ReplicaLine,
         iterators: Iterators,
         planner: Planner,
     ) -> None:
@@ -60,10 +77,10 @@ class Stepper:
         self._group = mode.group
         self._report = mode.report
         self._state = state
-        self._sync = sync
+        self._shards, self._line, self._sync = shards, line, shards.sync
         self._iterators = iterators
         self._planner = planner
-        self._local_sgd = LocalSgd(mode, state, sync) if mode.merger else None
+        self._local_sgd = LocalSgd(mode, state, self._sync) if mode.merger else None
         self._fed_state = FedState()
         # For each set of gradients: the rows of the runs since its last update, and its updates.
         self._accumulated: Dict[Tuple[str, ...], List[int]] = defaultdict(list)
@@ -78,8 +95,11 @@ class Stepper:
         prepared = planning.prepared
         assert prepared
         self._refuse_identical(planning, prepared, given)
-        self._mode.refuse_drift(self._sync.synchronize(given.pending))
-        values, rows = self._compute(planning, prepared, run, given)
+        with self._line.computing:
+            prepared, before = self._place_variables(planning, given)
+            values, rows = self._compute(planning, prepared, run, given, before)
+        self._shards.policy.steps += planning.trains
+        self._report.sharded_variables.update(prepared.applying.plan.shards)
         self._count(planning, prepared, sum(rows))
         self._report.count_split(planning.trains, rows)
         if planning.trains:
@@ -88,7 +108,7 @@ class Stepper:
                 self._local_sgd.after_step()
             rendezvous = self._group.rendezvous
             self._mode.refuse_drift(
-                self._sync.after_step(lambda: rendezvous.clock, self._unmerged())
+                self._sync.after_step(lambda: rendezvous.clock, self._not_audited())
             )
         return values
 
@@ -111,7 +131,38 @@ class Stepper:
         return [given.feeds[0][tensor] for tensor in part.fetches]
 
     def audit(self) -> None:
-        self._mode.refuse_drift(self._sync.audit(self._unmerged()))
+        self._mode.refuse_drift(self._sync.audit(self._not_audited()))
+
+    def _not_audited(self) -> List[str]:
+        return [*self._unmerged(), *self._shards.sharded()]
+
+    def _place_variables(
+        self, planning: Planning, given: _Input
+    ) -> Tuple[Prepared, Dict[str, Any]]:
+        """Make them equal, and whole or sharded as the plan needs. `verify` gets a copy."""
+        shards, group, sharded, pending = self._shards, self._group, given.sharded, given.pending
+        while True:
+            prepared = planning.prepared
+            assert prepared
+            wanted, body = prepared.applying.plan.shards, planning.body
+            whole = body.values - (wanted & sharded)
+            shards.collect(body.values if prepared.test else whole)
+            # A rank that has collected a variable has the others' value.
+            known, fresh = (sorted({*names} - (wanted & sharded)) for names in pending[:2])
+            self._mode.refuse_drift(self._sync.synchronize(Request(known, fresh)))
+            before = prepared.test.snapshot() if prepared.test else {}
+            shards.forget((body.writes | wanted) & whole)
+            if wanted - sharded or (wanted and prepared.test):
+                # It also keeps a rank from changing its shards while another still reads them.
+                self._line.enrol()
+                shards.deal(wanted - sharded, group.size)
+                if any(group.allgather(_SHARDING, shards.missing(wanted, group.size))):
+                    self._planner.prepare(planning, given.feeds[0])
+                    sharded = set.intersection(*group.allgather(_SHARDING, shards.sharded()))
+                    pending = Request(fresh=sorted(wanted - sharded))
+                    continue
+            shards.hand_over(wanted & body.writes)
+            return prepared, before
 
     def _applies(self, prepared: Prepared) -> bool:
         held = self._accumulated[prepared.gradients] if prepared.accumulating else []
@@ -157,17 +208,20 @@ class Stepper:
                 read = iterators.read(reads, run.feeds)
         prepared = planning.prepared
         is_dealt = fed and is_step and iterators.access(reads, run.feeds) is Access.DEALT
+        policy = self._shards.policy
+        is_outdated = prepared and policy.is_outdated(prepared.applying.plan, planning.body.values)
         # Plain tuples are much quicker to pickle.
         own = (
             read.status,
             None if read.batch is None else tuple(self._size(planning, {**fed, **read.batch})),
-            prepared and prepared.checksum,
+            None if is_outdated else prepared and prepared.checksum,
+            self._shards.sharded(),
             self._sync.pending(prepared.shared_variables if prepared else planning.uses)[:2],
             iterators.position(reads, run.feeds) if reads.nodes else 0,
             self._fed_state.describe(fed) if is_dealt else {},
         )
         topic = "a training step" if planning.trains else "a run that reads the training input"
-        statuses, sizes, checksums, requests, positions, fed_arrays = map(
+        statuses, sizes, checksums, sharded, requests, positions, fed_arrays = map(
             list, zip(*group.allgather(topic, own))
         )
         counts = self._local_sgd.batch_counts(planning, run) if self._local_sgd else None
@@ -196,7 +250,13 @@ class Stepper:
         known, fresh = (set().union(*names) - self._sync.exempt for names in zip(*requests))
         pending = Request(sorted(known - fresh), sorted(fresh))
         order = sorted(range(group.size), key=positions.__getitem__)
-        return _Input(feeds, [size and _Size(*size) for size in sizes], order, pending)
+        return _Input(
+            feeds,
+            [size and _Size(*size) for size in sizes],
+            order,
+            pending,
+            set.intersection(*sharded),
+        )
 
     def _further_batches(self, planning: Planning, run: Run) -> List[Feeds]:
         """Return the rest of a faster rank's share in a step that was planned on one batch each."""
@@ -237,7 +297,12 @@ class Stepper:
                 )
 
     def _compute(
-        self, planning: Planning, prepared: Prepared, run: Run, given: _Input
+        self,
+        planning: Planning,
+        prepared: Prepared,
+        run: Run,
+        given: _Input,
+        before: Dict[str, Any],
     ) -> Tuple[List[Any], List[int]]:
         """Return the fetches for the whole job, and the rows that each rank has trained on."""
         group, replica = self._group, self._state.replica
@@ -251,7 +316,7 @@ class Stepper:
             options = replica.threads.for_local_run(options)
 
         def compute(feeds: Feeds, factors: Factors, is_seen: bool = True) -> Outcome:
-            share = Share(0, 1, 1, first=True, active=bool(factors.active))
+            share = Share(0, 1, 1, True, bool(factors.active), group.rank, group.size)
             inputs = {
                 **plan.feeds_for(share, feeds),
                 **plan.describe(share, prints=is_seen and group.rank == 0),
@@ -265,7 +330,6 @@ class Stepper:
             return outcome
 
         own_rows, seconds = rows[group.rank] or 0, 0.0
-        before = prepared.test.snapshot() if prepared.test else {}
         if prepared.roles and self._local_sgd:
             outcome, own_rows, seconds = self._local_sgd.compute(
                 prepared, given.feeds, factors, compute
@@ -287,6 +351,7 @@ class Stepper:
         values = fetches.combine(prepared.fetches, outcome.values, offers, weights)
         self._fed_state.note_fetches(prepared.fetches, values)
         if prepared.test:
+            self._shards.collect(planning.body.values)
             prepared.test.judge(before, given.feeds[0], weights, values)
         if prepared.roles and self._local_sgd:
             self._local_sgd.note_speeds(planning, run, all_seconds)

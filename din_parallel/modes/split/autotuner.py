@@ -50,7 +50,7 @@ class Autotuner:
     def before_step(
         self, route: Route, run: Run, variable_bytes: int = 0, is_sharded: bool = False
     ) -> int:
-        """A step on large variables that are in shards would have to collect them in order to wait."""
+        """A step whose large variables are in shards gains nothing by waiting for its plan."""
         with self._lock:
             self.training.resending_seconds = variable_bytes / _BYTES_A_SECOND
             now, last = time.perf_counter(), self._last_step

@@ -29,7 +29,8 @@ _LATE_WARNING = (
 class Coordinator:
     """Runs one pinned thread that talks to the workers, so that the script's threads take turns.
 
-    Other threads may only use `call`, `between_steps`, `post`, `wait_for_rest` and `take_late_error`.
+    Other threads may only use `call`, `between_steps`, `post`, `wait_for_rest` and
+    `take_late_error`.
     """
 
     def __init__(self, world: World, tuning: Tuning) -> None:

@@ -2,14 +2,15 @@
 
 import functools
 import itertools
+import os
 import time
 import weakref
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple, TypeVar
 
 from din_parallel.compat import seam
 from din_parallel.engine.executor import SessionState
 from din_parallel.engine.report import Report
-from din_parallel.engine.shard_store import Order, perform
+from din_parallel.engine.shard_store import IN_A_FORK, Line, Order, perform
 from din_parallel.engine.step import Outcome, execute, first_error
 from din_parallel.engine.sync import Peers
 from din_parallel.errors import ToolkitError
@@ -32,6 +33,7 @@ from din_parallel.modes.split.record_stream import Dealt, Work
 
 # Takes a step's fetches, and each rank's number of rows.
 Answer = Callable[[List[Any], Sequence[int]], None]
+T = TypeVar("T")
 
 _session_numbers = itertools.count()
 
@@ -57,7 +59,7 @@ class Result(NamedTuple):
     outcomes: Sequence[Outcome] = ()
 
 
-class Dispatcher:
+class Dispatcher(Line):
     """Drives the workers' copies of one session."""
 
     def __init__(
@@ -71,7 +73,8 @@ class Dispatcher:
         # The plans whose first step, in which TensorFlow optimises them, is over.
         self._warm: Set[str] = set()
         self._has_work: Dict[str, bool] = {}
-        self.ranks = coordinator.size
+        self.size = coordinator.size
+        self._process = os.getpid()
         self.peers = Peers(
             0,
             coordinator.channel.allgather,
@@ -106,7 +109,6 @@ class Dispatcher:
         return self._has_work[work.name]
 
     def ask(self, orders: Sequence[Order]) -> List[Dict[str, Any]]:
-        """Have the first ranks perform an order each."""
         coordinator, session, config = self._coordinator, self._session, self._state.config
         coordinator.send_each([AccessShards(session, config, order) for order in orders[1:]])
         try:
@@ -115,15 +117,20 @@ class Dispatcher:
             others = coordinator.answers(len(orders))
         return [own, *others]
 
+    def between_steps(self, job: Callable[[], T]) -> T:
+        if os.getpid() != self._process:
+            raise ToolkitError(IN_A_FORK)
+        return self._coordinator.between_steps(job)
+
     def has_run(self, plan: Plan) -> bool:
         return plan.name in self._warm
 
     def run_trial(self, plan: Plan, feeds: Feeds) -> Result:
         # A trial needs several rows on every rank.
-        shares = deal(plan.batch.rows(feeds) or 0, self.ranks)
+        shares = deal(plan.batch.rows(feeds) or 0, self.size)
         parts = [{**plan.feeds_for(s, feeds), **plan.describe(s, False)} for s in shares]
         self._send(plan, parts, True)
-        request = Request(feeds, None, None, self.ranks)
+        request = Request(feeds, None, None, self.size)
         return self._execute(plan, plan.trial, shares, parts[0], request)
 
     def run(self, plan: Plan, request: Request, answer: Optional[Answer] = None) -> Result:
@@ -214,6 +221,6 @@ class Dispatcher:
         # Where little is divided, a rank's time says little about its rows.
         work = plan.work.for_rows(sum(rows))
         is_telling = work.divided - work.by_owners >= POOR_SHARE * work.total > 0
-        if plan.name in self._warm and is_telling and len(rows) == self.ranks:
+        if plan.name in self._warm and is_telling and len(rows) == self.size:
             self._balance.note(rows, [outcome.seconds_computing for outcome in result.outcomes])
         self._warm.add(plan.name)

@@ -26,7 +26,8 @@ from din_parallel.engine.executor import Executor, SessionState
 from din_parallel.engine.piecewise import Piecewise
 from din_parallel.engine.route import Route
 from din_parallel.engine.shard_policy import ShardPolicy
-from din_parallel.engine.shards import Line, Shards
+from din_parallel.engine.shard_store import Line
+from din_parallel.engine.shards import Shards
 from din_parallel.engine.sync import Peers, VariableSync
 from din_parallel.errors import OUR_FAULT
 from din_parallel.graph.batch import as_array
@@ -43,6 +44,7 @@ from din_parallel.modes.split.planning import (
     likely_wired_rows,
 )
 from din_parallel.modes.split.record_stream import Dealt
+from din_parallel.modes.split.speeds import speeds_of
 from din_parallel.modes.split.step import Stepper
 from din_parallel.modes.split.trial import Attempt
 from din_parallel.modes.split.wired_input import WiredInput
@@ -58,11 +60,10 @@ class SplitExecutor(Executor):
         self._dispatcher = coordinator and Dispatcher(coordinator, state, report, mode.balance)
         peers = self._dispatcher.peers if self._dispatcher else _NO_WORKERS
         sync = VariableSync(state.graph, state.replica, peers, report)
-        size = mode.world.size if self._dispatcher and not state.is_remote else 1
-        ranks = RANKS[0] if mode.job.explains else size
-        policy = ShardPolicy(state.graph, mode.job.shard, ranks, mode.speeds, mode.notices)
-        ask = self._dispatcher.ask if self._dispatcher else lambda _: []
-        line = Line(size, ask, mode.between_steps)
+        line = self._dispatcher if self._dispatcher and not state.is_remote else Line()
+        ranks = RANKS[0] if mode.job.explains else line.size
+        speeds = functools.partial(speeds_of, mode)
+        policy = ShardPolicy(state.graph, mode.job.shard, ranks, speeds, mode.notices)
         super().__init__(state, Shards(state.replica, sync, policy, line, report), report)
         self._stepper = self._dispatcher and Stepper(mode, state, self._dispatcher, self.shards)
         self._makes_plans = bool(coordinator or mode.job.explains)
@@ -72,7 +73,7 @@ class SplitExecutor(Executor):
         tunes = coordinator and mode.tunes_ranks and not state.is_remote
         self._autotuner = Autotuner(mode.world.size) if tunes else None
         self._is_update = functools.lru_cache(maxsize=None)(is_update)
-        self._piecewise = Piecewise(self) if size > 1 else None
+        self._piecewise = Piecewise(self, report)
         self._updates_seen: Set[Route] = set()
         self._row_tensors: Dict[Route, Optional[Tuple[str, int]]] = {}
         if coordinator:
@@ -121,9 +122,8 @@ class SplitExecutor(Executor):
             self._cannot_split(route, "runs in a forked child, which has no workers", advice)
             return self.run_locally(route, run)
         tuner, shards, everyone = self._autotuner, self.shards, self._mode.world.size
-        values = self._piecewise.run(route, run) if self._piecewise else None
+        values = self._piecewise.run(route, run)
         if values is not None:
-            self._report.count_single(False, 0)
             return values
         if self._is_update(route):
             ranks = tuner.training.ranks if tuner else everyone

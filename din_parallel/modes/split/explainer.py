@@ -11,7 +11,10 @@ import tensorflow.compat.v1 as tf
 
 from din_parallel.engine.executor import SessionState
 from din_parallel.engine.shard_policy import ShardPolicy
+from din_parallel.engine.variables import Chunk
+from din_parallel.graph import shards
 from din_parallel.graph.batch import Feeds
+from din_parallel.graph.exchange import SUM
 from din_parallel.graph.plan import Plan, deal
 from din_parallel.graph.solo_exchange import SoloExchange
 from din_parallel.modes.split.explanation import describe_gain, describe_step
@@ -64,7 +67,7 @@ class Explainer:
             if not plan:
                 return
             self._description = self._description or describe_step(planning, plan, feeds)
-            self._costs[planning] = _measure(state, planning, plan, feeds)
+            self._costs[planning] = _measure(state, policy, planning, plan, feeds)
         self._steps.append(planning)
 
     def after_step(self, planning: Planning, read: Optional[Callable[[], Any]]) -> None:
@@ -78,7 +81,9 @@ class Explainer:
         self._ended = time.perf_counter()
 
 
-def _measure(state: SessionState, planning: Planning, plan: Plan, feeds: Feeds) -> StepCost:
+def _measure(
+    state: SessionState, policy: ShardPolicy, planning: Planning, plan: Plan, feeds: Feeds
+) -> StepCost:
     replica, body, rows = state.replica, planning.body, plan.batch.rows(feeds) or 1
     threads = replica.threads
     replica.load(plan)
@@ -90,13 +95,22 @@ def _measure(state: SessionState, planning: Planning, plan: Plan, feeds: Feeds) 
         fetches = [fetch.tensor for fetch in plan.step.fetches]
         return functools.partial(replica.fetch, fetches, plan.step.targets, own, narrow)
 
+    def cut_shards(ranks: Any) -> None:
+        """Of zeros, since only their sizes matter."""
+        for variable in map(policy.node, sorted(plan.shards) if ranks in RANKS else ()):
+            length = len(range(0, shards.shape_of(variable)[0], ranks))
+            empty = Chunk(shards.name_of(variable.name), shards.without_rows(variable), 0, length)
+            replica.variables.store([empty])
+
     contenders: Dict[Any, Callable[[], Any]] = {ranks: as_a_rank(ranks) for ranks in RANKS}
     contenders["one"] = lambda: state.run_stage(body, feeds, narrow, False)
     if threads.is_wide:
         contenders["all"] = lambda: state.run_stage(body, feeds, None, False)
-    before = replica.variables.snapshot(replica.reach(state.graph, sorted(body.writes)))
+    # A large one is left with these steps' updates, rather than held twice.
+    small = body.writes - policy.large(body.writes) if plan.shards else body.writes
+    before = replica.variables.snapshot(replica.reach(state.graph, sorted(small)))
     try:
-        seconds = _time_in_turns(contenders)
+        seconds = _time_in_turns(contenders, cut_shards)
     finally:
         replica.variables.restore(before)
     # What fails on the wrong sums is judged by its arithmetic. What fails anyway ends the script.
@@ -107,18 +121,24 @@ def _measure(state: SessionState, planning: Planning, plan: Plan, feeds: Feeds) 
         of_a_rank={n: seconds.get(n, one * (1 - share + share / n)) for n in RANKS},
         fed_bytes=sum(feeds[name].nbytes for name in plan.row_inputs),
         exchanged_bytes=sum(
-            c.element_bytes * p.elements for c in plan.collectives for p in c.payloads
+            # Any other collective is one half of an allreduce.
+            c.element_bytes * p.elements // (1 if c.kind == SUM else 2)
+            for c in plan.collectives
+            for p in c.payloads
         ),
         rounds=len({collective.round for collective in plan.collectives}),
         returns_early=plan.hands_over,
     )
 
 
-def _time_in_turns(contenders: Dict[K, Callable[[], Any]]) -> Dict[K, float]:
+def _time_in_turns(
+    contenders: Dict[K, Callable[[], Any]], prepare: Callable[[K], None]
+) -> Dict[K, float]:
     """Return the median seconds of each that does not fail."""
     times: Dict[K, List[float]] = {key: [] for key in contenders}
     for number in range(1 + _MOST_ROUNDS):
         for key in list(times):
+            prepare(key)
             began = time.perf_counter()
             try:
                 contenders[key]()

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Dict, Iterator, List
 
+from din_parallel.engine import shard_explanation
 from din_parallel.engine.blame import outline, source_line
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Collective, Payload, Plan
@@ -37,6 +38,7 @@ def describe_step(planning: Planning, plan: Plan, feeds: Feeds) -> str:
 class _Description:
     def __init__(self, planning: Planning, plan: Plan, feeds: Feeds) -> None:
         self._stages = planning.stages
+        self._body = planning.body
         self._subgraph = planning.body.subgraph
         self._graph = self._subgraph.graph
         self._plan = plan
@@ -56,8 +58,10 @@ class _Description:
                 for name, axis in sorted(plan.batch.axes.items())
                 if name in plan.row_inputs
             ]
+            + [f"the entries of {self._feed(name)}, by their rows" for name in plan.batch.segments]
             or ["the rows that the graph itself makes"],
             "Sent whole to every rank": [self._feed(name) for name in sorted(plan.whole_inputs)],
+            shard_explanation.TITLE: [*shard_explanation.describe(self._body, plan.shards, RANKS)],
             "Collectives, in order": [
                 line
                 for number, collective in enumerate(plan.collectives, start=1)

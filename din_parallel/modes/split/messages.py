@@ -75,6 +75,9 @@ class Pause(NamedTuple):
 class Ping(NamedTuple):
     """It is answered once all that came before it is done."""
 
+    # For timing the link.
+    load: Any = None
+
 
 class Exit(NamedTuple):
     pass

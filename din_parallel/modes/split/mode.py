@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import traceback
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, List, Optional
+from typing import TYPE_CHECKING, Any, ContextManager, List, Optional
 
 from din_parallel import config
 from din_parallel.compat import seam
@@ -21,7 +21,6 @@ from din_parallel.runtime.world import World
 
 if TYPE_CHECKING:
     from din_parallel.engine.executor import Executor, SessionState
-    from din_parallel.graph.sharded.choice import Speeds
     from din_parallel.modes.split.explainer import Explainer
 
 
@@ -93,20 +92,6 @@ class SplitMode(Mode):
     def shares_memory(self) -> bool:
         """Return whether plans exchange their tensors through shared memory."""
         return bool(self._coordinator and self._coordinator.link.can_share) and self.has_kernels()
-
-    def between_steps(self, job: Callable[[], Any]) -> Any:
-        coordinator = self.coordinator
-        if coordinator is None:
-            self.notices.refuse(
-                "a forked child uses a variable that is sharded over the ranks, which it cannot "
-                "reach.\n  Read the variable before the fork, or pass --shard=never."
-            )
-        return coordinator.between_steps(job)
-
-    def speeds(self) -> "Speeds":
-        from din_parallel.graph.sharded.choice import Speeds
-
-        return Speeds()
 
     def cannot_split(self, reason: str, has_run_alone: bool = False) -> None:
         """Refuse a training step, or warn that it runs on rank 0 alone."""

@@ -92,7 +92,7 @@ class Stepper:
             # Nothing would be divided, and a trial on one row would settle nothing.
             return Attempt()
         is_tried = self._mode.verification or plan.name in planning.on_trial
-        ranks, writes = (self._dispatcher.ranks, ()) if is_tried else (request.ranks, body.writes)
+        ranks, writes = (self._dispatcher.size, ()) if is_tried else (request.ranks, body.writes)
         is_ready = self._shards.prepare(body, plan, ranks, writes)
         if planning.notice_resizing(self._sync.shapes) or not is_ready:
             return self._step(planning, request)
@@ -166,7 +166,7 @@ class Stepper:
                 # As on one device, a failed step is not atomic. Ranks may have got unequally far.
                 self._sync.written(body.writes)
         if not result.error:
-            if ranks < self._dispatcher.ranks:
+            if ranks < self._dispatcher.size:
                 self._sync.written_on(body.writes - plan.shards, ranks)
             elif body.writes:
                 self._sync.after_step(time.monotonic)

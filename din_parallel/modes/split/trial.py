@@ -90,7 +90,7 @@ class Trial:
         """Try the plan on the first few rows, if the graph allows that."""
         batch = self._plan.batch
         # Enough rows for uneven shares with more than one row in each.
-        few = 2 * self._dispatcher.ranks + 1
+        few = 2 * self._dispatcher.size + 1
         # The entries of a sparse matrix are not dealt out, so they could not be cut short.
         can_shorten = batch.baked_rows is None and not any(feeds[n].ndim for n in batch.counts)
         if can_shorten and not self._races.matter and (batch.rows(feeds) or 0) > few:
@@ -110,7 +110,7 @@ class Trial:
         except tf.errors.OpError as error:
             return TrialResult(reference_error=first_line(error))
         with self._undoing_writes(self._plan.trial_writes):
-            self._shards.prepare(self._route, self._plan, self._dispatcher.ranks)
+            self._shards.prepare(self._route, self._plan, self._dispatcher.size)
             actual = self._dispatcher.run_trial(self._plan, feeds)
         if actual.error:
             return TrialResult(plan_error=actual.error)
