@@ -1,6 +1,6 @@
 """Sets DIN and a convolutional net against their rivals, on real data. `make bench` runs it.
 
-The part `zoo` adds a dozen other models, on made-up data.
+The part `zoo` adds thirteen other models, on made-up data.
 
 Each part writes its own report into a directory of --out. A part that is complete there is not
 run again, so an interrupted suite goes on where it stopped.
@@ -13,10 +13,12 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
 import accuracy
+import large_tables
 import merging
 import planning
 import simulated
@@ -56,6 +58,8 @@ class Suite:
             "accuracy": self._accuracy,
             "planning": self._planning,
             "simulated": self._simulated,
+            "large-table": self._large_table,
+            "memory": self._memory,
             "zoo": self._zoo,
         }
 
@@ -117,6 +121,17 @@ class Suite:
     def _simulated(self, directory: Path) -> None:
         data = self._data / "complete-journey"
         _store(simulated.measure(data, self._repeats, directory), directory)
+
+    def _large_table(self, directory: Path) -> None:
+        with tempfile.TemporaryDirectory() as data:
+            large_tables.spread_keywords(self._data / "complete-journey-products", Path(data))
+            line_up = large_tables.din_line_up(Path(data), self._ranks)
+            self._compete("DIN on ten million keywords", line_up, 26, 6, directory)
+
+    def _memory(self, directory: Path) -> None:
+        self._compete(
+            "Five million rows of 64, with Adam", large_tables.memory_line_up(), 6, 2, directory
+        )
 
     def _zoo(self, directory: Path) -> None:
         _store({"models": zoo.measure(directory, self._ranks, self._repeats)}, directory)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from typing import Any, Iterator, Mapping, Sequence
 
+import large_tables
 import line_ups
 import merging
 import simulated
@@ -38,6 +39,8 @@ def summary(results: Results) -> str:
         lines += ["", *_merging_table(results["merging"]["ways"])]
     if "simulated" in results:
         lines += ["", *simulated.table(results["simulated"])]
+    for part in ("large-table", "memory"):
+        lines += ["", *large_tables.table(results[part])] if part in results else []
     if "zoo" in results:
         lines += ["", zoo_table.summary(results["zoo"]["models"])]
     return "\n".join(lines).strip() + "\n"

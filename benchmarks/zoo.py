@@ -1,4 +1,4 @@
-"""Times a dozen TF1 scripts of common kinds on made-up data, and prints one table.
+"""Times thirteen TF1 scripts of common kinds on made-up data, and prints one table.
 
 Each model has its own report in a directory of --out. A model that is complete there is not run
 again, so an interrupted zoo goes on where it stopped.
@@ -58,6 +58,7 @@ MODELS = {
         Model("dcgan", 64, 76, 24),
         Model("autoencoder", 128, 240, 50),
         Model("ncf", 256, 1400, 250),
+        Model("ngcf", 1024, 16, 6),
     )
 }
 CONTENDERS = ("plain", "tuned", "limit", "fixed", "auto")

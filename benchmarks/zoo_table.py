@@ -112,6 +112,9 @@ def _targets(models: Mapping[str, Model]) -> Iterator[Sequence[str]]:
     for name, base, measure, target in (
         ("decode", ONE_TUNED, "decode against one tuned core, fixed shares", 1.75),
         ("lists", PLAIN, "lists against plain, fixed shares", 2.0),
+        ("table", ONE_TUNED, "table against one tuned core, fixed shares", 1.7),
+        ("dense", PLAIN, "dense against plain, fixed shares", 1.0),
+        ("ngcf", ONE_TUNED, "ngcf against one tuned core, fixed shares", 1.4),
     ):
         gain = _gain(models.get(name, {}), FIXED_SHARES, base)
         yield row(measure, target, gain, [name], FIXED_SHARES)

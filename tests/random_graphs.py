@@ -34,6 +34,8 @@ class Model:
         self.numbers = np.random.RandomState(0)
         self.x = tf.placeholder(tf.float64, [baked_rows, None, 3])
         self.ids = tf.placeholder(tf.int32, [baked_rows])
+        # A sparse feature, whose entries belong to the rows that `segments` name.
+        self.words, self.segments = (tf.placeholder(tf.int32, [None]) for _ in range(2))
         self.flag = tf.placeholder(tf.bool, [])
         shape = tf.shape(self.x)
         self.sizes = {"B": baked_rows or shape[0], "T": shape[1]}
@@ -92,6 +94,25 @@ def dense(model, x):
         kernel = model.weights(model.size(x.axes[-1]), 2)
         product = tf.tensordot(x.tensor, kernel, [[len(x.axes) - 1], [0]])
         return Value(tf.tanh(product + model.weights(2)), (*x.axes[:-1], (2,)))
+
+
+@step
+def sparse_feature(model, _):
+    table = model.weights(model.pick([4, 40]), 3)
+    if model.flip():
+        pool = model.pick([tf.sparse.segment_sum, tf.sparse.segment_mean, tf.sparse.segment_sqrt_n])
+        return Value(pool(table, model.words, model.segments), (("B",), (3,)))
+    entries = tf.tanh(tf.gather(table, model.words) * model.weights(3))
+    return Value(
+        model.pick([tf.segment_sum, tf.segment_mean])(entries, model.segments), (("B",), (3,))
+    )
+
+
+@step
+def matrix_of_weights(model, _):
+    """Whatever is then made of it has no batch in it."""
+    rows = model.pick([2, 5])
+    return Value(tf.sin(model.weights(rows, 3)), ((rows,), (3,)))
 
 
 @step
@@ -223,3 +244,17 @@ def loop(model, x):
 def scan(model, x):
     scale = model.weights()
     return Value(tf.scan(lambda state, item: tf.tanh(scale * state + item), x.tensor), x.axes)
+
+
+def _clipped_with_momentum(loss):
+    pairs = tf.train.GradientDescentOptimizer(0).compute_gradients(loss)
+    gradients, variables = zip(*(pair for pair in pairs if pair[0] is not None))
+    limited, _ = tf.clip_by_global_norm(gradients, 0.5)
+    return tf.train.MomentumOptimizer(0.05, 0.5).apply_gradients(zip(limited, variables))
+
+
+UPDATES = [
+    lambda loss: tf.train.GradientDescentOptimizer(0.05).minimize(loss),
+    lambda loss: tf.train.AdamOptimizer(0.01, epsilon=1e-3).minimize(loss),
+    _clipped_with_momentum,
+]

@@ -375,6 +375,12 @@ class Session:
             assert np.linalg.norm(ours - right) <= 1e-3 * scale, probe
 
 
+def plan_of(targets, feed_dict, wishes):
+    feeds = _by_name(feed_dict)
+    step = Subgraph(tf.get_default_graph(), [], [target.name for target in targets], set(feeds))
+    return planner.make_plan(next(_plan_names), step, Effects(step), feeds, wishes=wishes)
+
+
 def _by_probe(plan, fetched):
     """One array for each probe. For indices and rows, the table that they add up to."""
     rest, arrays = iter(fetched), []

@@ -157,8 +157,12 @@ def test_heads_stacked_on_the_batch_axis_and_dropout_need_no_gathering():
 
 
 def test_rows_are_dealt_in_order_and_spare_ranks_stand_in():
-    assert deal(7, 3) == [Share(0, 3, 7, True), Share(3, 2, 7, False), Share(5, 2, 7, False)]
-    assert deal(1, 2) == [Share(0, 1, 1, True), Share(0, 1, 1, False, active=False)]
+    assert [share[:4] for share in deal(7, 3)] == [
+        (0, 3, 7, True),
+        (3, 2, 7, False),
+        (5, 2, 7, False),
+    ]
+    assert deal(1, 2) == [Share(0, 1, 1, True, True, 0, 2), Share(0, 1, 1, False, False, 1, 2)]
 
 
 def test_calls_grow_linearly_with_the_rounds_of_collectives():

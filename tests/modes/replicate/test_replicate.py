@@ -10,6 +10,7 @@ COMPARED = [
     for topic in ("losses", "gradients", "fetches", "streams")
     for name in case_names(f"replicated_{topic}.py")
 ]
+SHARDED = [*case_names("replicated_gradients.py"), "fewer_batches_than_ranks", "summaries"]
 BY_RANK = case_names("replicated_ranks.py")
 ON_THREE_RANKS = [
     "sum_beside_mean",
@@ -51,6 +52,18 @@ def three(forked, tmp_path_factory):
     return Job.run(
         forked, tmp_path_factory.mktemp("three"), 3, [*ON_THREE_RANKS, "rows_of_each_step"]
     )
+
+
+@pytest.fixture(scope="module")
+def sharded(request, forked, tmp_path_factory):
+    directory, cases = tmp_path_factory.mktemp("sharded"), selected(request, SHARDED)
+    return Job.run(forked, directory, 2, cases, ["--shard=always"])
+
+
+@pytest.mark.parametrize("name", marked(SHARDED, {*SHARDED} & {*ON_EVERY_STACK}))
+def test_sharded_variables_give_the_same(sharded, reference, name):
+    sharded.assert_equals(reference, name, "ranks=2")
+    assert sharded.outcome.report["sharded_variables"]
 
 
 @pytest.mark.parametrize("name", marked(COMPARED, ON_EVERY_STACK))
