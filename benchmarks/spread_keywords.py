@@ -26,7 +26,8 @@ def main() -> None:
                     candidates=rows.candidates * stride, histories=rows.histories * stride
                 )
             )
-    records.write_dataset(target, *splits, records.read_statistics(source).user_count, keywords)
+    train, test = splits
+    records.write_dataset(target, train, test, records.read_statistics(source).user_count, keywords)
 
 
 if __name__ == "__main__":

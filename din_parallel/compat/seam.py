@@ -73,6 +73,9 @@ class StandIn:
     def run(self, run: Run) -> List[Any]:
         raise NotImplementedError
 
+    def before_partial_run_setup(self) -> None:
+        """That call already starts the ops that wait for no feed, such as reads of variables."""
+
     def run_partially(self, fetches: Sequence[str], unsplit: Callable[[], Any]) -> Any:
         """One stage of a `partial_run`."""
         raise NotImplementedError
@@ -273,6 +276,17 @@ def install(module: Any, open_stand_in: Callable[[Any, Any, Any], StandIn]) -> b
                 widen=widen,
             )
         )
+
+    unpatched_setup = base.partial_run_setup
+
+    @functools.wraps(unpatched_setup)
+    def set_up(session: Any, *arguments: Any, **options: Any) -> Any:
+        stand_in = getattr(session, _STAND_IN)
+        if stand_in:
+            stand_in.before_partial_run_setup()
+        return unpatched_setup(session, *arguments, **options)
+
+    base.partial_run_setup = set_up
 
     @replaces("_call_tf_sessionprun")
     def run_partially(

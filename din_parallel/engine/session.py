@@ -105,6 +105,12 @@ class Session(StandIn):
             self._routes.setdefault(key, Route(subgraph))
         return self._routes[key]
 
+    def before_partial_run_setup(self) -> None:
+        shards, names = self.executor.shards, [op.name for op in self._graph.get_operations()]
+        shards.policy.bar(shards.policy.sharers(names))
+        with self.executor.accessing(()), shards.using(names, names):
+            pass
+
     def run_partially(self, fetches: Sequence[str], as_written: Callable[[], Any]) -> Any:
         route = Route(Subgraph(self._graph, fetches, [], []))
         self.executor.before_partial_run(route)

@@ -236,7 +236,7 @@ class Shards:
             return
         node = self.policy.node(name)
         # Another thread may be reading one that lingers, and must not see it empty.
-        length = 0 if name in self._lingering else shards.shape_of(node)[0]
+        length = None if name in self._lingering else shards.shape_of(node)[0]
         for rows in stretches(node, ranks):
             piece = self._store.read_stretch(name, rows, ranks)
             variables.store([Chunk(name, piece, rows.start, length)])

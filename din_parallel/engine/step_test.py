@@ -1,6 +1,6 @@
 """Compares a step's results with those of one process, for `verify`."""
 
-from typing import Any, Dict, List, Sequence, Set
+from typing import Any, Collection, Dict, List, Optional, Sequence, Set
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -30,7 +30,16 @@ class StepTest:
         found = differences(right, ours, self._rtol)
         return [Finding("fetch", *pair) for pair in zip(expected, found)]
 
-    def variables(self, before: Values, expected: Values, actual: Values) -> List[Finding]:
+    def unjudged(self, among: Collection[str]) -> Set[str]:
+        """Return those that can only be compared after an update by the very same gradients."""
+        return self._normalised.intersection(among)
+
+    def variables(
+        self, before: Values, expected: Values, actual: Values, exact: Optional[Values] = None
+    ) -> List[Finding]:
+        """`exact` has some of the variables after such an update."""
+        exact = exact or {}
+        expected = {**expected, **exact}
         names = sorted(self._route.effects.writes & set(expected))
         found = differences(
             [[expected[name]] for name in names],
@@ -39,7 +48,7 @@ class StepTest:
             starts=[before.get(name) for name in names],
         )
         return [
-            Finding("variable", name, difference, judged=name not in self._normalised)
+            Finding("variable", name, difference, name in exact or name not in self._normalised)
             for name, difference in zip(names, found)
         ]
 

@@ -23,8 +23,8 @@ class Chunk(NamedTuple):
     variable: str
     value: np.ndarray
     start: Optional[int] = None
-    # With the first rows, the variable gets new memory for so many, unless that is 0.
-    total_rows: int = 0
+    # With the first rows, the variable gets new memory for so many, unless it is to keep its own.
+    total_rows: Optional[int] = None
 
 
 def chunks_of(variable: str, value: Any) -> Iterator[Chunk]:
@@ -163,7 +163,7 @@ class Variables:
 
     def _store_rows(self, chunk: Chunk, start: int) -> None:
         access = self._access[chunk.variable]
-        if start == 0 and chunk.total_rows:
+        if start == 0 and chunk.total_rows is not None:
             shape = np.array([chunk.total_rows, *chunk.value.shape[1:]], np.int32)
             self._run([], [access.allocate], {access.shape.name: shape})
         feeds = {

@@ -13,7 +13,6 @@ from din_parallel.graph.dims import Dim
 from din_parallel.graph.exchange import Exchange
 from din_parallel.graph.layouts import (
     WHOLE,
-    Cyclic,
     Layout,
     Owned,
     Partial,
@@ -54,8 +53,8 @@ class Converter:
         self._converted: dict[tuple[str, Layout], Output] = {}
         # The tensors that collectives make whole.
         self.exchanged: dict[str, Output] = {}
-        # The sums of which each rank gets its rows by `Cyclic` owners.
-        self.scattered: dict[str, Output] = {}
+        # The sums of which each rank gets only the rows that it owns.
+        self.scattered: dict[tuple[str, Owned], Output] = {}
         self.shards: ShardWriter | None = None
 
     def get(self, tensor: str, want: Layout) -> Output:
@@ -126,8 +125,8 @@ class Converter:
         assert self.shards
         have = self._partition.layouts[tensor]
         own = self.shards.scatter(tensor, have, want) if isinstance(have, Partial) else None
-        if own and isinstance(want.owners, Cyclic):
-            self.scattered[tensor] = own
+        if own:
+            self.scattered[tensor, want] = own
         return own or self.shards.cut(tensor, self.get(tensor, WHOLE), want)
 
     def _positions(self, size: Output, rows: Rows) -> Output:

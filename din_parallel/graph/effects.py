@@ -11,7 +11,9 @@ from din_parallel.graph import functions, rng
 from din_parallel.graph.rule import Cost
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, is_reference
 
-_GRADIENT_SCOPE = re.compile(r"_grad(_\d+)?/|(^|/)gradient_tape/|/grad_ys_\d+")
+# A variable may be called `accum_grad`, and its own ops are no gradient.
+_OF_A_VARIABLE = "Initializer/|initial_value$|Assign$|read$|Read/|IsInitialized/"
+_GRADIENT_SCOPE = re.compile(rf"_grad(_\d+)?/(?!{_OF_A_VARIABLE})|(^|/)gradient_tape/|/grad_ys_\d+")
 _HANDLES = frozenset([tf.resource, tf.variant])
 _RESOURCE = tf.resource.as_datatype_enum
 

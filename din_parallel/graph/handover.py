@@ -80,7 +80,7 @@ class Handover:
             node = subgraph.producer(tensor)
             if node and node.name in self._effects.writes:
                 return True
-            if node and tensor not in seen and self._is_whole(tensor) and not _computes(node.rule):
+            if node and tensor not in seen and self._is_whole(tensor) and not node.rule.computes:
                 seen.add(tensor)
                 pending += node.inputs
         return False
@@ -119,9 +119,3 @@ class Handover:
         }
         later = subgraph.descendants(n for name in computed for n in subgraph.followers(name))
         return sorted(computed - later)
-
-
-def _computes(rule: Rule) -> bool:
-    """Return whether an op's result is sure to be new memory."""
-    passes_on = rule.forwards or rule.aliases or rule.casts or rule.checks or rule.identity
-    return not passes_on and (rule.elementwise or rule.heavy or rule.measures or rule.squared_norm)

@@ -14,7 +14,7 @@ from din_parallel.graph.copier import Copier
 from din_parallel.graph.effects import Effects
 from din_parallel.graph.exchange import Exchange
 from din_parallel.graph.handover import Handover
-from din_parallel.graph.layouts import SUMMED, WHOLE, Cyclic, Layout, Owned, Partial, Rows
+from din_parallel.graph.layouts import SUMMED, WHOLE, Cyclic, Layout, Owned, Partial, Rows, Through
 from din_parallel.graph.norm import Norm
 from din_parallel.graph.partition import Partition, can_send
 from din_parallel.graph.plan import Fetch, Plan, Probe, Program
@@ -70,8 +70,12 @@ class _Rewriter(Copier):
         fetches = [self._fetch(tensor) for tensor in subgraph.fetches]
         for tensor, whole in self._converter.exchanged.items():
             self._probe([tensor], [whole])
-        for tensor, own in self._converter.scattered.items():
-            self._probe([tensor], [own], in_turns=True)
+        for (tensor, layout), own in list(self._converter.scattered.items()):
+            if isinstance(layout.owners, Through):
+                ids = layout.owners.ids
+                self._probe([ids, tensor], [self._get(ids, layout), own], in_turns=False)
+            else:
+                self._probe([tensor], [own], in_turns=True)
         updated = subgraph.descendants(node.name for node in self._effects.writers)
         for tensor, fetch in zip(subgraph.fetches, fetches):
             if can_send(subgraph.dtype(tensor)) and producer_name(tensor) not in updated:

@@ -153,5 +153,13 @@ class Rule(NamedTuple):
         return self.heavy and not self.sparse_product
 
     @property
+    def computes(self) -> bool:
+        """Whether its result is sure to be new memory."""
+        passes_on = self.forwards or self.aliases or self.casts or self.checks or self.identity
+        return not passes_on and (
+            self.elementwise or self.heavy or self.measures or self.squared_norm
+        )
+
+    @property
     def uses_cell(self) -> bool:
         return self.stores is not None or self.loads or self.concatenated

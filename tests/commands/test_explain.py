@@ -97,9 +97,9 @@ def test_a_script_that_never_trains(forked, script):
     assert "ended without a training step" in outcome.stderr
 
 
-def test_a_graph_convolution_is_refused(forked, tmp_path):
-    case = [SCRIPTS / "obstacles.py", tmp_path / "results", "graph_convolution"]
+def test_a_step_with_nothing_to_divide_is_refused(forked, tmp_path):
+    case = [SCRIPTS / "obstacles.py", tmp_path / "results", "no_batch"]
     outcome = forked("explain", *case)
 
     assert outcome.status == 3
-    assert "has no batch axis" in outcome.stderr
+    assert "depends on no batch" in outcome.stderr

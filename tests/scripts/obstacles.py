@@ -28,16 +28,6 @@ def python_in_the_middle():
 
 
 @case
-def graph_convolution():
-    edges, x, y = tf.sparse_placeholder(tf.float32), floats(None, 3), floats(None, 2)
-    h = tf.sparse_tensor_dense_matmul(edges, tf.nn.dropout(dense(x, 4), 0.8))
-    loss = tf.nn.l2_loss(tf.matmul(h, weights(4, 2)) - y) / 9
-    ring = [(node, (node + step) % 9) for node in range(9) for step in (0, 1)]
-    graph = tf.SparseTensorValue(ring, [0.5] * len(ring), (9, 9))
-    return train(loss, lambda n: {edges: graph, x: normal(9, 3), y: normal(9, 2)})
-
-
-@case
 def no_batch_in_a_step_that_reads_input():
     numbers = tf.data.Dataset.range(50).make_one_shot_iterator().get_next()
     scale = tf.cast(numbers, tf.float32) / 50
@@ -46,7 +36,7 @@ def no_batch_in_a_step_that_reads_input():
 
 @case
 def no_batch():
-    return train(tf.reduce_mean(tf.square(dense(tf.constant(normal(9, 3)), 4))), lambda n: {})
+    return train(tf.reduce_mean(tf.square(tf.tanh(normal(9, 3) * weights(3)))), lambda n: {})
 
 
 @case

@@ -139,14 +139,14 @@ def initialisers_of_every_kind():
     variables = [tf.get_variable(f"v{n}", [WORDS, 5], initializer=i) for n, i in enumerate(starts)]
     twins = tf.random_uniform([WORDS, 5], dtype=tf.float64)
     variables += [tf.Variable(value) for value in (2 * fed, twins, twins, tf.random_uniform([7]))]
-    variables.append(tf.Variable(variables[0].initialized_value() + 1))
     everything = tf.global_variables_initializer()
+    follower = tf.Variable(variables[0].initialized_value() + 1)
     with tf.Session() as session:
         found = []
-        for initialiser in (everything, everything, variables[1].initializer):
+        for initialiser in (everything, follower.initializer, everything, variables[1].initializer):
             session.run(initialiser, {fed: given})
             found.append(session.run(variables))
-        return found
+        return found, session.run(follower)
 
 
 def error_of(call):
@@ -185,12 +185,13 @@ def saves_from_another_thread():
     """Each update adds the same to every element, so a mixture of two steps would show."""
     x, w = floats(None, 40), tf.Variable(tf.zeros([40, 3]))
     update = tf.train.GradientDescentOptimizer(1.0).minimize(-tf.reduce_sum(tf.matmul(x, w)))
+    doubled = 2 * w
     saver, seen, is_over = tf.train.Saver(), [], threading.Event()
 
     def keep_reading():
         while not is_over.wait(0.001):
             seen.append(
-                session.run(w + 0)
+                session.run(doubled)
                 if len(seen) % 2
                 else contents(saver.save(session, f"{directory}/m"))[1]["Variable"]
             )
@@ -221,8 +222,7 @@ def keras_optimizers_with_clipping():
     ):
         variables = [weights(*shape, use_resource=True) for shape in ((WORDS, 4), (4, 4))]
         losses.append(squared(tf.tensordot(tf.gather(variables[0], ids), variables[1], 1) - 1))
-        with tf.control_dependencies(losses[-1:]):
-            updates += kind(0.01, epsilon=1e-3, clipnorm=0.5).get_updates(losses[-1], variables)
+        updates += kind(0.01, epsilon=1e-3, clipnorm=0.5).get_updates(losses[-1], variables)
     return train(tf.stack(losses), lambda n: {ids: skewed(n, 3)}, (), tf.group(*updates))
 
 

@@ -130,6 +130,7 @@ class Sharding:
             and not (node.rule.rng_op or node.rule.measures)
             and self.is_free(node)
             and all(can_send(subgraph.dtype(t)) and t not in subgraph.feeds for t in node.outputs)
+            and all(self.shapes[tensor].shape is not None for tensor in node.outputs)
         )
 
     def _forward(self, node: Node, is_product: bool) -> None:

@@ -89,6 +89,11 @@ def _along(sharding: Sharding, node: Node, label: object, layout: Owned) -> Deci
     inputs = [
         layout.on(list(axes).index(label)) if label in axes else WHOLE for axes in signature.inputs
     ]
+    if any(
+        want != WHOLE and info.cell
+        for want, info in zip(inputs, map(sharding.shapes.__getitem__, node.inputs))
+    ):
+        return None  # A handle cannot be cut.
     reduced = Partial(signature.reduction or "", not follows_batch(layout.owners))
     outputs: list[Layout] = [
         layout.on(list(axes).index(label)) if label in axes else reduced

@@ -124,12 +124,19 @@ def read_too_late(sharding: Sharding) -> set[str]:
                 wants = zip(user.inputs, sharding.decisions[user.name].inputs)
                 is_own = all(want == sharding.layouts[t] for t, want in wants if t == tensor)
                 since = None if copied is None and is_own else shown
-                if user.rule.aliases:
-                    new = {(output, since) for output in user.outputs} - seen
-                    seen |= new
-                    pending += new
-                elif since is not None and not user.rule.measures:
+                new = {(output, since) for output in _views(sharding, user)} - seen
+                seen |= new
+                pending += new
+                if since is not None and not (user.rule.aliases or user.rule.measures):
                     earlier = after[user.name] & ~bits.get(user.name, 0)
                     if earlier & updates[variable] & ~since:
                         late.add(variable)
     return late
+
+
+def _views(sharding: Sharding, node: Node) -> list[str]:
+    """The results that may be the memory of an input, as a slice may."""
+    rule = node.rule
+    if rule.computes or rule.looks_up or rule.writes_variable or rule.reduces:
+        return []
+    return [t for t in node.outputs if sharding.subgraph.dtype(t).is_floating]

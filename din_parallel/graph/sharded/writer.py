@@ -13,6 +13,7 @@ from din_parallel.graph.dims import Dim
 from din_parallel.graph.exchange import Exchange
 from din_parallel.graph.flow import Guard
 from din_parallel.graph.layouts import (
+    SUMMED,
     WHOLE,
     Cyclic,
     Layout,
@@ -86,7 +87,7 @@ class ShardWriter:
     def scatter(self, tensor: str, have: Partial, want: Owned) -> Output | None:
         """A rank's part of a sum over the ranks, if it can have that without all of the sum."""
         sharding, host = self._sharding, self._host
-        if have.reduction != "Sum" or want.axis or follows_batch(want.owners):
+        if have.reduction != SUMMED.reduction or want.axis or follows_batch(want.owners):
             return None
         if sharding.wants(tensor) != {want}:
             return None

@@ -352,7 +352,7 @@ class Stepper:
         self._fed_state.note_fetches(prepared.fetches, values)
         if prepared.test:
             self._shards.collect(planning.body.values)
-            prepared.test.judge(before, given.feeds[0], weights, values)
+            prepared.test.judge(before, given.feeds[0], weights, values, plan.shards)
         if prepared.roles and self._local_sgd:
             self._local_sgd.note_speeds(planning, run, all_seconds)
         return values[: len(plan.step.fetches)], list(all_rows)

@@ -115,7 +115,12 @@ class ReplicaStepTest:
         return self._state.replica.variables.snapshot(names)
 
     def judge(
-        self, before: Values, feeds: Feeds, weights: Sequence[float], values: List[Any]
+        self,
+        before: Values,
+        feeds: Feeds,
+        weights: Sequence[float],
+        values: List[Any],
+        sharded: Collection[str],
     ) -> None:
         """It is collective. `values` are the fetches and the probes of the step just taken."""
         group, variables = self._mode.group, self._state.replica.variables
@@ -143,11 +148,18 @@ class ReplicaStepTest:
             scalars = combined(self._fetching, self._scalars)
             run(self._updating)
             expected = variables.snapshot(self._judged)
+            exact = self._test.unjudged(self._judged.intersection(sharded))
+            if exact:
+                averaged = dict(known)
+                known.update((t, actual[t]) for r in self._reductions for t in _tensors(r))
+                run(self._updating)
+                known.update(averaged)
+            updated = variables.snapshot(exact)
             variables.restore(after)
             findings = [
                 *self._gradients(known, actual),
                 *self._test.fetches(scalars, actual),
-                *self._test.variables(before, expected, after),
+                *self._test.variables(before, expected, after, updated),
             ]
         everyones = [finding for own in group.allgather(_TOPIC, findings) for finding in own]
         is_divided = bool(self._reductions) and sum(map(bool, weights)) > 1

@@ -215,11 +215,7 @@ class SplitExecutor(Executor):
             # A stage also runs whichever of the targets it can, and these are not known here.
             graph = self.state.graph
             every_op = [operation.name for operation in graph.get_operations()]
-            everything = Route(Subgraph(graph, [], every_op, []))
-            self.sync.distrust(everything.writes)
-            self.shards.policy.bar(everything.values)
-            with self.shards.using(everything.values, everything.values):
-                pass
+            self.sync.distrust(Route(Subgraph(graph, [], every_op, [])).writes)
 
     @contextlib.contextmanager
     def locally(self, route: Route, activity: str, anew: Collection[str] = ()) -> Iterator[None]:

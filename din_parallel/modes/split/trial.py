@@ -10,12 +10,14 @@ from typing import (
     FrozenSet,
     Iterator,
     List,
+    Mapping,
     NamedTuple,
     Optional,
     Sequence,
     Tuple,
 )
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.engine.comparison import TOLERANCE, Difference, worst_of
@@ -50,6 +52,8 @@ class TrialResult(NamedTuple):
     # The script's own graph has failed, so these feeds say nothing about the plan.
     reference_error: Optional[str] = None
     plan_error: Optional[tf.errors.OpError] = None
+    # What the plan has computed for tensors of the script's graph, in the form that they have there.
+    computed: Mapping[str, Any] = {}
 
     @property
     def is_near_miss(self) -> bool:
@@ -115,14 +119,19 @@ class Trial:
         if actual.error:
             return TrialResult(plan_error=actual.error)
 
+        computed: Dict[str, Any] = {}
+
         def compare(in_chosen_order: bool) -> List[Difference]:
             expected = (
                 references.pop() if references else self._on_one_device(feeds, in_chosen_order)
             )
             right, ours = self._by_probe(expected), self._by_probe(actual.values)
+            computed.update(self._as_written(right, ours))
             return judge(right, ours, self._for_claims, rtol)
 
-        return TrialResult(self._races.judge(compare, lambda found: not worst_of(found)))
+        return TrialResult(
+            self._races.judge(compare, lambda found: not worst_of(found)), computed=computed
+        )
 
     def objection(self, result: TrialResult) -> Optional[Unsplittable]:
         """Return how the plan has gone wrong, if it has."""
@@ -177,6 +186,19 @@ class Trial:
             self._replica.variables.restore(values)
             self._shards.forget(names)
             self._shards.sync.written(names)
+
+    def _as_written(self, right: Sequence[Any], ours: Sequence[Any]) -> Iterator[Tuple[str, Any]]:
+        """The rows of a sparse update are put in the script's order, if each id has only one."""
+        for probe, (*ids, value), (*our_ids, own) in zip(self._plan.probes, right, ours):
+            if not self._plan.shards or np.shape(value) != np.shape(own):
+                continue
+            if not ids:
+                yield probe.originals[0], own
+            elif np.array_equal(np.unique(ids[0]), np.sort(our_ids[0], None)) and ids[0].ndim == 1:
+                yield (
+                    probe.originals[1],
+                    own[np.argsort(our_ids[0])][np.argsort(np.argsort(ids[0]))],
+                )
 
     def _by_probe(self, values: Sequence[Any]) -> List[List[Any]]:
         rest = iter(values)

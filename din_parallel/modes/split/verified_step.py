@@ -1,7 +1,7 @@
 """Takes a step twice under `verify`, from the same variables and random streams."""
 
 import copy
-from typing import Callable, List, Tuple
+from typing import Any, Callable, Dict, FrozenSet, List, Mapping, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -12,6 +12,7 @@ from din_parallel.engine.step_test import StepTest, Values
 from din_parallel.engine.subgraph_runner import SubgraphRunner
 from din_parallel.engine.verification import Finding, Verification
 from din_parallel.graph.batch import Feeds
+from din_parallel.graph.effects import is_data
 from din_parallel.graph.plan import Plan
 from din_parallel.modes.split.dispatch import Result
 from din_parallel.modes.split.planning import Planning
@@ -34,11 +35,34 @@ class VerifiedStep:
         assert planning.races
         self._verification, self._state, self._report = verification, state, report
         self._shards = shards
+        self._updates: Dict[FrozenSet[str], SubgraphRunner] = {}
         self._body, self._races = planning.body, planning.races
         self._plan, self._trial = plan, trial
         sums = [p.tensor for collective in plan.collectives for p in collective.payloads]
         self._test = StepTest(planning.body, sums, verification.rtol)
         self._as_written = SubgraphRunner(planning.races.as_written(), state.replica)
+
+    def _updated_alike(self, before: Values, feeds: Feeds, computed: Mapping[str, Any]) -> Values:
+        """Return the sharded variables after the script's own update, by the plan's gradients."""
+        step, replica = self._body.subgraph, self._state.replica
+        names = self._test.unjudged(self._plan.shards)
+        if not names:
+            return {}
+        writers = [node.name for node in self._body.effects.writers]
+        later = step.descendants(writers)
+        given = {
+            t: x
+            for t, x in computed.items()
+            if later.isdisjoint(step.producers([t])) and is_data(step.dtype(t))
+        }
+        key = frozenset(given)
+        if key not in self._updates:
+            part = step.part(step.fetches, step.targets, given)
+            self._races.impose_on(part)
+            self._updates[key] = SubgraphRunner(part, replica)
+        replica.variables.restore(copy.deepcopy(before))
+        self._updates[key].run({**feeds, **copy.deepcopy(given)}, prints=False)
+        return replica.variables.snapshot(names)
 
     def take(self, feeds: Feeds, run_split: Callable[[], Result]) -> Attempt:
         """First unsplit, and then split."""
@@ -77,7 +101,7 @@ class VerifiedStep:
         def compare(in_chosen_order: bool) -> List[Finding]:
             expected, updated = references.pop() if references else on_one_device(in_chosen_order)
             of_fetches = self._test.fetches(expected, fetched)
-            return of_fetches + self._test.variables(before, updated, after)
+            return of_fetches + self._test.variables(before, updated, after, exact)
 
         with self._report.timing("verifying"):
             findings = [
@@ -91,6 +115,7 @@ class VerifiedStep:
             values = copy.deepcopy(result.values)
             self._shards.collect(body.values, body.writes)
             fetched, after = dict(zip(fetches, values)), variables.snapshot(body.writes)
+            exact = self._updated_alike(before, feeds, tried.computed)
             findings += races.judge(compare, lambda found: not any(f.fails for f in found))
             variables.restore(after)
         verification.record(findings, sum(result.rows_by_rank) > 1 and plan.divided_share > 0)

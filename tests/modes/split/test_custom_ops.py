@@ -143,7 +143,7 @@ def test_a_declaration_that_cannot_be_used_stops_the_script(forked, library, cla
         ("MatMul", "already knows"),
         ("Reshape", "already knows"),
         ("RandomShuffle:stateless", "already knows"),
-        ("NoOp", "has no input"),
+        ("ControlTrigger", "has no input"),
     ],
 )
 def test_a_claim_must_fit_the_definition_of_its_op(text, cause):

@@ -47,10 +47,11 @@ random = np.random.RandomState(0)
 rows = tf.data.Dataset.from_tensor_slices(random.normal(size=(70, 4)).astype("f"))
 x = hidden = rows.map(tf.sin).repeat().batch(7).make_one_shot_iterator().get_next()
 kernel = tf.Variable(random.normal(size=(4, 4)).astype("f"))
+product = tf.matmul
 if sys.argv[1:]:
-    x = hidden = kernel
+    x, hidden, product = kernel, kernel, tf.multiply
 for _ in range(100):
-    hidden += tf.tanh(hidden @ kernel) / 100
+    hidden += tf.tanh(product(hidden, kernel)) / 100
 loss = tf.reduce_mean(tf.square(tf.nn.dropout(hidden, rate=0.1) + x))
 update, seen = tf.train.MomentumOptimizer(0.01, 0.5).minimize(loss), []
 with tf.Session() as session:

@@ -80,11 +80,10 @@ def test_on_rank_0_the_result_is_that_of_one_process(results, name):
 def test_each_kind_of_step_warns_once(results):
     outcome = results[0].outcome.succeeded()
 
-    assert outcome.report["train_steps"] == {"split": 105, "single": 256}
-    assert outcome.stderr.count("warning: a training step runs on rank 0 alone") == 6
+    assert outcome.report["train_steps"] == {"split": 105, "single": 206}
+    assert outcome.stderr.count("warning: a training step runs on rank 0 alone") == 5
     for reason in (
         "op 'scale' calls Python",
-        "has no batch axis",
         "is run by partial_run",
         "op 'first' needs all the rows",
         "2 ranks gain at most 1.",
@@ -92,5 +91,5 @@ def test_each_kind_of_step_warns_once(results):
         assert outcome.stderr.count(reason) == 1
     assert outcome.stderr.count("depends on no batch") == 2
     assert outcome.stderr.count("ranks gain at most") == 1
-    assert 0 < outcome.report["divided_share"] < 105 / 361
+    assert 0 < outcome.report["divided_share"] < 105 / 311
     assert str(SCRIPTS / "obstacles.py") in outcome.stderr

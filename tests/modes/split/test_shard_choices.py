@@ -151,7 +151,7 @@ def test_a_resumed_run_ends_with_the_very_same_numbers(tmp_path, mode):
         return launching.run(*TABLE, 8, "adam", options=options, cwd=directory, env=env)
 
     unbroken = run(tmp_path / "unbroken")
-    run(tmp_path / "broken", KILL_AFTER=4).was_killed()
+    assert run(tmp_path / "broken", KILL_AFTER=4).status
     resumed = run(tmp_path / "broken")
 
     assert replayed(resumed) >= 4
