@@ -7,7 +7,7 @@ from typing import Callable, Iterable, Iterator
 from din_parallel.graph import dims, functions, ops
 from din_parallel.graph.effects import Effects
 from din_parallel.graph.flow import Flow
-from din_parallel.graph.layouts import Owned, Rows, follows_batch
+from din_parallel.graph.layouts import WHOLE, Owned, Rows, follows_batch
 from din_parallel.graph.partition import Partition
 from din_parallel.graph.plan import Work
 from din_parallel.graph.rule import Cost
@@ -27,8 +27,14 @@ def work_of(partition: Partition) -> Work:
     divided: dict[str, float] = {}
     whole: dict[str, float] = {}
     by_owners = 0.0
+    # Of these, only the folds of a product are still computed, as one.
+    dropped = partition.sharding.dropped if partition.sharding else ()
     for node, count in operations(partition.flow, partition.shapes):
         decision = partition.decisions[node.name]
+        if node.name in dropped:
+            divided[node.name] = count * node.rule.sparse_product
+            by_owners += divided[node.name]
+            continue
         layouts = (*decision.inputs, *decision.outputs)
         # A lookup that every rank makes in full is no less work for asking the owners.
         layouts = layouts[1:] if node.rule.looks_up else layouts
@@ -58,9 +64,14 @@ def _gathers(partition: Partition, divided: Iterable[str]) -> Iterator[tuple[Nod
     wanted = [
         (node, tensor)
         for node in subgraph
+        if not (partition.sharding and node.name in partition.sharding.dropped)
         for tensor, want in zip(node.inputs, partition.decisions[node.name].inputs)
         if isinstance(layouts[tensor], (Rows, Owned)) and not partition.serves_as(tensor, want)
         if not (isinstance(layouts[tensor], Owned) and _is_weights(subgraph, tensor))
+    ]
+    folds = partition.sharding.folds.values() if partition.sharding else ()
+    wanted += [
+        (f.products[0], f.factor) for f in folds if layouts[f.factor] != WHOLE and not f.is_adjoint
     ]
     if not wanted:
         return

@@ -132,6 +132,8 @@ register("Sum", sums=True)
 register("UnsortedSegmentSum", sums_segments=True)
 register("Range", counts=True)
 register("Size", counts_elements=True)
+register("Slice", slices=True)
+register("SplitV", splits=True)
 register("Less", less_than=True)
 for _reduction in ("All", "Any", "Max", "Mean", "Min", "Prod", "Sum"):
     register(_reduction, reduces=_reduction)

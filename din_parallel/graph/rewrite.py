@@ -122,6 +122,12 @@ class _Rewriter(Copier):
         return Fetch(self._get(tensor, layout).name, getattr(layout, "axis", None))
 
     def _copy(self, node: Node) -> None:
+        if self._sharding and node.name in self._sharding.dropped:
+            earlier = map(self._copy_name, self._subgraph.predecessors(node))
+            self._builder.node(
+                "NoOp", [f"^{name}" for name in sorted({*earlier})], self._copy_name(node.name)
+            )
+            return
         decision = self._partition.decisions[node.name]
         inputs = [self._get(tensor, want) for tensor, want in zip(node.inputs, decision.inputs)]
         definition = self._adapted(node)

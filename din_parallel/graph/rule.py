@@ -66,6 +66,8 @@ class Rule(NamedTuple):
     checks: bool = False  # It passes its input on, or raises.
     aliases: bool = False  # Its result may be the very memory of its input.
     reshapes: bool = False
+    slices: bool = False  # Its other inputs say where its result begins, and its size.
+    splits: bool = False  # Its other inputs are the lengths of its results, and their axis.
     concatenates: bool = False
     repeats: bool = False
     distinct: bool = False  # The indices that it gives hold no duplicate.

@@ -135,3 +135,10 @@ def test_a_variable_is_sharded_if_that_saves_time_or_much_memory(
     optimizer, rows, use, wishes, expected
 ):
     assert chosen(optimizer(), rows, use, **wishes) == expected
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name.startswith("propagation")])
+def test_the_folds_of_a_matrix_become_one_product_and_so_do_their_gradients(name):
+    nodes = tf.GraphDef.FromString(simulated(name)[0].plans[0].graph_def).node
+
+    assert sum(node.op == "SparseTensorDenseMatMul" for node in nodes) == 4

@@ -232,12 +232,12 @@ def entries_of(matrix):
     return np.argwhere(matrix), matrix[matrix != 0], matrix.shape
 
 
-@case
-def propagation_over_users_and_items():
+def propagation(parts):
     """As in NGCF, with the matrix in folds."""
     users, items, liked, other = 31, 44, integers(None), integers(None)
     folds = [
-        tf.SparseTensor(*entries_of(part)) for part in np.array_split(adjacency(users + items), 4)
+        tf.SparseTensor(*entries_of(part))
+        for part in np.array_split(adjacency(users + items), parts)
     ]
     own = tf.concat([weights(users, 32), weights(items, 32)], 0)
     found = [own]
@@ -257,6 +257,16 @@ def propagation_over_users_and_items():
         return {key: random.randint(users, size=n) for key in (user, liked, other)}
 
     return train(loss, feeds, (), adam().minimize(loss))
+
+
+@case
+def propagation_over_users_and_items():
+    return propagation(4)
+
+
+@case
+def propagation_in_so_many_folds_that_their_gradient_is_a_split():
+    return propagation(18)
 
 
 def graph_convolution(matrix, features, labels, mask):

@@ -6,6 +6,7 @@ forward from an input that has one, and back from users that all want the same o
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from din_parallel.graph import dims
@@ -25,6 +26,7 @@ from din_parallel.graph.layouts import (
 from din_parallel.graph.partition import can_send
 from din_parallel.graph.shapes import Shapes
 from din_parallel.graph.sharded import rules, variables
+from din_parallel.graph.sharded.folds import find_folds, unneeded
 from din_parallel.graph.site import Decision
 from din_parallel.graph.subgraph import Node, Subgraph
 
@@ -53,6 +55,17 @@ class Sharding:
         self._products = products
         self._order = [block.nodes[0] for block in base.flow.blocks if not block.loop]
         self._earlier: dict[str, set[str]] = {}
+        self.folds = find_folds(self.subgraph, self.shapes, products) if products else {}
+        self.folds = {n: f for n, f in self.folds.items() if self._is_pure(self.subgraph.nodes[n])}
+        known = {node.name for node in self._order if self.folds and self._is_pure(node)}
+        # The ops that are left out. Whatever waits for one waits for its inputs instead.
+        self.dropped = unneeded(self.subgraph, self.folds, known) if known else set()
+        self._factors: dict[str, set[Layout]] = defaultdict(set)
+        for name in self.folds.keys() - self.dropped:
+            own = self.folds[name]
+            for tensor in own.needs:
+                is_cut = own.is_adjoint and tensor == own.factor
+                self._factors[tensor].add(Owned(0, Cyclic(sum(own.rows))) if is_cut else WHOLE)
         self.variables = set(wanted)
         while True:
             unfit = self._assign() or variables.read_too_late(self)
@@ -69,6 +82,15 @@ class Sharding:
             and all(layout == WHOLE for layout in (*decision.inputs, *decision.outputs))
         )
 
+    def _is_pure(self, node: Node) -> bool:
+        """Whether it is whole, and does nothing but compute its result."""
+        decision, rule = self.base.decisions[node.name], node.rule
+        is_whole = all(layout == WHOLE for layout in (*decision.inputs, *decision.outputs))
+        is_known = bool(rule.signature or rule.value) and not (
+            rule.checks or node.op_def.is_stateful
+        )
+        return is_whole and is_known and self.always_runs(node)
+
     def always_runs(self, node: Node) -> bool:
         flow, rule = self.base.flow, node.rule
         is_flow = rule.enters or rule.exits or rule.switches or rule.merges
@@ -79,10 +101,12 @@ class Sharding:
         found = {
             want
             for user in self.subgraph.consumers[tensor]
+            if user.name not in self.dropped
             if not (user.rule.measures and (self.is_free(user) or user.name in self.nodes))
             for name, want in zip(user.inputs, self.decisions[user.name].inputs)
             if name == tensor
         }
+        found.update(self._factors.get(tensor, ()))
         return found | {WHOLE} if tensor in self.subgraph.fetches else found
 
     def by_share(self, tensor: str) -> Owned | None:
@@ -109,6 +133,12 @@ class Sharding:
         unfit = variables.shard(self, self._order)
         if unfit:
             return unfit
+        for name in self.folds.keys() - self.dropped:
+            self.decide(
+                self.subgraph.nodes[name],
+                rules.for_folds(self.subgraph.nodes[name], self.folds[name]),
+            )
+        self.nodes |= self.dropped
         # Products are divided last, since a neighbour's layout would save them a conversion.
         for products in ((), self._products):
             decided = -1
@@ -184,7 +214,8 @@ class Sharding:
     def _finish(self, node: Node) -> None:
         """Spare a gather where only a shape or some rows are needed."""
         layouts: Sequence[Layout] = [self.layouts[tensor] for tensor in node.inputs]
-        if not any(isinstance(layout, Owned) for layout in layouts) or not self.always_runs(node):
+        has_owned = any(isinstance(layout, Owned) for layout in layouts)
+        if not has_owned or node.name in self.dropped or not self.always_runs(node):
             return
         if node.rule.measures and self.is_free(node):
             own = [layout if isinstance(layout, Owned) else WHOLE for layout in layouts]
@@ -199,7 +230,9 @@ class Sharding:
         return table not in self.references and any(
             want == WHOLE
             for user in self.subgraph.consumers[table]
-            if not (user.rule.measures or rules.looks_up_rows(self, user))
+            if not (
+                user.rule.measures or rules.looks_up_rows(self, user) or user.name in self.dropped
+            )
             for name, want in zip(user.inputs, self.decisions[user.name].inputs)
             if name == table
         )

@@ -23,6 +23,7 @@ from din_parallel.graph.layouts import (
     Through,
     follows_batch,
 )
+from din_parallel.graph.sharded.folds import Folds
 from din_parallel.graph.site import Decision, padded
 from din_parallel.graph.subgraph import Node, Subgraph
 
@@ -63,6 +64,12 @@ def for_product(sharding: Sharding, node: Node) -> Decision | None:
         if decision:
             return decision
     return None
+
+
+def for_folds(node: Node, folds: Folds) -> Decision:
+    rows = Owned(0, Cyclic(folds.columns if folds.is_adjoint else sum(folds.rows)))
+    others = [rows if folds.is_adjoint and t not in folds.results else WHOLE for t in node.inputs]
+    return Decision(others, [rows])
 
 
 def _along(sharding: Sharding, node: Node, label: object, layout: Owned) -> Decision | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Callable, NamedTuple, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -27,6 +26,7 @@ from din_parallel.graph.local import Local
 from din_parallel.graph.plan import Payload
 from din_parallel.graph.sharded.analysis import Sharding
 from din_parallel.graph.sharded.locator import Locator
+from din_parallel.graph.sharded.products import Entries
 from din_parallel.graph.sharded.routing import Router
 from din_parallel.graph.subgraph import Node
 
@@ -53,7 +53,7 @@ class ShardWriter:
         self._build, self._local, self._exchange, self._host = build, local, exchange, host
         self.locator = Locator(build, local, lambda tensor: host.get(tensor, WHOLE), host.number)
         self._router = Router(build, local, exchange, self.locator)
-        self._own_entries = functools.lru_cache(maxsize=None)(self._entries_for_rows)
+        self._entries = Entries(build, self.locator)
 
     def make_whole(self, tensor: str, have: Owned) -> Output:
         build, exchange = self._build, self._exchange
@@ -122,7 +122,9 @@ class ShardWriter:
 
     def emit(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
         """Add what stands for one of the ops that the sharding has decided."""
-        if node.name in self._sharding.routed and node.rule.looks_up:
+        if node.name in self._sharding.folds:
+            self._folds(node, definition, inputs)
+        elif node.name in self._sharding.routed and node.rule.looks_up:
             self._look_up(node, definition, inputs)
         elif node.rule.measures:
             self._measure(node, definition, inputs)
@@ -279,21 +281,29 @@ class ShardWriter:
     @ops.handles("emit_shard", "SparseTensorDenseMatMul")
     def _sparse_product(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
         axis, owners = int(node.attr("adjoint_a")), self._result(node).owners
-        own, indices = self._own_entries(inputs[0], axis, owners)
         shape = self._replaced(inputs[2], axis, self.locator.count(owners))
-        entries = indices, self._build.gather(inputs[1], own, 0), shape
-        self._host.add(node, definition, [*entries, inputs[3]])
+        entries = self._entries.own(*inputs[:2], axis, owners)
+        self._host.add(node, definition, [*entries, shape, inputs[3]])
 
-    def _entries_for_rows(
-        self, indices: Output, axis: int, owners: Owners
-    ) -> tuple[Output, Output]:
-        """Which entries of a sparse matrix make a rank's rows of a product, and their indices."""
-        build = self._build
-        columns = build.op("Unpack", indices, num=2, axis=1)
-        own = build.where(self.locator.owns(owners, columns.sibling(axis)))
-        picked = [build.gather(columns.sibling(index), own, 0) for index in range(2)]
-        picked[axis] = self.locator.local_ids(owners, picked[axis])
-        return own, build.op("Pack", *picked, N=2, axis=1)
+    def _folds(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
+        build, host, folds = self._build, self._host, self._sharding.folds[node.name]
+        rows = Cyclic(sum(folds.rows))
+        indices, values = (
+            tuple(host.get(p.inputs[i], WHOLE) for p in folds.products) for i in (0, 1)
+        )
+        entries = self._entries.own(*self._entries.stacked(indices, values, folds.rows), 0, rows)
+        shape = build.cast(build.pack(self.locator.count(rows), folds.columns), tf.int64)
+        factor = host.get(folds.factor, Owned(0, rows) if folds.is_adjoint else WHOLE)
+        options = {"T": factor.dtype, "adjoint_a": folds.is_adjoint}
+        terms = [build.op("SparseTensorDenseMatMul", *entries, shape, factor, **options)]
+        if folds.is_adjoint:
+            terms = [self._exchange.scatter(*terms, host.payload(node.outputs[0], None), True)]
+            terms += [x for tensor, x in zip(node.inputs, inputs) if tensor not in folds.results]
+        after = [
+            *host.controls(node),
+            *(x.node for t, x in zip(node.inputs, inputs) if t in folds.results),
+        ]
+        build.op("AddN", *terms, N=len(terms), after=after, name=definition.name)
 
     def _stitch(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
         half, owners = len(inputs) // 2, self._result(node).owners

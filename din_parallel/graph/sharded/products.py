@@ -1,0 +1,44 @@
+"""Writes a rank's part of a sparse product, whose rows go by `Cyclic` owners."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Sequence
+
+import tensorflow.compat.v1 as tf
+
+from din_parallel.graph.builder import Builder, Output
+from din_parallel.graph.layouts import Cyclic
+from din_parallel.graph.sharded.locator import Locator
+
+
+class Entries:
+    """All the products of one matrix, and their gradients, share the work of picking its entries."""
+
+    def __init__(self, build: Builder, locator: Locator) -> None:
+        self._build, self._locator = build, locator
+        self.own = functools.lru_cache(maxsize=None)(self._own)
+        self.stacked = functools.lru_cache(maxsize=None)(self._stacked)
+
+    def _own(self, indices: Output, values: Output, axis: int, owners: Cyclic) -> list[Output]:
+        """The indices and values of a matrix that has only this rank's positions of an axis."""
+        build, locator = self._build, self._locator
+        # Looking these up is several times quicker than dividing.
+        everything = build.cast(build.range(0, owners.length), tf.int64)
+        is_own, places = locator.owns(owners, everything), locator.local_ids(owners, everything)
+        columns = build.op("Unpack", indices, num=2, axis=1)
+        own = build.where(build.gather(is_own, columns.sibling(axis), 0))
+        picked = [build.gather(columns.sibling(index), own, 0) for index in range(2)]
+        picked[axis] = build.gather(places, picked[axis], 0)
+        return [build.op("Pack", *picked, N=2, axis=1), build.gather(values, own, 0)]
+
+    def _stacked(
+        self, indices: Sequence[Output], values: Sequence[Output], rows: Sequence[int]
+    ) -> list[Output]:
+        """The indices and values of matrices that stand one above the other."""
+        build, starts = self._build, itertools.accumulate([0, *rows])
+        moved = [
+            build.op("Add", x, build.constant([at, 0], tf.int64)) for x, at in zip(indices, starts)
+        ]
+        return [build.concat(moved), build.concat(values)]
