@@ -17,6 +17,11 @@ def peak_memory_bytes(process: Union[int, str] = "self") -> int:
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
 
 
+def has_own_limit() -> bool:
+    kinds = resource.RLIMIT_AS, resource.RLIMIT_DATA
+    return any(resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in kinds)
+
+
 def free_memory_bytes(only_physical: bool = False) -> int:
     """The least that the machine, the control groups and else the process' own limits leave."""
     used, room = psutil.Process().memory_info(), [psutil.virtual_memory().available]

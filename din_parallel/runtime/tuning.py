@@ -11,6 +11,7 @@ import re
 from typing import TYPE_CHECKING, Any, Iterator, List, NamedTuple, Optional, Sequence, Set
 
 from din_parallel.compat import seam
+from din_parallel.runtime import memory
 
 if TYPE_CHECKING:
     from din_parallel.runtime.devices import Device
@@ -41,7 +42,8 @@ def before_mpi() -> None:
     # between costs a page fault for each 4 kB.
     _set_allocator(_M_MMAP_MAX, 0, "MMAP")
     _set_allocator(_M_TRIM_THRESHOLD, -1, "TRIM")
-    if len(os.sched_getaffinity(0)) <= _FEW_CORES:
+    # A reserve costs nothing until it is used, except against a limit on addresses.
+    if len(os.sched_getaffinity(0)) <= _FEW_CORES and not memory.has_own_limit():
         _set_allocator(_M_TOP_PAD, _HEAP_BYTES, "TOP_PAD")
         # Small blocks in fast bins would be merged only once that reserve has been used up.
         _set_allocator(_M_MXFAST, 0, "MXFAST")

@@ -1,4 +1,4 @@
-"""Sharded variables, sparse features and whole graphs on simulated ranks, against the whole graph."""
+"""Sharded variables, sparse features and whole graphs, on simulated ranks."""
 
 import functools
 from unittest import mock

@@ -2,6 +2,7 @@
 
 import resource
 import shutil
+import signal
 import sys
 
 import launching
@@ -12,7 +13,8 @@ from conformance import SCRIPTS
 from resuming import SAVING, assert_close, replayed
 
 SCRIPT = SCRIPTS / "large_table.py"
-# With its slot, the table takes 1.9 GiB.
+# With its slot, the table takes 1.9 GiB. The limit counts addresses, of which the allocator of
+# oneDNN reserves up to twice what it uses.
 ROWS, STEPS = 4_000_000, 4
 LIMIT = 2 << 30
 WITH_LIMIT = [
@@ -56,14 +58,15 @@ def unlimited(tmp_path_factory):
 def test_plain_python_fails_under_the_limit(directory):
     outcome = limited(directory, "--plain")
 
-    assert outcome.status == 1 and "ResourceExhaustedError" in outcome.stderr
+    # TensorFlow may also crash when an allocation fails.
+    assert "ResourceExhaustedError" in outcome.stderr or outcome.status == -signal.SIGSEGV
 
 
 def test_it_is_initialised_trained_saved_and_resumed_on_other_ranks(directory, unlimited):
     printed, variables, files = unlimited
 
-    first = limited(directory, "-np", 2).json()
-    second = limited(directory, "-np", 3, "--shares=2,1,1").json()
+    first = limited(directory, "-np", 4).json()
+    second = limited(directory, "-np", 5, "--shares=2,1,1,1,1").json()
 
     assert_close({**second, "losses": first["losses"] + second["losses"]}, printed)
     assert_close(some_rows(directory), variables)
@@ -71,15 +74,14 @@ def test_it_is_initialised_trained_saved_and_resumed_on_other_ranks(directory, u
 
 
 def test_replicas_shard_it_too(directory, unlimited):
-    for ranks in (2, 4):
-        outcome = limited(directory, "-np", ranks, "--mode=replicate", BATCH=64 // ranks)
-        outcome.succeeded()
+    for _ in range(2):
+        limited(directory, "-np", 4, "--mode=replicate", BATCH=16).succeeded()
 
     assert_close(some_rows(directory), unlimited[1])
 
 
 def test_a_killed_run_resumes_from_the_toolkits_checkpoint(directory, unlimited):
-    options, how = ["-np", 2, *SAVING[:2]], {"habits": (), "steps": 2 * STEPS}
+    options, how = ["-np", 4, *SAVING[:2]], {"habits": (), "steps": 2 * STEPS}
     limited(directory, *options, SAVING[2], **how, KILL_AFTER=1).was_killed()
 
     outcome = limited(directory, *options, **how)
@@ -89,7 +91,7 @@ def test_a_killed_run_resumes_from_the_toolkits_checkpoint(directory, unlimited)
 
 
 def test_a_run_that_needs_all_of_it_at_once_is_refused(directory):
-    outcome = limited(directory, "-np", 2, habits=["reads"], steps=1)
+    outcome = limited(directory, "-np", 4, habits=["reads"], steps=1)
 
     assert outcome.status == 3
     assert "a run needs table whole on one rank" in outcome.stderr

@@ -14,7 +14,7 @@ from din_parallel.graph.sharded.locator import Locator
 
 
 class Entries:
-    """All the products of one matrix, and their gradients, share the work of picking its entries."""
+    """The products of one matrix, and their gradients, share the work of picking its entries."""
 
     def __init__(self, build: Builder, locator: Locator) -> None:
         self._build, self._locator = build, locator

@@ -52,7 +52,7 @@ class TrialResult(NamedTuple):
     # The script's own graph has failed, so these feeds say nothing about the plan.
     reference_error: Optional[str] = None
     plan_error: Optional[tf.errors.OpError] = None
-    # What the plan has computed for tensors of the script's graph, in the form that they have there.
+    # What the plan has computed for the script's tensors, in the form that they have there.
     computed: Mapping[str, Any] = {}
 
     @property

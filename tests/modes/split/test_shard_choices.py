@@ -22,7 +22,8 @@ loss = tf.reduce_mean(tf.square(tf.matmul(x, w) - 1))
 total = tf.Variable(tf.zeros_like(w), trainable=False, name="total")
 add, clear = total.assign_add(tf.gradients(loss, w)[0]).op, total.assign(tf.zeros_like(w)).op
 optimizer = tf.train.AdamOptimizer(rate, epsilon=1e-4)
-apply = optimizer.apply_gradients([(total, w)]) if habit == "accumulates" else optimizer.minimize(loss)
+gradient = total if habit == "accumulates" else tf.gradients(loss, w)[0]
+apply = optimizer.apply_gradients([(gradient, w)])
 random, losses = np.random.RandomState(0), []
 with tf.Session() as session:
     session.run(tf.global_variables_initializer())
@@ -48,7 +49,8 @@ clicks = np.float32(random.rand(256, 1) < 0.5)
 
 def model(features, labels, mode):
     words = tf.string_split(features)
-    ids = tf.SparseTensor(words.indices, tf.string_to_hash_bucket_fast(words.values, 300), words.dense_shape)
+    hashed = tf.string_to_hash_bucket_fast(words.values, 300)
+    ids = tf.SparseTensor(words.indices, hashed, words.dense_shape)
     table = tf.get_variable("table", [300, 16], partitioner=tf.fixed_size_partitioner(3))
     summed = tf.nn.embedding_lookup_sparse(table, ids, None, combiner="sum")
     squares = tf.segment_sum(tf.nn.embedding_lookup(table, ids.values) ** 2, ids.indices[:, 0])
