@@ -1,6 +1,7 @@
 """What a mode adds to a session: the decision of where each run executes."""
 
 import contextlib
+import functools
 import threading
 import traceback
 from typing import (
@@ -19,6 +20,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.seam import Run
+from din_parallel.engine.lookups import StagedRun, answer
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.report import Report
 from din_parallel.engine.route import Route
@@ -72,6 +74,7 @@ class Executor:
         self.state = state
         self.shards, self.sync = shards, shards.sync
         self._report = report
+        self._staged = functools.lru_cache(maxsize=None)(StagedRun.of)
 
     def run(self, route: Route, run: Run) -> List[Any]:
         return self.run_locally(route, run)
@@ -107,6 +110,32 @@ class Executor:
             rows = count_rows(values) if count_rows else _likely_rows(run.feeds)
         self._report.count_single(route.trains, rows)
         return values
+
+    def run_on_rows(self, route: Route, run: Run, anew: Collection[str] = ()) -> List[Any]:
+        """As `run_locally`, but the owners of large tables answer its lookups where they can."""
+        shards, replica = self.shards, self.state.replica
+        tables = shards.policy.large(shards.away(route.values)) - route.effects.writes
+        is_plain = route.subgraph.is_as_written and not (route.trains or route.lacks_a_feed)
+        staged = self._staged(route, frozenset(tables)) if tables and is_plain else None
+        if not (staged and shards.policy.prefers_lookups(tables)):
+            return self.run_locally(route, run, anew)
+        known = {name: as_array(run.feeds[name]) for name in route.subgraph.feeds}
+        for stage, nodes in staged.stages:
+            part = stage.subgraph
+            with self.locally(stage, "single", anew):
+                ids = dict(zip(part.fetches, replica.fetch(part.fetches, part.targets, known)))
+            known.update(
+                (t, as_array(x)) for t, x in ids.items() if t in staged.rest.subgraph.feeds
+            )
+            for node in nodes:
+                known[node.outputs[0]] = answer(shards, node, staged.tables[node.name], ids)
+        part = staged.rest.subgraph
+        rest = functools.partial(
+            replica.fetch, part.fetches, part.targets, known, metadata=run.metadata
+        )
+        values = self.run_locally(staged.rest, run._replace(unsplit=rest), anew)
+        # TensorFlow gives a scalar in place of an array without axes.
+        return [x[()] if name in known else x for name, x in zip(part.fetches, values)]
 
     @contextlib.contextmanager
     def locally(self, route: Route, activity: str, anew: Collection[str] = ()) -> Iterator[None]:

@@ -25,6 +25,8 @@ _LARGE_MODEL_BYTES, LEAST_LARGE_BYTES = 1 << 30, 4 << 20
 _ROOM_FOR_A_STEP = 2
 # A variable that other runs need whole so often, and after so many of the steps, stays whole.
 _MOST_COLLECTIONS, _MOST_COLLECTIONS_A_STEP = 10, 0.25
+# After so many runs between two steps, one copy of a table costs less than asking for more rows.
+_MOST_LOOKUPS = 20
 
 
 class ShardPolicy:
@@ -49,6 +51,8 @@ class ShardPolicy:
         self._offered: Dict[str, FrozenSet[str]] = {}
         self._collections: Counter = Counter()
         self.steps = 0
+        # The number of steps at the last local lookup, and the lookups since that step.
+        self._lookups = 0, 0
 
     def node(self, name: str) -> tf.NodeDef:
         return self._variables()[name]
@@ -123,6 +127,12 @@ class ShardPolicy:
             f"for its {needed / 2**20:,.0f} MiB of sharded variables.\n"
             "  Look up just the rows that it needs, or read one variable in each run."
         )
+
+    def prefers_lookups(self, tables: Collection[str]) -> bool:
+        """Whether a local run should ask the owners for rows, rather than collect the tables."""
+        steps, count = self._lookups
+        self._lookups = self.steps, (count + 1 if steps == self.steps else 1)
+        return self._lookups[1] <= _MOST_LOOKUPS or not self.can_hold(tables)
 
     def note_collecting(self, names: Collection[str]) -> None:
         self._collections.update(names)

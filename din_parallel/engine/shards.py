@@ -209,7 +209,11 @@ class Shards:
         return Pieces(tuple(shards.shape_of(node)), shards.dtype_of(node), read)
 
     def rows(self, name: str, ids: np.ndarray) -> np.ndarray:
-        return self._store.read_rows(name, ids, self._ranks[name])
+        if self.away([name]):
+            return self._store.read_rows(name, ids, self._ranks[name])
+        # Another lookup of the run, or another thread, has had it collected.
+        (value,) = self._replica.variables.read([name]).values()
+        return np.asarray(value[ids])
 
     def _being_written(self) -> Set[str]:
         return {name for _, written in self._leases for name in self.policy.sharers(written)}

@@ -44,6 +44,7 @@ with tf.Session() as session:
         if os.environ.get("KILL_AFTER") == str(step):
             os.kill(os.getpid(), signal.SIGKILL)
     found = {"losses": losses, "scores": session.run(scores, {features: ids[:3]}).ravel().tolist()}
+    found["rows"] = session.run(tf.gather(table, [0, 1, rows - 1])).ravel().tolist()
     if "saves" in habits:
         saver.save(session, "out/model", count)
     if "reads" in habits:

@@ -66,6 +66,29 @@ def reads_of_whole_variables():
 
 
 @case
+def lookups_that_one_rank_makes_alone():
+    model = Model()
+    table, counter = model.table, tf.Variable(0, use_resource=True)
+    stream = tf.data.make_one_shot_iterator(tf.data.Dataset.range(WORDS).batch(2)).get_next()
+    drawn = tf.random_uniform([3], 0, WORDS, tf.int32, seed=1)
+    with tf.control_dependencies([counter.assign_add(1)]):
+        counted = tf.gather(table, tf.identity(counter))
+    reads = [
+        tf.gather(table, 3),
+        tf.gather(tf.gather(table, 3), 1),
+        [tf.gather(table, stream), stream],
+        [tf.gather(table, drawn), drawn + 1],
+        tf.gather(table, tf.argmax(tf.gather(table, stream), 1)),
+        [tf.gather(table, [1]), tf.reduce_sum(table)],
+        counted,
+    ]
+    with start() as session:
+        found = [(model.steps(session, 1), session.run(read)) for read in reads * 2]
+        wrong = error_of(lambda: session.run(tf.gather(table, [[0, WORDS]], name="wrong")))
+        return found, wrong, [session.run(reads[0]) for _ in range(30)], session.run(counter)
+
+
+@case
 def an_export_and_a_frozen_graph():
     model = Model(use_resource=True)
     with start() as session, tempfile.TemporaryDirectory() as directory:

@@ -297,7 +297,7 @@ class ShardWriter:
         options = {"T": factor.dtype, "adjoint_a": folds.is_adjoint}
         terms = [build.op("SparseTensorDenseMatMul", *entries, shape, factor, **options)]
         if folds.is_adjoint:
-            terms = [self._exchange.scatter(*terms, host.payload(node.outputs[0], None), True)]
+            terms = [self._exchange.scatter(terms[0], host.payload(node.outputs[0], None), True)]
             terms += [x for tensor, x in zip(node.inputs, inputs) if tensor not in folds.results]
         after = [
             *host.controls(node),

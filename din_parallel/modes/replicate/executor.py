@@ -213,12 +213,14 @@ class ReplicateExecutor(Executor):
             return [known[tensor][()] for tensor in body.subgraph.fetches]
         self.state.start_streams(body)
         stage = functools.partial(self.state.run_stage, body, known)
-        return self.run_locally(body, run._replace(unsplit=stage), planning.starts_anew)
+        return self.run_on_rows(
+            body, run._replace(feeds=known, unsplit=stage), planning.starts_anew
+        )
 
     def _run_as_written(self, planning: Planning, run: Run) -> List[Any]:
         with self._refusing(planning):
             self._iterators.before_local_run(planning.reads, run.feeds)
-        values = self.run_locally(planning.route, run, planning.starts_anew)
+        values = self.run_on_rows(planning.route, run, planning.starts_anew)
         with self._refusing(planning):
             self._iterators.after_local_run(planning.reads, run.feeds, values)
         return values

@@ -1,8 +1,11 @@
 """How a replica reaches the shards of all ranks."""
 
 import os
+import tempfile
 import threading
 from typing import Any, Callable, Dict, List, Optional, Sequence, TypeVar
+
+import numpy as np
 
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.shard_store import IN_A_FORK, Line, Order, perform
@@ -11,6 +14,7 @@ from din_parallel.modes.replicate.shard_server import ShardServer
 from din_parallel.runtime.group import Group
 
 T = TypeVar("T")
+_NUMBERS_A_PIECE, _NUMBERS_KEPT_A_SECOND = 1 << 22, 5e7
 
 
 class ReplicaLine(Line):
@@ -68,19 +72,33 @@ class ReplicaLine(Line):
         """Another rank may still want to read this one's shards, so they outlive the session."""
         if self.session is None or os.getpid() != self._process:
             return
-        variables = self._replica.variables
+        session, self.session, variables = self.session, None, self._replica.variables
         with self.computing:
-            for name in [name for name in variables.names() if name.startswith(shards.PREFIX)]:
-                with self._reading:
-                    found = variables.read([name])
-                    self._kept.update(found)
-                    variables.restore({n: rows[:0].copy() for n, rows in found.items()})
-        self._server.leave(self.session)
-        self.session = None
+            shapes = variables.shapes([n for n in variables.names() if n.startswith(shards.PREFIX)])
+            # The others are usually about to close too, so wait as long as keeping would take.
+            seconds = sum(map(np.prod, shapes.values())) / _NUMBERS_KEPT_A_SECOND
+            if not self._server.leave(session, seconds):
+                self._kept = {name: self._copy_of(name, shape) for name, shape in shapes.items()}
+            # No read of the session may still be under way.
+            with self._reading:
+                pass
+
+    def _copy_of(self, name: str, shape: Sequence[int]) -> np.ndarray:
+        """A large one goes to a file, since TensorFlow's allocator keeps the memory that it had."""
+        variables, step = (
+            self._replica.variables,
+            max(1, _NUMBERS_A_PIECE // int(np.prod(shape[1:]))),
+        )
+        if shape[0] <= step:
+            return variables.take(name, np.arange(shape[0]))
+        with tempfile.TemporaryFile() as file:
+            for start in range(0, shape[0], step):
+                piece = variables.take(name, np.arange(start, min(start + step, shape[0])))
+                piece.tofile(file)
+            return np.memmap(file, piece.dtype, "r", shape=tuple(shape))
 
     def _read(self, wanted: Dict[str, Any]) -> Dict[str, Any]:
         with self._reading:
-            live = {name: rows for name, rows in wanted.items() if name not in self._kept}
-            found = perform(self._replica, Order(read=live)) if live else {}
-        kept = {name: self._kept[name] for name in wanted.keys() - live.keys()}
-        return {**found, **{n: x if wanted[n] is None else x[wanted[n]] for n, x in kept.items()}}
+            if not self._kept:
+                return perform(self._replica, Order(read=wanted))
+        return {n: np.array(self._kept[n][... if i is None else i]) for n, i in wanted.items()}

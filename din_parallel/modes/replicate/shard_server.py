@@ -6,6 +6,7 @@ any rank can read them by itself, as rank 0 does for a save.
 
 import _thread
 import threading
+import time
 from collections import Counter
 from typing import Any, Callable, Dict, Optional
 
@@ -48,11 +49,14 @@ class ShardServer:
             raise ToolkitError(f"rank {rank} cannot read its shards: {found}")
         return dict(found)
 
-    def leave(self, session: int) -> None:
-        """Its source is kept until all ranks have left it."""
+    def leave(self, session: int, seconds: float) -> bool:
+        """Return whether all ranks have left it within that time. Its source is kept until then."""
         with self._asking:
             for rank in range(self._size if not self._is_over else 0):
                 self._questions.send([(rank, (session, None))])
+        end = time.monotonic() + seconds
+        poll(lambda: self._is_over or session not in self._sources or time.monotonic() > end)
+        return self._is_over or session not in self._sources
 
     def close(self) -> None:
         """Call it once all scripts have ended."""

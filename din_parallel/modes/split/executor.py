@@ -131,7 +131,8 @@ class SplitExecutor(Executor):
             if is_due:
                 return self._run_on(ranks, route, run)
         if not self._is_worth_splitting(route):
-            return self.run_locally(route, run)
+            is_wired = self._wired and self._wired.serves(route)
+            return self.run_locally(route, run) if is_wired else self.run_on_rows(route, run)
         if not tuner:
             return self._run_on(everyone, route, run)
         large = shards.policy.large(shards.away(route.values))

@@ -21,8 +21,9 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.engine.comparison import TOLERANCE, Difference, worst_of
+from din_parallel.engine.lookups import lookups_in, with_lookups_fed
 from din_parallel.engine.race_order import RaceOrder
-from din_parallel.engine.reference import Reference, lookups_in, with_lookups_fed
+from din_parallel.engine.reference import Reference
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.route import Route
 from din_parallel.engine.shards import Shards
