@@ -27,7 +27,8 @@ from din_parallel.input.iterators import Access, Iterators
 from din_parallel.modes.replicate import one_writer
 from din_parallel.modes.replicate.explanation import describe_step
 from din_parallel.modes.replicate.mode import ReplicateMode
-from din_parallel.modes.replicate.planning import Planner, Planning
+from din_parallel.modes.replicate.planner import Planner
+from din_parallel.modes.replicate.planning import Planning
 from din_parallel.modes.replicate.shard_line import ReplicaLine
 from din_parallel.modes.replicate.step import Stepper
 from din_parallel.runtime.rendezvous import Priority

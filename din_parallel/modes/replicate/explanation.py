@@ -9,7 +9,8 @@ from din_parallel.graph.batch import as_array
 from din_parallel.graph.replicated.aggregation import LOCAL, MEAN, ROWS, SAME, SUM
 from din_parallel.graph.replicated.analysis import Analysis
 from din_parallel.input.iterators import Iterators
-from din_parallel.modes.replicate.planning import Planner, Planning
+from din_parallel.modes.replicate.planner import Planner
+from din_parallel.modes.replicate.planning import Planning
 
 _MEANINGS = {
     SAME: SAME,

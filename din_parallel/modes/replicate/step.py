@@ -8,14 +8,10 @@ from typing import (
     Dict,
     List,
     Mapping,
-    NamedTuple,
     Optional,
     Sequence,
-    Set,
     Tuple,
 )
-
-import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.seam import Run
 from din_parallel.engine.executor import SessionState
@@ -26,39 +22,17 @@ from din_parallel.graph.batch import Feeds, as_array
 from din_parallel.graph.plan import Share
 from din_parallel.graph.replicated.rewrite import Factors, ReplicaPlan
 from din_parallel.graph.subgraph import Subgraph
-from din_parallel.input.iterators import Access, Iterators, Read
-from din_parallel.input.settings import digest
+from din_parallel.input.iterators import Iterators
 from din_parallel.modes.replicate import fetches
-from din_parallel.modes.replicate.carried_state import FedState
+from din_parallel.modes.replicate.gathering import Gatherer, Input
 from din_parallel.modes.replicate.local_sgd import LocalSgd
 from din_parallel.modes.replicate.mode import ReplicateMode
-from din_parallel.modes.replicate.planning import Planner, Planning, Prepared
+from din_parallel.modes.replicate.planner import Planner
+from din_parallel.modes.replicate.planning import Planning, Prepared
 from din_parallel.modes.replicate.shard_line import ReplicaLine
 from din_parallel.runtime import python_rng
 
 _SHARDING = "the sharding of variables"
-_STEPS_BETWEEN_COMPARING_BATCHES = 100
-# A batch of fewer numbers may equal another by chance, and must do so several times in a row.
-_TELLING_SIZE, _TELLING_STEPS = 64, 5
-
-
-class _Size(NamedTuple):
-    """Describes a rank's batch to the others."""
-
-    rows: int = 0
-    digest: Optional[str] = None
-
-
-class _Input(NamedTuple):
-    # This rank's. An idle rank has a copy of another's batch, and only merging gives several.
-    feeds: Sequence[Feeds]
-    # For each rank. An idle one has None.
-    sizes: List[Optional[_Size]]
-    # The ranks, in the order that their batches have in the stream.
-    order: List[int]
-    pending: Request
-    # The variables whose shards are true on all ranks.
-    sharded: Set[str]
 
 
 class Stepper:
@@ -78,10 +52,9 @@ class Stepper:
         self._report = mode.report
         self._state = state
         self._shards, self._line, self._sync = shards, line, shards.sync
-        self._iterators = iterators
         self._planner = planner
         self._local_sgd = LocalSgd(mode, state, self._sync) if mode.merger else None
-        self._fed_state = FedState()
+        self._gatherer = Gatherer(mode, shards, iterators, planner, self._local_sgd)
         # For each set of gradients: the rows of the runs since its last update, and its updates.
         self._accumulated: Dict[Tuple[str, ...], List[int]] = defaultdict(list)
         self._updates: Dict[Tuple[str, ...], int] = defaultdict(int)
@@ -89,12 +62,12 @@ class Stepper:
     def step(self, planning: Planning, run: Run) -> List[Any]:
         """Raises `Unsplittable`, or on all ranks the TensorFlow error of any."""
         body = planning.body.subgraph
-        given = self._gather_input(planning, run)
+        given = self._gatherer.gather(planning, run)
         if not body.nodes:
             return [given.feeds[0][tensor][()] for tensor in body.fetches]
         prepared = planning.prepared
         assert prepared
-        self._refuse_identical(planning, prepared, given)
+        self._gatherer.refuse_identical(planning, prepared, given)
         with self._line.computing:
             prepared, before = self._place_variables(planning, given)
             values, rows = self._compute(planning, prepared, run, given, before)
@@ -116,7 +89,7 @@ class Stepper:
         self, planning: Planning, run: Run, part: Subgraph, known: Mapping[str, Any]
     ) -> List[Any]:
         """Take the input of a step that is replayed, and run only the plan's copy of `part`."""
-        given, prepared = self._gather_input(planning, run), planning.prepared
+        given, prepared = self._gatherer.gather(planning, run), planning.prepared
         if prepared:
             written = self._plan_for(prepared)
             plan, share = written.plan, Share(0, 1, 1, first=True)
@@ -136,9 +109,7 @@ class Stepper:
     def _not_audited(self) -> List[str]:
         return [*self._unmerged(), *self._shards.sharded()]
 
-    def _place_variables(
-        self, planning: Planning, given: _Input
-    ) -> Tuple[Prepared, Dict[str, Any]]:
+    def _place_variables(self, planning: Planning, given: Input) -> Tuple[Prepared, Dict[str, Any]]:
         """Make them equal, and whole or sharded as the plan needs. `verify` gets a copy."""
         shards, group, sharded, pending = self._shards, self._group, given.sharded, given.pending
         while True:
@@ -195,113 +166,12 @@ class Stepper:
         merger = self._mode.merger
         return merger.unmerged(self._state.replica) if merger else []
 
-    def _gather_input(self, planning: Planning, run: Run) -> _Input:
-        """Read this rank's batch, and learn of the others'. A usual step needs one allgather."""
-        group, iterators, reads = self._group, self._iterators, planning.reads
-        is_step = planning.trains or planning.fetches_gradients
-        fed = {name: as_array(value) for name, value in run.feeds.items()}
-        read = Read({})
-        if reads.nodes:
-            with self._report.timing("input"):
-                if is_step:
-                    iterators.share(reads, run.feeds)
-                read = iterators.read(reads, run.feeds)
-        prepared = planning.prepared
-        is_dealt = fed and is_step and iterators.access(reads, run.feeds) is Access.DEALT
-        policy = self._shards.policy
-        is_outdated = prepared and policy.is_outdated(prepared.applying.plan, planning.body.values)
-        # Plain tuples are much quicker to pickle.
-        own = (
-            read.status,
-            None if read.batch is None else tuple(self._size(planning, {**fed, **read.batch})),
-            None if is_outdated else prepared and prepared.checksum,
-            self._shards.sharded(),
-            self._sync.pending(prepared.shared_variables if prepared else planning.uses)[:2],
-            iterators.position(reads, run.feeds) if reads.nodes else 0,
-            self._fed_state.describe(fed) if is_dealt else {},
-        )
-        topic = "a training step" if planning.trains else "a run that reads the training input"
-        statuses, sizes, checksums, sharded, requests, positions, fed_arrays = map(
-            list, zip(*group.allgather(topic, own))
-        )
-        counts = self._local_sgd.batch_counts(planning, run) if self._local_sgd else None
-        batches: List[Feeds] = [{}]
-        if reads.nodes:
-            with self._report.timing("input"):
-                batches = iterators.complete(reads, run.feeds, read, statuses, counts, is_step)
-            if self._mode.verification and is_step:
-                self._mode.verification.check_input(
-                    iterators.check_stream(reads, run.feeds, batches)
-                )
-        self._fed_state.check(fed_arrays)
-        feeds, is_idle = [{**fed, **batch} for batch in batches], not batches
-        if counts or any(status is not None for status in statuses):
-            sizes = group.allgather(topic, None if is_idle else self._size(planning, feeds[0]))
-        if None in sizes:
-            # An idle rank must take part in the exchanges, and so needs something to compute on.
-            donor = next(rank for rank, size in enumerate(sizes) if size is not None)
-            copy = group.allgather(topic, batches[0] if group.rank == donor else None)[donor]
-            feeds = feeds or [{**fed, **copy}]
-        if planning.body.subgraph.nodes and (not prepared or set(checksums) != {prepared.checksum}):
-            self._sync.exempt |= self._planner.prepare(planning, feeds[0]).own_variables
-            sizes = group.allgather(topic, None if is_idle else self._size(planning, feeds[0]))
-            if not counts:
-                feeds += [{**fed, **batch} for batch in self._further_batches(planning, run)]
-        known, fresh = (set().union(*names) - self._sync.exempt for names in zip(*requests))
-        pending = Request(sorted(known - fresh), sorted(fresh))
-        order = sorted(range(group.size), key=positions.__getitem__)
-        return _Input(
-            feeds,
-            [size and _Size(*size) for size in sizes],
-            order,
-            pending,
-            set.intersection(*sharded),
-        )
-
-    def _further_batches(self, planning: Planning, run: Run) -> List[Feeds]:
-        """Return the rest of a faster rank's share in a step that was planned on one batch each."""
-        counts = self._local_sgd.batch_counts(planning, run) if self._local_sgd else None
-        if not counts:
-            return []
-        rest = [count - 1 for count in counts]
-        try:
-            with self._report.timing("input"):
-                return self._iterators.complete(planning.reads, run.feeds, Read(None), [], rest)
-        except tf.errors.OutOfRangeError:
-            return []  # The next step meets the end again.
-
-    def _size(self, planning: Planning, feeds: Feeds) -> _Size:
-        if planning.prepared is None:
-            return _Size()
-        counter = planning.prepared.counter
-        names = [*counter.axes, *counter.sparse]
-        is_due = planning.identical_steps or not planning.steps % _STEPS_BETWEEN_COMPARING_BATCHES
-        compares = planning.trains and is_due and names and not self._mode.sharding.automatic
-        digests = " ".join(sorted(digest(feeds[name]) for name in names)) if compares else None
-        return _Size(counter.rows(feeds) or 0, digests)
-
-    def _refuse_identical(self, planning: Planning, prepared: Prepared, given: _Input) -> None:
-        digests = [size and size.digest for size in given.sizes]
-        twins = [rank for rank, own in enumerate(digests) if own and digests.count(own) > 1]
-        planning.identical_steps = (
-            planning.identical_steps + 1 if twins and prepared.gradients else 0
-        )
-        if planning.identical_steps:
-            size = sum(given.feeds[0][name].size for name in prepared.counter.axes)
-            verdict = size >= _TELLING_SIZE or planning.identical_steps >= _TELLING_STEPS
-            if any(self._group.allgather("a comparison of batches", verdict)):
-                self._mode.notices.refuse(
-                    f"ranks {twins[0]} and {twins[1]} train on identical batches, so all but one "
-                    "of them would be wasted.\n  Pass the training data through "
-                    "`din_parallel.shard`, or use split mode."
-                )
-
     def _compute(
         self,
         planning: Planning,
         prepared: Prepared,
         run: Run,
-        given: _Input,
+        given: Input,
         before: Dict[str, Any],
     ) -> Tuple[List[Any], List[int]]:
         """Return the fetches for the whole job, and the rows that each rank has trained on."""
@@ -349,7 +219,7 @@ class Stepper:
             self._recover(planning, prepared)
             raise error
         values = fetches.combine(prepared.fetches, outcome.values, offers, weights)
-        self._fed_state.note_fetches(prepared.fetches, values)
+        self._gatherer.fed_state.note_fetches(prepared.fetches, values)
         if prepared.test:
             self._shards.collect(planning.body.values)
             prepared.test.judge(before, given.feeds[0], weights, values, plan.shards)
