@@ -36,6 +36,9 @@ class Batch(NamedTuple):
     segments: tuple[str, ...] = ()
     # Feeds that have something for each such entry. They must not have just one.
     entries: tuple[str, ...] = ()
+    # Fed shapes of sparse matrices that must stay as they are, and (feed, axis, size) likewise.
+    matrices: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    lengths: tuple[tuple[str, int, int], ...] = ()
 
     @property
     def size(self) -> Dim:
@@ -44,6 +47,10 @@ class Batch(NamedTuple):
     def rows(self, feeds: Feeds) -> int | None:
         """The number of rows, or None if these feeds cannot be read in this way."""
         if any(np.ndim(feeds[name]) != rank for name, rank in self.ranks.items()):
+            return None
+        if any(tuple(feeds[name]) != shape for name, shape in self.matrices) or any(
+            feeds[name].shape[axis] != size for name, axis, size in self.lengths
+        ):
             return None
         sizes: set[int | None] = {feeds[name].shape[axis] for name, axis in self.axes.items()}
         sizes.update(_count_in(feeds[name]) for name in self.counts)
@@ -61,6 +68,20 @@ class Batch(NamedTuple):
         )
         return rows if fits else None
 
+    def with_matrices_fixed(self, feeds: Feeds) -> Batch:
+        """The same for only these shapes of sparse matrices, as of a graph that each step feeds."""
+        own = {*self.axes, *self.counts, *self.segments, *self.entries}
+        others = {name: feeds[name] for name in sorted(self.ranks.keys() - own)}
+        matrices = {n: tuple(x.tolist()) for n, x in others.items() if _is_matrix_shape(x)}
+        sizes = {size for shape in matrices.values() for size in shape}
+        lengths = (
+            (name, axis, size)
+            for name, value in others.items()
+            for axis, size in enumerate(value.shape)
+            if size in sizes
+        )
+        return self._replace(matrices=tuple(matrices.items()), lengths=tuple(lengths))
+
     def cut(self, feeds: Feeds, start: int, count: int) -> dict[str, np.ndarray]:
         """Some rows of the feeds that are dealt out."""
         return {
@@ -74,8 +95,12 @@ class Batch(NamedTuple):
         return {**feeds, **self.cut(feeds, 0, count), **counts}
 
 
+def _is_matrix_shape(value: np.ndarray) -> bool:
+    return bool(value.shape == (2,) and value.dtype == np.int64)
+
+
 def _count_in(value: np.ndarray) -> int | None:
-    is_count = not value.ndim or (value.shape == (2,) and value.dtype == np.int64)
+    is_count = not value.ndim or _is_matrix_shape(value)
     return int(value.flat[0]) if is_count and value.dtype.kind == "i" else None
 
 

@@ -43,6 +43,7 @@ def make_plan(
     exchange: type[Exchange] = Exchange,
     may_hand_over: bool = False,
     wishes: Wishes | None = None,
+    may_fix_matrices: bool = True,
 ) -> Plan:
     """A plan for feeds like these. Raises `Unsplittable`.
 
@@ -50,7 +51,6 @@ def make_plan(
     The stages of the run that stay `on_rank_0` count as undivided.
     """
     effects.require_portable()
-    flow = subgraph.derived(Flow)
     wishes = wishes or Wishes(2)
     choose = functools.partial(choice.choose, wishes=wishes)
 
@@ -62,8 +62,7 @@ def make_plan(
         for batch in itertools.islice(batches, _MOST_CANDIDATES):
             if best and best_work.share and dealt(batch) < _TOO_LITTLE * dealt(best.batch):
                 continue
-            partition = Partition(subgraph, flow, Shapes(subgraph, flow, batch, feeds), batch)
-            sink_cuts(partition)
+            partition = _partition(subgraph, feeds, batch)
             work = cost.work_of(_refined(partition, choice.of_entries))
             if best is None or _is_clearly_better(work, best_work):
                 best, best_work = partition, work
@@ -82,10 +81,18 @@ def make_plan(
     if best:
         best = _refined(best, choose)
         work = cost.work_of(best) if best.sharding else work
-    if not work.share:
-        other = _refined(_without_rows(subgraph, feeds, wishes), choose)
+    no_rows = unsplit_batch(subgraph, feeds)
+    others = [] if work.share else [no_rows]
+    if work.share < POOR_SHARE and may_fix_matrices:
+        fixed = (b.with_matrices_fixed(feeds) for b in [*([best.batch] if best else []), no_rows])
+        others += [batch for batch in fixed if batch.matrices]
+    for batch in others:
+        if not (batch.axes or batch.counts or batch.segments or batch.baked_rows):
+            batch = _with_longest_axis(subgraph, feeds, batch, wishes)
+        other = _refined(_partition(subgraph, feeds, batch), choose)
         other_work = cost.work_of(other)
-        if other_work.share > work.share or (best is None and lenient and not effects.trains):
+        is_needed = best is None and lenient and not effects.trains
+        if is_needed or _is_clearly_better(other_work, work):
             best, work = other, other_work
     if best is None:
         raise Unsplittable(
@@ -130,14 +137,19 @@ def _unfed_batches(subgraph: Subgraph, feeds: Feeds) -> Iterator[Batch]:
         yield unsplit_batch(subgraph, feeds, rows)
 
 
-def _without_rows(subgraph: Subgraph, feeds: Feeds, wishes: Wishes) -> Partition:
-    """A step that has no batch counts the longest axis of its products as its rows."""
+def _partition(subgraph: Subgraph, feeds: Feeds, batch: Batch) -> Partition:
     flow = subgraph.derived(Flow)
-    shapes = Shapes(subgraph, flow, unsplit_batch(subgraph, feeds), feeds)
+    partition = Partition(subgraph, flow, Shapes(subgraph, flow, batch, feeds), batch)
+    sink_cuts(partition)
+    return partition
+
+
+def _with_longest_axis(subgraph: Subgraph, feeds: Feeds, batch: Batch, wishes: Wishes) -> Batch:
+    """A step that has no batch counts the longest axis of its products as its rows."""
+    shapes = Shapes(subgraph, subgraph.derived(Flow), batch, feeds)
     products = (shapes[node.outputs[0]].shape or () for node in subgraph if node.rule.heavy)
     rows = max((size for shape in products for size in shape if isinstance(size, int)), default=0)
-    batch = unsplit_batch(subgraph, feeds, max(rows, wishes.ranks))
-    return Partition(subgraph, flow, Shapes(subgraph, flow, batch, feeds), batch)
+    return batch._replace(baked_rows=max(rows, wishes.ranks))
 
 
 def _refined(partition: Partition, refine: Callable[[Base], Sharding | None]) -> Partition:

@@ -69,7 +69,12 @@ class _Rewriter(Copier):
         self._copy_all()
         fetches = [self._fetch(tensor) for tensor in subgraph.fetches]
         for tensor, whole in self._converter.exchanged.items():
-            self._probe([tensor], [whole])
+            source = subgraph.producer(tensor)
+            # Such a sum keeps its axes here, and has the script's shape only once it is reshaped.
+            if not (
+                source and any(x.unbroadcasts_to is not None for x in self._shapes.inputs(source))
+            ):
+                self._probe([tensor], [whole])
         for (tensor, layout), own in list(self._converter.scattered.items()):
             if isinstance(layout.owners, Through):
                 ids = layout.owners.ids

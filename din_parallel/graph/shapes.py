@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -91,7 +91,12 @@ class Shapes:
         ]
         if name in batch.entries:
             shape[0] = dims.entries_of(name)
-        elements = None
+        for feed, axis, size in batch.lengths:
+            if feed == name:
+                shape[axis] = size
+        elements: Any = dict(batch.matrices).get(name)
+        if elements:
+            shape = [len(elements)]
         if name in batch.counts:
             shape, elements = list(value.shape), (batch.size, None)[: value.size]
         self._record(name, Info(tuple(shape), elements))  # type: ignore[arg-type]

@@ -19,6 +19,7 @@ MODELS = {
 }
 UPDATES = {n: case for n, case in harness.CASES.items() if case.__module__ == updates.__name__}
 NOT_BY_ROWS = [
+    "convolution_whose_sizes_are_all_fed",
     "convolution_over_a_fed_graph",
     "convolution_over_a_graph_of_constants",
     "factorization_machine_in_one_piece",
@@ -61,7 +62,7 @@ def test_with_every_variable_sharded_the_result_is_that_of_the_whole_graph(name)
     assert sharded < variables if name in PARTLY_WHOLE else sharded == variables
 
 
-@pytest.mark.parametrize("name", ["shared_table_with_skewed_ids", *NOT_BY_ROWS[2:]])
+@pytest.mark.parametrize("name", ["shared_table_with_skewed_ids", *NOT_BY_ROWS[3:]])
 def test_unequal_shares_give_the_same_result(name):
     assert simulated(name, shares=(5, 1))[0].split_steps == harness.STEPS
 

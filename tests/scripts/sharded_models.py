@@ -297,5 +297,33 @@ def convolution_over_a_fed_graph():
     return train(loss, lambda _: feeds, logits, adam().minimize(loss))
 
 
+def convolution_with_sparse_features(sizes):
+    """Nothing in the graph tells a size. Both matrices are fed, and their entries dropped out."""
+    matrix, features = (tf.sparse_placeholder(tf.float32) for _ in "ab")
+    labels, mask, keep = floats(None, 3), tf.placeholder(tf.float32), floats()
+    kept = tf.random_uniform(tf.shape(features.values)) < keep
+    hidden = tf.sparse_tensor_dense_matmul(tf.sparse_retain(features, kept), weights(40, 32))
+    hidden = tf.nn.dropout(tf.tanh(tf.sparse_tensor_dense_matmul(matrix, hidden)), rate=1 - keep)
+    logits = tf.sparse_tensor_dense_matmul(matrix, tf.matmul(hidden, weights(32, 3)))
+    loss = tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits_v2(labels, logits) * mask)
+
+    def feeds(nodes):
+        words = np.float32(random.rand(nodes, 40) < 0.2)
+        given = entries_of(adjacency(nodes)), entries_of(words), np.abs(normal(nodes, 3))
+        return {**dict(zip((matrix, features, labels), given)), mask: np.ones(nodes), keep: 0.8}
+
+    return train(loss, feeds, logits, adam().minimize(loss), sizes)
+
+
+@case
+def convolution_whose_sizes_are_all_fed():
+    return convolution_with_sparse_features([50])
+
+
+@case
+def convolution_over_graphs_of_many_sizes():
+    return convolution_with_sparse_features([50, 41, 40, 33, 12, 50])
+
+
 if __name__ == "__main__":
     main()

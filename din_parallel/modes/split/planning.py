@@ -21,6 +21,8 @@ from din_parallel.graph.subgraph import Unsplittable
 
 # Horovod matches collectives by name across all sessions.
 _plan_numbers = itertools.count()
+# A script that feeds more shapes of sparse matrices than this gets one plan for all the others.
+_MOST_MATRICES = 3
 _FEW_OPS = 1000
 
 
@@ -124,6 +126,7 @@ class Planning:
                 exchange,
                 may_hand_over=not self.after,
                 wishes=wishes,
+                may_fix_matrices=sum(bool(p.batch.matrices) for p in self.plans) < _MOST_MATRICES,
             )
             policy.adopt(plan, wishes)
             self._has_planned = True

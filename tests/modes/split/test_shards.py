@@ -11,6 +11,7 @@ MODELS = [
     "factorization_machine_in_partitions",
     "propagation_over_users_and_items",
     "convolution_over_a_graph_of_constants",
+    "convolution_over_graphs_of_many_sizes",
     "sampled_softmax",
     "shared_resource_table_with_descent",
     "shared_table_with_skewed_ids",
