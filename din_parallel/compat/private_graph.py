@@ -73,6 +73,8 @@ class PrivateGraph:
         self._operations: Dict[str, Any] = {}
         self._functions: Set[str] = set()
         self._scopes: Set[str] = set()
+        # The ops that have another name here, which only `run` knows.
+        self.renamed: Set[str] = set()
         self._outputs: Dict[str, Any] = {}
         self._lock = threading.Lock()
         # How often nodes have been added, and how many of those times the session knows of.
@@ -142,8 +144,9 @@ class PrivateGraph:
         _c.TF_DeleteImportGraphDefResults(results)
 
     def _rename_latecomers(self, graph_def: tf.GraphDef) -> None:
-        """TensorFlow imports no `a` after `a/b`, which a run may find made while `a` is not yet."""
+        """TensorFlow imports no `a` after `a/b`, as when a partitioned variable is first joined."""
         late = {n.name: f"{n.name}/din_parallel" for n in graph_def.node if n.name in self._scopes}
+        self.renamed.update(late)
         for node in graph_def.node:
             scope = node.name.rpartition("/")[0]
             while scope and scope not in self._scopes:

@@ -128,7 +128,8 @@ class Executor:
                 (t, as_array(x)) for t, x in ids.items() if t in staged.rest.subgraph.feeds
             )
             for node in nodes:
-                known[node.outputs[0]] = answer(shards, node, staged.tables[node.name], ids)
+                table = staged.tables[node.name]
+                known[node.outputs[0]] = answer(shards, replica, node, table, ids)
         part = staged.rest.subgraph
         rest = functools.partial(
             replica.fetch, part.fetches, part.targets, known, metadata=run.metadata

@@ -1,7 +1,7 @@
 """Computes the value that a run assigns to a large variable, a piece at a time."""
 
 import contextlib
-from typing import Iterable, Iterator, List, Optional
+from typing import Dict, Iterable, Iterator, List, Optional
 
 import numpy as np
 
@@ -22,20 +22,22 @@ def in_pieces(
 ) -> Optional[Pieces]:
     """Return None unless the rows can be computed apart. They are those of one device.
 
-    Reading them moves the streams of the random ops on, as one run of those ops would.
+    However often they are read, the streams of the random ops move on as in one run of those ops.
     """
     plan = pieces.make_plan(value, shape, feeds)
     if plan is None:
         return None
     random_ops = [node.operation.node_def for node in value if node.rule.rng_op]
     streams = [rng.stream_name(node.name) for node in random_ops]
+    start: Dict[str, np.ndarray] = {}
 
     def read(stretches: Iterable[range]) -> Iterator[np.ndarray]:
         assert plan
         with state.growing:
             state.streams.declare(random_ops)
             state.streams.start()
-        start, graph = state.replica.variables.snapshot(streams), PrivateGraph()
+        start.update(start or state.replica.variables.snapshot(streams))
+        graph = PrivateGraph()
         # A session of its own costs less than a new kind of run in the script's.
         with contextlib.closing(open_session(graph.graph)) as session:
             replica = Replica(graph, session, Threads())

@@ -6,6 +6,7 @@ from typing import Any, Dict, FrozenSet, Iterator, List, Mapping, NamedTuple, Op
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from din_parallel.engine.replica import Replica
 from din_parallel.engine.route import Route
 from din_parallel.engine.shards import Shards
 from din_parallel.graph import shards
@@ -25,17 +26,20 @@ def lookups_in(part: Subgraph, tables: Set[str]) -> Dict[str, str]:
     flow, effects, found = part.derived(Flow), part.derived(Effects), {}
     for node in (block.nodes[0] for block in flow.blocks if tables and not block.loop):
         rule = node.rule
-        if (rule.looks_up or rule.gives_shape or rule.shape_of_variable) and not flow.guard(
-            node.name
-        ):
+        needs_little = rule.reads_rows or rule.gives_shape or rule.shape_of_variable
+        if needs_little and not flow.guard(node.name):
             table = effects.variable_read_by(node.inputs[0])
-            if table in tables and not node.attr("batch_dims", 0) and _is_by_rows(node):
+            if table in tables and _can_be_answered(node):
                 found[node.name] = table
     return found
 
 
-def _is_by_rows(node: Node) -> bool:
-    return all(tf.get_static_value(axis) == 0 for axis in list(node.operation.inputs)[2:])
+def _can_be_answered(node: Node) -> bool:
+    if node.rule.pools_rows:
+        # It is run on other inputs, which must not be one tensor, or repeat what it waits for.
+        return len(set(node.inputs)) == len(node.inputs) and not node.controls
+    axes = list(node.operation.inputs)[2:]
+    return not node.attr("batch_dims", 0) and all(tf.get_static_value(x) == 0 for x in axes)
 
 
 def with_lookups_fed(part: Subgraph, lookups: Mapping[str, str]) -> Subgraph:
@@ -53,13 +57,15 @@ def in_rounds(part: Subgraph, lookups: Mapping[str, str]) -> Iterator[List[Node]
 
 
 def ids_of(lookups: List[Node]) -> List[str]:
-    return sorted({tensor for node in lookups for tensor in node.inputs[1:2]})
+    return sorted({tensor for node in lookups for tensor in node.inputs[1:]})
 
 
-def answer(store: Shards, node: Node, table: str, known: Mapping[str, Any]) -> np.ndarray:
+def answer(
+    store: Shards, replica: Replica, node: Node, table: str, known: Mapping[str, Any]
+) -> np.ndarray:
     """Return what the op would."""
     shape = shards.shape_of(store.policy.node(table))
-    if not node.rule.looks_up:
+    if not node.rule.reads_rows:
         return np.array(shape, node.operation.outputs[0].dtype.as_numpy_dtype)
     ids = np.asarray(known[node.inputs[1]])
     wrong = (ids < 0) | (ids >= shape[0])
@@ -67,11 +73,17 @@ def answer(store: Shards, node: Node, table: str, known: Mapping[str, Any]) -> n
         place = np.unravel_index(wrong.argmax(), ids.shape)
         index = f"[{','.join(map(str, place))}]" if place else ""
         told = f"indices{index} = {ids[place]} is not in [0, {shape[0]})"
+        if node.rule.pools_rows:
+            told = f"Bad: indices{index} == {ids[place]} out of range [0, {shape[0]})"
         # The script's session finds the op by this tag.
         tag = "[[{{node " + node.name + "}}]]"
         raise tf.errors.InvalidArgumentError(None, None, f"{told}\n\t {tag}")
-    read = functools.partial(store.rows, table, ids.ravel())
-    return store.line.between_steps(read).reshape((*ids.shape, *shape[1:]))
+    rows = store.line.between_steps(functools.partial(store.rows, table, ids.ravel()))
+    if node.rule.looks_up:
+        return rows.reshape((*ids.shape, *shape[1:]))
+    places = np.arange(ids.size, dtype=ids.dtype).reshape(ids.shape)
+    operands = rows, places, *(np.asarray(known[tensor]) for tensor in node.inputs[2:])
+    return np.asarray(replica.fetch(node.outputs, (), dict(zip(node.inputs, operands)))[0])
 
 
 class StagedRun(NamedTuple):

@@ -14,7 +14,7 @@ from din_parallel.engine import bundle, initial_values
 from din_parallel.engine.executor import Executor
 from din_parallel.engine.report import Report
 from din_parallel.engine.route import Route
-from din_parallel.graph import shards
+from din_parallel.graph import assignments, shards
 from din_parallel.graph.batch import as_array
 from din_parallel.graph.flow import Flow
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable
@@ -119,12 +119,17 @@ class Piecewise:
         self, route: Route, run: seam.Run, feeds: Dict[str, Any], large: Set[str]
     ) -> Optional[List[Any]]:
         """Rank 0's values count, and only that rank need have the checkpoint's files."""
-        subgraph, line = route.subgraph, self._shards.line
+        whole, line = route.subgraph, self._shards.line
+        stores = {
+            v: node for node in route.stores for v in large & route.effects.written_by([node])
+        }
+        copies = assignments.copies(whole, stores)
+        others = assignments.without(whole, run.targets, {stores[name].name for name in copies})
+        subgraph = whole.part(whole.fetches, sorted(others)) if copies else whole
         assigns = {
-            variable: node
-            for node in route.stores
-            for variable in large & route.effects.written_by([node])
-            if _stands_alone(subgraph, node)
+            v: n
+            for v, n in stores.items()
+            if v not in copies and assignments.stands_alone(subgraph, n)
         }
         restores = [node for node in subgraph if node.rule.restores]
         outputs = [
@@ -138,7 +143,9 @@ class Piecewise:
         values: Dict[str, bundle.Pieces] = {}
 
         def look() -> Tuple[List[str], List[Any]]:
-            sources = {_source(subgraph, node): variable for variable, node in assigns.items()}
+            sources = {
+                assignments.source(subgraph, node): variable for variable, node in assigns.items()
+            }
             restored = self._restore(restores, sources, feeds)
             if restored is None:
                 return [], []
@@ -147,9 +154,10 @@ class Piecewise:
             )
             for variable in sorted(assigns.keys() - values.keys()):
                 value, shape = subgraph.part(assigns[variable].inputs[1:]), self._shape(variable)
-                if _is_private(subgraph, value, assigns[variable]):
+                if assignments.is_private(subgraph, value, assigns[variable]):
                     pieces = initial_values.in_pieces(self._state, value, shape, feeds)
                     values.update({variable: pieces} if pieces else {})
+            values.update((name, values[of]) for name, of in copies.items() if of in values)
             return sorted(values), [
                 restored[t] if sources.get(t) not in values else None for t in outputs
             ]
@@ -164,7 +172,9 @@ class Piecewise:
         # No rank may read the others' shards before they have stored them.
         line.from_chief(lambda: None)
         self._executor.sync.written(route.streams, anew=route.streams)
-        targets = sorted(_without(subgraph, run.targets, {assigns[name].name for name in names}))
+        targets = sorted(
+            assignments.without(whole, run.targets, {stores[name].name for name in names})
+        )
         given = {tensor: value for tensor, value in zip(outputs, small) if value is not None}
         return self._locally(run.fetches, targets, {**feeds, **given}, options=run.options)
 
@@ -209,40 +219,3 @@ def _is_straight(subgraph: Subgraph, nodes: Sequence[Node]) -> bool:
     except Unsplittable:
         return False
     return not any(flow.frame(node.name) or flow.guard(node.name) for node in nodes)
-
-
-def _stands_alone(subgraph: Subgraph, assign: Node) -> bool:
-    """Whether nothing in the run can tell when the assignment is made."""
-    later = subgraph.descendants([assign.name]) - {assign.name}
-    variable = subgraph.producer(assign.inputs[0])
-    return (
-        bool(variable and variable.rule.variable and not assign.controls)
-        and len(subgraph.consumers[assign.inputs[0]]) == 1
-        and not {*assign.outputs, assign.inputs[0]}.intersection(subgraph.fetches)
-        and all(subgraph.nodes[name].rule.groups for name in later)
-    )
-
-
-def _source(subgraph: Subgraph, assign: Node) -> Optional[str]:
-    """The tensor whose value it assigns, unless something else needs that too."""
-    tensor = assign.inputs[1]
-    while len(subgraph.consumers[tensor]) == 1 and tensor not in subgraph.fetches:
-        node = subgraph.producer(tensor)
-        if not (node and node.rule.identity and not node.controls):
-            return tensor
-        tensor = node.inputs[0]
-    return None
-
-
-def _is_private(subgraph: Subgraph, value: Subgraph, assign: Node) -> bool:
-    """Whether nothing else in the run needs the value's random numbers."""
-    drawn = subgraph.descendants(node.name for node in value if node.op_def.is_stateful)
-    is_fetched = not drawn.isdisjoint(subgraph.producers(subgraph.fetches))
-    return not is_fetched and drawn <= {*value.nodes, *subgraph.descendants([assign.name])}
-
-
-def _without(subgraph: Subgraph, targets: Sequence[str], done: Set[str]) -> Set[str]:
-    """The targets, with each group that holds one of these ops taken apart."""
-    waiting = subgraph.descendants(done)
-    members = {name for group in waiting - done for name in subgraph.nodes[group].controls}
-    return {*targets, *members} - waiting

@@ -20,7 +20,7 @@ class Reference:
     """
 
     def __init__(self, part: Subgraph, tables: Set[str], replica: Replica, store: Shards) -> None:
-        self._shards = store
+        self._shards, self._replica = store, replica
         self._lookups = lookups_in(part, tables - part.derived(Effects).writes)
         rest = with_lookups_fed(part, self._lookups)
         self._needs = Route(rest).values
@@ -43,7 +43,8 @@ class Reference:
             with undoing():
                 ids = dict(zip(tensors, runner.run(known, prints=False)))
             for node in nodes:
-                known[node.outputs[0]] = answer(self._shards, node, self._lookups[node.name], ids)
+                table = self._lookups[node.name]
+                known[node.outputs[0]] = answer(self._shards, self._replica, node, table, ids)
         with undoing():
             # A fetched array may be a variable's own memory.
             return [

@@ -94,7 +94,19 @@ class Session(StandIn):
         return self._repeated.run(session, fetches, feed_dict, checked)
 
     def run(self, run: Run) -> List[Any]:
-        return self.executor.run(self.route_of(run), run)
+        route, renamed = self.route_of(run), self._private.renamed
+        if renamed and not run.connections:
+            names = (*run.fetches, *run.targets, *run.feeds)
+            if any(name.partition(":")[0] in renamed for name in names):
+                run = self._by_private_names(run)
+        return self.executor.run(route, run)
+
+    def _by_private_names(self, run: Run) -> Run:
+        def widen(more: Sequence[str]) -> Callable[[Any], List[Any]]:
+            parts = (*run.fetches, *more), run.targets, run.feeds
+            return lambda options: self._replica.evaluate(*parts, options, run.metadata)
+
+        return run._replace(unsplit=widen(()), widen=widen)
 
     def route_of(self, run: Run) -> Route:
         key = run.key

@@ -16,7 +16,7 @@ def describe(step: Route, sharded: Collection[str], ranks: Sequence[int]) -> Ite
     nodes = {name: subgraph.nodes[name].operation.node_def for name in sorted(step.values)}
     shapes = {name: tf.TensorShape(node.attr["shape"].shape) for name, node in nodes.items()}
     sizes = {n: (shapes[n].num_elements() or 0) * shards.dtype_of(nodes[n]).size for n in nodes}
-    tables = {step.effects.variable_read_by(n.inputs[0]) for n in subgraph if n.rule.looks_up}
+    tables = {step.effects.variable_read_by(n.inputs[0]) for n in subgraph if n.rule.reads_rows}
     listed = [name for name in nodes if name in sharded or sizes[name] >= LEAST_BYTES]
     for name in listed:
         how = "sharded by row; lookups go to the owners" if name in tables else "sharded by row"

@@ -69,6 +69,12 @@ class ShardPolicy:
         least = 1 if self._wish == config.ALWAYS else least
         return {n for n in names if n in nodes and self.size(n) >= least and not self.bars([n])}
 
+    def gives_large(self, op: str) -> bool:
+        """Whether its result is of a size at which a variable may count as large."""
+        (result,) = self.graph.get_operation_by_name(op).outputs
+        size = (result.shape.num_elements() or 0) * result.dtype.size
+        return not self.bars([op]) and (size >= LEAST_LARGE_BYTES or self._wish == config.ALWAYS)
+
     @property
     def sharded_bytes(self) -> int:
         return sum(map(self.size, self._adopted - self._barred))

@@ -65,8 +65,7 @@ def execute(
         collectives.fail()
         if not isinstance(error, tf.errors.OpError):
             raise
-        # With the op's own name in the message, TensorFlow adds the line that made it.
-        message = re.sub(rf"\b{plan.name}/", "", error.message)
+        message = plan.with_original_names(error.message)
         return Outcome([], Failure(int(error.error_code), message))
     found = dict(zip(fetches, values))
     waited += collectives.seconds() + float(found.get(plan.collective_time or "", 0.0))

@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.variables import Chunk
 from din_parallel.graph import rng
+from din_parallel.graph.ops import rule_of
 
 InitialState = Callable[[tf.NodeDef], np.ndarray]
 
@@ -23,9 +24,13 @@ class RandomStreams:
         # A checkpoint's places in the streams that have yet to be declared.
         self.resumed: Dict[str, np.ndarray] = {}
 
-    def redirect_seeded(self, graph_def: tf.GraphDef) -> None:
-        """Have the script's own ops advance the same streams as their copies in plans."""
-        seeded = [n for n in graph_def.node if rng.has_stream(n) and rng.is_seeded(n)]
+    def redirect_seeded(self, graph_def: tf.GraphDef, is_large: Callable[[str], bool]) -> None:
+        """Have the script's own ops advance the same streams as their copies in plans.
+
+        An initialiser has such copies only if it is large, and so may be drawn in pieces.
+        """
+        drawing = (n for n in graph_def.node if rule_of(n.op).rng_op and rng.is_seeded(n))
+        seeded = [n for n in drawing if rng.has_stream(n) or is_large(n.name)]
         self.declare(seeded)
         graph_def.node.extend([added for node in seeded for added in rng.redirect(node)])
 

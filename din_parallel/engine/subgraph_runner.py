@@ -3,6 +3,8 @@
 import itertools
 from typing import Any, List, Mapping, Optional
 
+import tensorflow.compat.v1 as tf
+
 from din_parallel.engine.replica import Replica
 from din_parallel.graph.plan import Plan, deal
 from din_parallel.graph.planner import make_whole_plan
@@ -36,9 +38,13 @@ class SubgraphRunner:
         self, feeds: Mapping[str, Any], prints: bool, options: Any = None, metadata: Any = None
     ) -> List[Any]:
         fetches, targets = self._subgraph.fetches, self._subgraph.targets
-        if self._copy:
-            (share,) = deal(1, 1)
-            feeds = {**self._copy.feeds_for(share, feeds), **self._copy.describe(share, prints)}
-            fetches = [fetch.tensor for fetch in self._copy.step.fetches]
-            targets = self._copy.step.targets
-        return self._replica.fetch(fetches, targets, feeds, options, metadata)
+        copy, (share,) = self._copy, deal(1, 1)
+        if not copy:
+            return self._replica.fetch(fetches, targets, feeds, options, metadata)
+        feeds = {**copy.feeds_for(share, feeds), **copy.describe(share, prints)}
+        fetches = [fetch.tensor for fetch in copy.step.fetches]
+        try:
+            return self._replica.fetch(fetches, copy.step.targets, feeds, options, metadata)
+        except tf.errors.OpError as error:
+            kind = tf.errors.exception_type_from_error_code(error.error_code)
+            raise kind(None, None, copy.with_original_names(error.message)) from None

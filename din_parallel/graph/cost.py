@@ -37,7 +37,7 @@ def work_of(partition: Partition) -> Work:
             continue
         layouts = (*decision.inputs, *decision.outputs)
         # A lookup that every rank makes in full is no less work for asking the owners.
-        layouts = layouts[1:] if node.rule.looks_up else layouts
+        layouts = layouts[1:] if node.rule.reads_rows else layouts
         has_rows = any(isinstance(layout, (Rows, Owned)) for layout in layouts)
         by_owners += count * any(
             isinstance(x, Owned) and not follows_batch(x.owners) for x in layouts

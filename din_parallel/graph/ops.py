@@ -75,7 +75,7 @@ register_family(
 )
 register_family("^(Range$|Unique|SparseSegment.*GradV2)", distinct=True)
 register_family("^(Unsorted)?Segment", segment_ids=1)
-register_family("^SparseSegment(?!.*Grad)", segment_ids=2)
+register_family("^SparseSegment(?!.*Grad)", segment_ids=2, pools_rows=True)
 POOLINGS = "^(Sparse)?Segment(Sum|Mean|Max|Min|SqrtN)$"
 POOLING_GRADIENTS = "^SparseSegment(Sum|Mean|SqrtN)Grad$"
 STITCHES = "^(Parallel)?DynamicStitch$"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple, Sequence
 
 import numpy as np
@@ -169,6 +170,10 @@ class Plan(NamedTuple):
     trial_targets: Sequence[str] = ()
     # The variables of which it reads and writes each rank's shard.
     shards: frozenset[str] = frozenset()
+
+    def with_original_names(self, message: str) -> str:
+        """With the op's own name in an error, TensorFlow adds the line that made it."""
+        return re.sub(rf"\b{self.name}/", "", message)
 
     def without_graphs(self) -> Plan:
         """All that is needed once the plan is loaded, and much smaller."""

@@ -76,6 +76,7 @@ class Rule(NamedTuple):
     unpacks_ragged: bool = False
     segment_ids: int | None = None  # The input that says to which row each entry belongs.
     pools: bool = False  # Those ids are sorted, and its result ends with the last of those rows.
+    pools_rows: bool = False  # Its entries are the rows of input 0 that input 1 names.
     partitions: bool = False  # It deals the positions of input 0 out among its results.
     stitches: bool = False
     keeps_sizes: bool = False  # Its results are at most as long as its inputs, and often nearly.
@@ -153,6 +154,11 @@ class Rule(NamedTuple):
     @property
     def dense_heavy(self) -> bool:
         return self.heavy and not self.sparse_product
+
+    @property
+    def reads_rows(self) -> bool:
+        """Whether it needs only the part of input 0 that input 1 names."""
+        return self.looks_up or self.pools_rows
 
     @property
     def computes(self) -> bool:

@@ -96,6 +96,15 @@ def test_no_rank_gathers_a_table_or_sums_its_gradient(name):
     assert max(others) < sharded_models.WORDS * 3
 
 
+@pytest.mark.parametrize("name", ["pooling_straight_from_tables", "sparse_lookups_of_every_kind"])
+def test_no_rank_gathers_a_table_to_pool_its_rows(name):
+    plan = simulated(name)[0].plans[0]
+    gathered = [p.tensor for c in plan.collectives if c.kind == JOIN for p in c.payloads]
+
+    assert gathered
+    assert not [tensor for tensor in gathered if tensor.startswith("Variable") or "Read" in tensor]
+
+
 def chosen(optimizer, rows, use, **wishes):
     """The variables that a plan shards, of a model that has one matrix."""
     with simulation.tf1_graph():

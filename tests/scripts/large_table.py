@@ -24,13 +24,23 @@ features = tf.placeholder_with_default(iterator.get_next(), [None, 8])
 table = tf.get_variable("table", [rows, 64], initializer=tf.truncated_normal_initializer(0, 0.1))
 weights = tf.get_variable("weights", [8 * 64, 1])
 scores = tf.matmul(tf.reshape(tf.nn.embedding_lookup(table, features), [-1, 8 * 64]), weights)
+if "pools" in habits:
+    places = tf.where(tf.ones_like(features, tf.bool))
+    bags = tf.SparseTensor(
+        places, tf.reshape(features, [-1]), tf.shape(features, out_type=tf.int64)
+    )
+    scores = tf.matmul(tf.nn.embedding_lookup_sparse(table, bags, None), weights[:64])
 loss = tf.reduce_mean(tf.square(scores - 1))
 optimizer = (
     tf.train.AdamOptimizer(0.01, epsilon=1e-4)
     if "adam" in habits
     else tf.train.AdagradOptimizer(0.1)
 )
-update, saver = optimizer.minimize(loss, count), tf.train.Saver()
+update = optimizer.minimize(loss, count)
+if "averages" in habits:
+    with tf.control_dependencies([update]):
+        update = tf.train.ExponentialMovingAverage(0.5).apply([table])
+saver = tf.train.Saver()
 
 with tf.Session() as session:
     if "saves" in habits and tf.train.latest_checkpoint("out"):

@@ -189,6 +189,20 @@ def sparse_lookups_of_every_kind():
     )
 
 
+@case
+def pooling_straight_from_tables():
+    """From TensorFlow 2.15 on, a sparse lookup without weights has no gather."""
+    ids, _, feeds = sparse_feature(1)
+    tables = [weights(WORDS, 16, use_resource=resource) for resource in (True, False)]
+    entries, y = (ids.values, tf.cast(ids.indices[:, 0], tf.int32)), floats(None, 16)
+    pooled = [tf.nn.embedding_lookup_sparse(table, ids, None, combiner="mean") for table in tables]
+    pooled.append(tf.sparse_segment_sqrt_n(weights(WORDS, 16), *entries))
+    pooled.append(tf.sparse_segment_sum(weights(WORDS, 16), *entries, num_segments=tf.shape(y)[0]))
+    loss = squared(tf.tanh(tf.add_n(pooled) / 4) - y)
+    update = tf.train.AdagradOptimizer(0.05).minimize(loss)
+    return train(loss, lambda n: {**feeds(n), y: normal(n, 16)}, pooled, update, (12, 7, 2, 5))
+
+
 def factorization_machine(parts):
     ids, values, feeds = sparse_feature(3)
     y, w, v = floats(None, 1), partitioned("w", 1, parts), partitioned("v", 16, parts)

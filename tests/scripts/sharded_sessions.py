@@ -1,6 +1,7 @@
 """What scripts do with whole variables between their steps. They may be in shards by then."""
 
 import glob
+import itertools
 import os
 import re
 import tempfile
@@ -27,10 +28,10 @@ from wired_models import keras_optimizers
 
 
 class Model:
-    def __init__(self, optimizer=None, table=None, **options):
+    def __init__(self, optimizer=None, table=None, look_up=tf.nn.embedding_lookup, **options):
         self.ids = integers(None, 2)
         self.table = weights(WORDS, 3, name="table", **options) if table is None else table
-        self.out = dense(tf.nn.embedding_lookup(self.table, self.ids, name="lookup"), 4)
+        self.out = dense(look_up(self.table, self.ids, name="lookup"), 4)
         self.loss = squared(self.out - 0.5)
         self.update = (optimizer or adam()).minimize(self.loss)
 
@@ -39,6 +40,11 @@ class Model:
             session.run([self.loss, self.update], {self.ids: skewed(7, 2)}) for _ in range(count)
         )
         return [loss for loss, _ in runs]
+
+
+def pool(table, ids, name):
+    segments = tf.range(tf.size(ids)) // 2
+    return tf.sparse_segment_mean(table, tf.reshape(ids, [-1]), segments, name=name)
 
 
 def contents(prefix):
@@ -81,6 +87,8 @@ def lookups_that_one_rank_makes_alone():
         tf.gather(table, tf.argmax(tf.gather(table, stream), 1)),
         [tf.gather(table, [1]), tf.reduce_sum(table)],
         counted,
+        pool(table, stream, "pooled"),
+        tf.sparse_segment_sum(table, [5, 5, 2], [0, 2, 2], num_segments=4),
     ]
     with start() as session:
         found = [(model.steps(session, 1), session.run(read)) for read in reads * 2]
@@ -129,6 +137,15 @@ def checkpoints_of_a_partitioned_table_by_a_sharded_saver():
 
 
 @case
+def a_partitioned_table_that_is_joined_after_training():
+    model = Model(table=sharded_models.partitioned("parts", 3))
+    with start() as session:
+        model.steps(session)
+        joined = tf.convert_to_tensor(model.table)
+        return session.run(joined), session.run(2 * joined, {joined: normal(WORDS, 3)})
+
+
+@case
 def a_checkpoint_in_other_partitions_or_damaged():
     with tempfile.TemporaryDirectory() as directory:
         with tf.Graph().as_default():
@@ -172,11 +189,26 @@ def initialisers_of_every_kind():
         return found, session.run(follower)
 
 
+@case
+def moving_averages_start_with_their_variables():
+    starts = tf.truncated_normal_initializer(), tf.orthogonal_initializer()
+    variables = [
+        tf.get_variable(f"v{number}", [WORDS, 5], initializer=start, use_resource=resource)
+        for number, (start, resource) in enumerate(itertools.product(starts, (False, True)))
+    ]
+    for name in ("fast", "slow"):
+        tf.train.ExponentialMovingAverage(0.5, name=name).apply(variables)
+    with start() as session:
+        first = session.run(tf.global_variables())
+        session.run(tf.variables_initializer(variables))
+        return first, session.run(tf.global_variables())
+
+
 def error_of(call):
     try:
         call()
     except tf.errors.OpError as error:
-        told = re.search(r"= -?\d+ is not in \[0, \d+\)", error.message)
+        told = re.search(r"= -?\d+ (is not in|out of range) \[0, \d+\)", error.message)
         return type(error).__name__, told and told[0], error.op and error.op.name
 
 
@@ -201,6 +233,11 @@ def ids_out_of_range_of_a_reference_variable():
 @case
 def ids_out_of_range_of_a_resource_variable():
     return ids_out_of_range(optimizer=tf.train.AdagradOptimizer(0.1), use_resource=True)
+
+
+@case
+def ids_out_of_range_that_are_pooled():
+    return ids_out_of_range(optimizer=tf.train.GradientDescentOptimizer(0.1), look_up=pool)
 
 
 @case

@@ -80,6 +80,13 @@ def test_replicas_shard_it_too(directory, unlimited):
     assert_close(some_rows(directory), unlimited[1])
 
 
+def test_it_may_have_its_rows_pooled_and_a_moving_average(directory):
+    habits = "pools", "averages"
+    alone = launching.plain(SCRIPT, ROWS, STEPS, *habits, cwd=directory)
+
+    assert_close(limited(directory, "-np", 6, habits=habits).json(), alone.json())
+
+
 def test_a_killed_run_resumes_from_the_toolkits_checkpoint(directory, unlimited):
     options, how = ["-np", 4, *SAVING[:2]], {"habits": (), "steps": 2 * STEPS}
     limited(directory, *options, SAVING[2], **how, KILL_AFTER=1).was_killed()

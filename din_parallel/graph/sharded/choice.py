@@ -163,7 +163,7 @@ def _traffic(sharding: Sharding, names: Collection[str]) -> _Traffic:
         wants = zip(node.inputs, sharding.decisions[node.name].inputs)
         inputs = [tensor for tensor, want in wants if _is_cyclic(want)]
         outputs = [tensor for tensor in node.outputs if _is_cyclic(sharding.layouts[tensor])]
-        if node.rule.looks_up:
+        if node.rule.reads_rows:
             total["lookups"] += node.name in sharding.routed
         elif node.rule.cost is Cost.ELEMENTS:
             written = [t for t in inputs if t in sharding.references] * node.rule.writes_variable

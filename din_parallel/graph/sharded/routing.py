@@ -58,7 +58,9 @@ class Router:
         )
         return ids, rows
 
-    def checked(self, ids: Output, length: int, name: str, after: Sequence[str]) -> Output:
+    def checked(
+        self, ids: Output, length: int, name: str, after: Sequence[str], pools: bool
+    ) -> Output:
         """Return the ids, or fail as a lookup in the whole table would, in an op of that name."""
         build = self._build
         zero, limit = (build.constant(number, ids.dtype) for number in (0, length))
@@ -68,7 +70,12 @@ class Router:
         wrong = branch.sibling(1)
         # Made from the ids, or TensorFlow would keep it as a constant.
         table = build.op("Fill", [length], build.op("Size", wrong, returns=tf.int32), T=tf.int32)
-        failed = build.gather(table, wrong, 0, name)
+        if pools:
+            table = build.cast(table, tf.float32)
+            segments = build.op("ZerosLike", build.cast(wrong, tf.int32))
+            failed = build.op("SparseSegmentSum", table, wrong, segments, Tidx=ids.dtype, name=name)
+        else:
+            failed = build.gather(table, wrong, 0, name)
         return build.op("Merge", branch, build.op("Identity", wrong, after=[failed.node]), N=2)
 
     def _by_owner(self, owners: Owners, ids: Output) -> tuple[Output, Output]:

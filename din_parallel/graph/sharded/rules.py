@@ -111,7 +111,7 @@ def _along(sharding: Sharding, node: Node, label: object, layout: Owned) -> Deci
 
 def looks_up_rows(sharding: Sharding, node: Node) -> bool:
     """Whether it is a lookup that the owners of the table's rows could serve."""
-    if not node.rule.looks_up or not sharding.always_runs(node):
+    if not node.rule.reads_rows or not sharding.always_runs(node):
         return False
     table, wants = sharding.layouts[node.inputs[0]], sharding.decisions[node.name].inputs
     is_cyclic = isinstance(table, Owned) and not table.axis and isinstance(table.owners, Cyclic)
@@ -120,7 +120,9 @@ def looks_up_rows(sharding: Sharding, node: Node) -> bool:
 
 def _takes_rows(sharding: Sharding, node: Node) -> bool:
     axes = (sharding.shapes[tensor].value for tensor in node.inputs[2:])
-    return not node.attr("batch_dims", 0) and all(axis == (0,) for axis in axes)
+    return node.rule.pools_rows or (
+        not node.attr("batch_dims", 0) and all(axis == (0,) for axis in axes)
+    )
 
 
 def is_stitched(subgraph: Subgraph, node: Node | None) -> bool:

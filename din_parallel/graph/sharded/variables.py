@@ -137,6 +137,6 @@ def read_too_late(sharding: Sharding) -> set[str]:
 def _views(sharding: Sharding, node: Node) -> list[str]:
     """The results that may be the memory of an input, as a slice may."""
     rule = node.rule
-    if rule.computes or rule.looks_up or rule.writes_variable or rule.reduces:
+    if rule.computes or rule.looks_up or rule.segment_ids or rule.writes_variable or rule.reduces:
         return []
     return [t for t in node.outputs if sharding.subgraph.dtype(t).is_floating]

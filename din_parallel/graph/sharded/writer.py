@@ -118,7 +118,8 @@ class ShardWriter:
 
     def checked(self, node: Node, ids: Output, owners: Cyclic) -> Output:
         name = self._build.name_in_errors(node.name)
-        return self._router.checked(ids, owners.length, name, self._host.controls(node))
+        after = self._host.controls(node)
+        return self._router.checked(ids, owners.length, name, after, node.rule.pools_rows)
 
     def emit(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
         """Add what stands for one of the ops that the sharding has decided."""
@@ -126,6 +127,8 @@ class ShardWriter:
             self._folds(node, definition, inputs)
         elif node.name in self._sharding.routed and node.rule.looks_up:
             self._look_up(node, definition, inputs)
+        elif node.name in self._sharding.routed and node.rule.pools_rows:
+            self._look_up_and_pool(node, definition, inputs)
         elif node.rule.measures:
             self._measure(node, definition, inputs)
         elif node.rule.shape_of_variable:
@@ -221,6 +224,25 @@ class ShardWriter:
             payloads = [self._host.payload(t, None)._replace(exact=False) for t in tensors]
             rows = self._router.look_up(table.owners, ids, in_shard, payloads)
         self._build.op("Identity", rows, name=definition.name)
+
+    def _look_up_and_pool(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
+        build, shard, table = self._build, inputs[0], self._layouts(node)[0]
+        assert isinstance(table, Owned) and isinstance(table.owners, Cyclic)
+        distinct = build.op("Unique", self.checked(node, inputs[1], table.owners))
+        shape = self._shapes[node.inputs[1]].shape or (None,)
+        row = (self._shapes[node.inputs[0]].shape or ())[1:]
+        payloads = [
+            self._host.payload(tensor, sizes)._replace(exact=False)
+            for tensor, sizes in zip(node.inputs[1::-1], (shape, (*shape, *row)))
+        ]
+        rows = self._router.look_up(
+            table.owners, distinct, lambda places: build.gather(shard, places, 0), payloads
+        )
+        inputs[:2] = rows, build.cast(distinct.sibling(1, tf.int32), distinct.dtype)
+        if isinstance(self._sharding.layouts[node.outputs[0]], Owned):
+            self._pool(node, definition, inputs)
+        else:
+            self._host.add(node, definition, inputs)
 
     def _segments_of_owner(
         self, node: Node, ids: Output, data: Output, owners: Owners, of_all: bool

@@ -71,7 +71,7 @@ class ReplicateExecutor(Executor):
 
     def prepare_graph(self, graph_def: tf.GraphDef) -> None:
         if not self.state.is_remote:
-            self.state.streams.redirect_seeded(graph_def)
+            self.state.streams.redirect_seeded(graph_def, self.shards.policy.gives_large)
         self._iterators.prepare_graph(graph_def)
         if self._group.rank and self._mode.is_automatic:
             one_writer.divert_summary_ops(graph_def)

@@ -94,7 +94,7 @@ class SplitExecutor(Executor):
         # A checkpoint can hold a random op's place only if that is in a variable.
         needs_streams = self._makes_plans or self._mode.job.safeguards.checkpoint_dir
         if needs_streams and not self.state.is_remote:
-            self.state.streams.redirect_seeded(graph_def)
+            self.state.streams.redirect_seeded(graph_def, self.shards.policy.gives_large)
         parallelism.edit(self.state.graph, graph_def)
 
     def run(self, route: Route, run: Run) -> List[Any]:

@@ -12,6 +12,7 @@ MODELS = [
     "propagation_over_users_and_items",
     "convolution_over_a_graph_of_constants",
     "convolution_over_graphs_of_many_sizes",
+    "pooling_straight_from_tables",
     "sampled_softmax",
     "shared_resource_table_with_descent",
     "shared_table_with_skewed_ids",
