@@ -36,7 +36,9 @@ def no_batch_in_a_step_that_reads_input():
 
 @case
 def no_batch():
-    return train(tf.reduce_mean(tf.square(tf.tanh(normal(9, 3) * weights(3)))), lambda n: {})
+    return train(
+        tf.reduce_mean(tf.square(tf.tanh(normal(9, 3) * weights(3, name="w")))), lambda n: {}
+    )
 
 
 @case

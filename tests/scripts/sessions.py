@@ -4,6 +4,7 @@ import signal
 import tempfile
 import threading
 import time
+import traceback
 
 import numpy as np
 import tensorflow as tf
@@ -320,8 +321,11 @@ def signal_handlers_that_use_the_session():
     update, rows = sgd(loss), normal(6, 2)
     with start() as session:
 
-        def evaluate(*_):
-            ticks.append(session.run(loss, {x: rows}))
+        def evaluate(_, frame):
+            # Plain TensorFlow deadlocks if the signal comes while it takes the graph's lock.
+            files = [caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)]
+            if not any(name.endswith("lock_util.py") for name in files):
+                ticks.append(session.run(loss, {x: rows}))
             signal.setitimer(signal.ITIMER_REAL, 0.003 * bool(calls))
 
         session.run(loss, {x: rows})

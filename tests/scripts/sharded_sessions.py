@@ -208,7 +208,9 @@ def error_of(call):
     try:
         call()
     except tf.errors.OpError as error:
-        told = re.search(r"= -?\d+ (is not in|out of range) \[0, \d+\)", error.message)
+        told = re.search(
+            r"= -?\d+ (is not in|out of range) \[0, \d+\)|unfit.* values", error.message
+        )
         return type(error).__name__, told and told[0], error.op and error.op.name
 
 
@@ -238,6 +240,29 @@ def ids_out_of_range_of_a_resource_variable():
 @case
 def ids_out_of_range_that_are_pooled():
     return ids_out_of_range(optimizer=tf.train.GradientDescentOptimizer(0.1), look_up=pool)
+
+
+@case
+def a_failed_check_of_one_ranks_rows_stops_every_update():
+    ids, y, table = integers(None), floats(None, 3), weights(WORDS, 3)
+    loss = squared(dense(tf.gather(table, ids), 3) - y) + tf.nn.l2_loss(table) / 100
+    optimizer, count = adam(), tf.train.get_or_create_global_step()
+    pairs = optimizer.compute_gradients(loss)
+    checked = tf.tuple([tf.check_numerics(gradient, "unfit") for gradient, _ in pairs])
+    update = optimizer.apply_gradients(zip(checked, (variable for _, variable in pairs)), count)
+    poison, found = floats(WORDS, 1), []
+    # No other gradient is at fault here.
+    alone = tf.check_numerics(tf.gradients(loss, table)[0] + poison, "unfit", name="check")
+    descend = table.assign_sub(alone / 10).op
+    with start() as session:
+        for row, wrong in enumerate([0, np.nan, 0, np.inf, -np.inf, 0]):
+            feeds = {ids: skewed(7), y: normal(7, 3), poison: np.zeros([WORDS, 1])}
+            feeds[poison][row] = wrong
+            found.append(error_of(lambda feeds=feeds: session.run(descend, feeds)))
+            feeds[y][row] = wrong
+            found.append(bool(error_of(lambda feeds=feeds: session.run(update, feeds))))
+            found.append(session.run(tf.global_variables()))
+        return found
 
 
 @case

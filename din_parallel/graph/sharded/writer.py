@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Callable, NamedTuple, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -291,6 +292,24 @@ class ShardWriter:
         )
         term = build.op("Mul", mean, build.cast(build.op("RealDiv", own, total), mean.dtype))
         build.zeros_unless(build.test("Greater", count, 0), term, definition.name)
+
+    @ops.handles("emit_shard", "CheckNumerics CheckNumericsV2")
+    def _check(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
+        """All ranks fail if one must, or the others would go on to update their rows."""
+        build, (x,) = self._build, inputs
+        flat, kinds = build.op("Reshape", x, [-1]), [math.nan, math.inf, -math.inf]
+        found = [build.op("IsNan", flat, returns=tf.bool)]
+        found += [build.test("Equal", flat, build.constant(kind, x.dtype)) for kind in kinds[1:]]
+        flags = build.op("Pack", *(build.op("Any", each, 0, T=None) for each in found), N=3)
+        choices = (build.constant(numbers, x.dtype) for numbers in (kinds, [0] * 3))
+        own = build.op("Select", flags, *choices, T=x.dtype)
+        of_all = not follows_batch(self._result(node).owners)
+        of_ranks = self._exchange.sum(
+            own, _ALWAYS, self._host.payload(node.inputs[0], (3,)), of_all
+        )
+        name, after = build.name_in_errors(node.name), self._host.controls(node)
+        check = build.op(node.op, of_ranks, message=node.attr("message"), after=after, name=name)
+        build.op("Identity", x, after=[check.node], name=definition.name)
 
     @ops.handles("emit_shard", "GatherV2")
     def _gather(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
