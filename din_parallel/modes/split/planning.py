@@ -17,7 +17,7 @@ from din_parallel.graph.plan import Plan
 from din_parallel.graph.planner import make_plan
 from din_parallel.graph.shared_exchange import SharedExchange
 from din_parallel.graph.stages import Stages, find_stages
-from din_parallel.graph.subgraph import Unsplittable
+from din_parallel.graph.subgraph import Node, Unsplittable
 
 # Horovod matches collectives by name across all sessions.
 _plan_numbers = itertools.count()
@@ -43,7 +43,18 @@ def is_update(route: Route) -> bool:
     effects, subgraph = route.effects, route.subgraph
     fed = [subgraph.static_shape(tensor) for tensor in subgraph.feeds]
     is_plain = effects.is_portable and not (route.trains or route.lacks_a_feed or effects.heavy)
-    return bool(is_plain and effects.writes and not any(fed))
+    # Plans learn that a variable has a new shape only when rank 0 sends it.
+    may_resize = any(_may_resize(route, node) for node in route.stores if node.rule.overwrites)
+    return bool(is_plain and effects.writes and not (any(fed) or may_resize))
+
+
+def _may_resize(route: Route, assign: Node) -> bool:
+    subgraph, variable = route.subgraph, route.effects.variable_behind(assign.inputs[0])
+    given = tf.TensorShape(subgraph.static_shape(assign.inputs[1]))
+    is_kept = (
+        variable and given.is_fully_defined() and given == subgraph.nodes[variable].attr("shape")
+    )
+    return not (assign.attr("validate_shape", False) or is_kept)
 
 
 def likely_wired_rows(route: Route) -> Optional[Tuple[str, int]]:
