@@ -110,8 +110,9 @@ def test_explain_shows_the_choice_and_each_ranks_memory(forked, mode):
 
 
 def test_nothing_is_sharded_against_the_users_wish(forked):
+    # So large that no measured speed has a say.
     wished, usual = (
-        launching.run_forked(forked, *TABLE, 3, "adam", options=options)
+        launching.run_forked(forked, TABLE[0], 270_000, 3, "adam", options=options)
         for options in (["--shard=never"], ["--shares=auto"])
     )
 
