@@ -194,7 +194,7 @@ def pooling_straight_from_tables():
     """From TensorFlow 2.15 on, a sparse lookup without weights has no gather."""
     ids, _, feeds = sparse_feature(1)
     tables = [weights(WORDS, 16, use_resource=resource) for resource in (True, False)]
-    entries, y = (ids.values, tf.cast(ids.indices[:, 0], tf.int32)), floats(None, 16)
+    entries, y = [tf.cast(x, tf.int32) for x in (ids.values, ids.indices[:, 0])], floats(None, 16)
     pooled = [tf.nn.embedding_lookup_sparse(table, ids, None, combiner="mean") for table in tables]
     pooled.append(tf.sparse_segment_sqrt_n(weights(WORDS, 16), *entries))
     pooled.append(tf.sparse_segment_sum(weights(WORDS, 16), *entries, num_segments=tf.shape(y)[0]))

@@ -87,7 +87,7 @@ def lookups_that_one_rank_makes_alone():
         tf.gather(table, tf.argmax(tf.gather(table, stream), 1)),
         [tf.gather(table, [1]), tf.reduce_sum(table)],
         counted,
-        pool(table, stream, "pooled"),
+        pool(table, tf.cast(stream, tf.int32), "pooled"),
         tf.sparse_segment_sum(table, [5, 5, 2], [0, 2, 2], num_segments=4),
     ]
     with start() as session:

@@ -301,12 +301,11 @@ class ShardWriter:
         found = [build.op("IsNan", flat, returns=tf.bool)]
         found += [build.test("Equal", flat, build.constant(kind, x.dtype)) for kind in kinds[1:]]
         flags = build.op("Pack", *(build.op("Any", each, 0, T=None) for each in found), N=3)
-        choices = (build.constant(numbers, x.dtype) for numbers in (kinds, [0] * 3))
-        own = build.op("Select", flags, *choices, T=x.dtype)
+        payload = self._host.payload(node.inputs[0], (len(kinds),))
         of_all = not follows_batch(self._result(node).owners)
-        of_ranks = self._exchange.sum(
-            own, _ALWAYS, self._host.payload(node.inputs[0], (3,)), of_all
-        )
+        counts = self._exchange.sum(build.cast(flags, tf.int32), _ALWAYS, payload, of_all)
+        choices = (build.constant(numbers, x.dtype) for numbers in (kinds, [0] * len(kinds)))
+        of_ranks = build.op("Select", build.test("Greater", counts, 0), *choices, T=x.dtype)
         name, after = build.name_in_errors(node.name), self._host.controls(node)
         check = build.op(node.op, of_ranks, message=node.attr("message"), after=after, name=name)
         build.op("Identity", x, after=[check.node], name=definition.name)

@@ -57,5 +57,8 @@ def test_an_id_out_of_range_is_told_with_the_whole_tables_size_and_the_scripts_o
 
 
 @pytest.mark.skipif(not launching.HAS_ESTIMATOR, reason="stack: it has no feature columns")
-def test_feature_columns_are_divided(sharded):
-    assert sharded.cases["feature_columns"]["share"] >= 0.7
+def test_feature_columns_are_divided_with_no_option(plain, tmp_path):
+    results = run_cases("sharded_sessions.py", tmp_path, 2, ["feature_columns"])
+
+    assert_same(results.value("feature_columns"), plain.value("feature_columns"))
+    assert results.cases["feature_columns"]["share"] >= 0.7
