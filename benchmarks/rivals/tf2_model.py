@@ -23,8 +23,12 @@ class Din(tf.keras.Model):
         self._add("user_emb_w", [user_count, WIDTH], "glorot_uniform", trainable=False)
         self._add_norm("hist_bn", WIDTH, gain=1.0, trainable=False)
 
-        for name in ("item_emb_w", "cate_emb_w"):
-            self._add(name, [item_count, WIDTH // 2], tf.random_normal_initializer(stddev=0.5))
+        # The workers cannot broadcast a variable of 2 GiB, so such tables are cut by columns.
+        parts = 1 if item_count * WIDTH // 2 * 4 < 2**31 else 2
+        self._tables = [f"{t}_emb_w{'_rest' * n}" for t in ("item", "cate") for n in range(parts)]
+        for name in self._tables:
+            shape = [item_count, WIDTH // len(self._tables)]
+            self._add(name, shape, tf.random_normal_initializer(stddev=0.5))
         self._add("item_b", [item_count], "zeros")
         self._add_dense("gru1/gru_cell/gates", 2 * WIDTH, 2 * WIDTH, bias="ones")
         self._add_dense("gru1/gru_cell/candidate", 2 * WIDTH, WIDTH)
@@ -55,7 +59,7 @@ class Din(tf.keras.Model):
         return tf.squeeze(self._dense("f3", hidden), 1) + bias
 
     def _embed(self, keywords: tf.Tensor) -> tf.Tensor:
-        tables = self.named["item_emb_w"], self.named["cate_emb_w"]
+        tables = (self.named[name] for name in self._tables)
         return tf.concat([tf.gather(table, keywords) for table in tables], -1)
 
     def _gru(self, inputs: tf.Tensor) -> tf.Tensor:
