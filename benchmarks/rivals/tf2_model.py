@@ -55,12 +55,17 @@ class Din(tf.keras.Model):
         hidden = self._norm("b1", tf.concat([interest, candidate], -1))
         hidden = self._dice("dice_1", self._dense("f1", hidden))
         hidden = self._dice("dice_2", self._dense("f2", hidden))
-        bias = tf.gather(self.named["item_b"], rows.candidates)
+        bias = self._look_up("item_b", rows.candidates)
         return tf.squeeze(self._dense("f3", hidden), 1) + bias
 
     def _embed(self, keywords: tf.Tensor) -> tf.Tensor:
-        tables = (self.named[name] for name in self._tables)
-        return tf.concat([tf.gather(table, keywords) for table in tables], -1)
+        return tf.concat([self._look_up(name, keywords) for name in self._tables], -1)
+
+    def _look_up(self, name: str, ids: tf.Tensor) -> tf.Tensor:
+        """`tf.gather` would copy all of a mirrored table, so it is given this replica's own."""
+        table = self.named[name]
+        is_mirrored = isinstance(table, tf.distribute.DistributedValues)
+        return tf.gather(table._get_on_device_or_primary() if is_mirrored else table, ids)
 
     def _gru(self, inputs: tf.Tensor) -> tf.Tensor:
         """The states at every step. Those of the padding need no mask: attention ignores them.
