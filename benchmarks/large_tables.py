@@ -20,9 +20,10 @@ from din_parallel.runtime import shared
 KEYWORDS = 10_000_000
 OVER_TCP = ", over TCP"
 # All contenders then send through the loopback interface, which counts the bytes.
-# `horovodrun` makes its own list of transports, so shared memory is ranked last instead of left out.
 _BY_TCP = {
     shared.SWITCH: "0",
+    "OMPI_MCA_btl": "self,tcp",
+    # `horovodrun` makes its own list of transports, so shared memory is also ranked last.
     "OMPI_MCA_btl_vader_exclusivity": "0",
     "OMPI_MCA_btl_tcp_if_include": "lo",
 }
