@@ -63,7 +63,7 @@ class SessionState:
         """Run a part of the script's graph on this rank. Its feeds are among `known`."""
         if stage not in self._runners:
             self._runners[stage] = SubgraphRunner(stage.subgraph, self.replica)
-        feeds = {name: as_array(known[name]) for name in stage.subgraph.feeds}
+        feeds = {name: known[name] for name in stage.subgraph.feeds}
         return self._runners[stage].run(feeds, prints, options)
 
 

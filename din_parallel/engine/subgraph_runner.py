@@ -6,6 +6,7 @@ from typing import Any, List, Mapping, Optional
 import tensorflow.compat.v1 as tf
 
 from din_parallel.engine.replica import Replica
+from din_parallel.graph.batch import as_array
 from din_parallel.graph.plan import Plan, deal
 from din_parallel.graph.planner import make_whole_plan
 from din_parallel.graph.subgraph import Subgraph
@@ -38,6 +39,7 @@ class SubgraphRunner:
         self, feeds: Mapping[str, Any], prints: bool, options: Any = None, metadata: Any = None
     ) -> List[Any]:
         fetches, targets = self._subgraph.fetches, self._subgraph.targets
+        feeds = {name: as_array(value) for name, value in feeds.items()}
         copy, (share,) = self._copy, deal(1, 1)
         if not copy:
             return self._replica.fetch(fetches, targets, feeds, options, metadata)

@@ -131,6 +131,7 @@ w.ShardWriter._update = update
 """
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize("mode", ["split", "replicate"])
 def test_verify_passes_sharded_steps_and_finds_a_fault_in_them(forked, tmp_path, mode):
     faulty = write(
