@@ -72,7 +72,7 @@ class Job:
         self._graph, self._graph_def = PrivateGraph(), x.graph.as_graph_def()
         self.replica = Replica(self._graph, tf.Session(graph=self._graph.graph), None)
         streams = RandomStreams(self.replica)
-        streams.redirect_seeded(self._graph_def)
+        streams.redirect_seeded(self._graph_def, is_large=lambda _: False)
         self.replica.add(self._graph_def)
         self.replica.load(self.plan)
         self.replica.variables.restore(self.start)
