@@ -20,7 +20,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.seam import Run
-from din_parallel.engine.lookups import StagedRun, answer
+from din_parallel.engine.lookups import StagedRun, answers
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.report import Report
 from din_parallel.engine.route import Route
@@ -127,9 +127,7 @@ class Executor:
             known.update(
                 (t, as_array(x)) for t, x in ids.items() if t in staged.rest.subgraph.feeds
             )
-            for node in nodes:
-                table = staged.tables[node.name]
-                known[node.outputs[0]] = answer(shards, replica, node, table, ids)
+            known.update(answers(shards, replica, nodes, staged.tables, ids))
         part = staged.rest.subgraph
         rest = functools.partial(
             replica.fetch, part.fetches, part.targets, known, metadata=run.metadata

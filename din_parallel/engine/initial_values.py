@@ -36,7 +36,8 @@ def in_pieces(
         with state.growing:
             state.streams.declare(random_ops)
             state.streams.start()
-        start.update(start or state.replica.variables.snapshot(streams))
+        if not start:
+            start.update(state.replica.variables.snapshot(streams))
         graph = PrivateGraph()
         # A session of its own costs less than a new kind of run in the script's.
         with contextlib.closing(open_session(graph.graph)) as session:

@@ -60,10 +60,20 @@ def ids_of(lookups: List[Node]) -> List[str]:
     return sorted({tensor for node in lookups for tensor in node.inputs[1:]})
 
 
-def answer(
+def answers(
+    store: Shards,
+    replica: Replica,
+    nodes: List[Node],
+    tables: Mapping[str, str],
+    known: Mapping[str, Any],
+) -> Dict[str, np.ndarray]:
+    """Return what these ops would, by the names of their results. `known` has their ids."""
+    return {n.outputs[0]: _answer(store, replica, n, tables[n.name], known) for n in nodes}
+
+
+def _answer(
     store: Shards, replica: Replica, node: Node, table: str, known: Mapping[str, Any]
 ) -> np.ndarray:
-    """Return what the op would."""
     shape = shards.shape_of(store.policy.node(table))
     if not node.rule.reads_rows:
         return np.array(shape, node.operation.outputs[0].dtype.as_numpy_dtype)

@@ -4,7 +4,7 @@ from typing import Any, Callable, ContextManager, List, Mapping, Set
 
 import numpy as np
 
-from din_parallel.engine.lookups import answer, ids_of, in_rounds, lookups_in, with_lookups_fed
+from din_parallel.engine.lookups import answers, ids_of, in_rounds, lookups_in, with_lookups_fed
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.route import Route
 from din_parallel.engine.shards import Shards
@@ -42,9 +42,7 @@ class Reference:
         for nodes, tensors, runner in self._stages:
             with undoing():
                 ids = dict(zip(tensors, runner.run(known, prints=False)))
-            for node in nodes:
-                table = self._lookups[node.name]
-                known[node.outputs[0]] = answer(self._shards, self._replica, node, table, ids)
+            known.update(answers(self._shards, self._replica, nodes, self._lookups, ids))
         with undoing():
             # A fetched array may be a variable's own memory.
             return [

@@ -29,9 +29,8 @@ def copies(subgraph: Subgraph, stores: Mapping[str, Node]) -> dict[str, str]:
     by_tensor = {t: name for name, node in stores.items() for t in (node.inputs[0], *node.outputs)}
     found = {}
     for name, assign in stores.items():
-        for other in {by_tensor[tensor] for tensor in origins[name] if tensor in by_tensor} - {
-            name
-        }:
+        read = {by_tensor[tensor] for tensor in origins[name] if tensor in by_tensor}
+        for other in read - {name}:
             is_same = all(by_tensor.get(t) == other for t in origins[name] - origins[other])
             is_first = by_tensor.keys().isdisjoint(origins[other])
             if is_same and is_first and stands_alone(subgraph, assign):
