@@ -15,7 +15,8 @@ from types import ModuleType
 from typing import Any, List, Sequence, Set
 
 from din_parallel.compat.contrib import missing
-from din_parallel.compat.contrib.table import MODULES, PACKAGES, Source
+from din_parallel.compat.contrib.sources import Source
+from din_parallel.compat.contrib.table import MODULES, PACKAGES
 
 ROOT = "tensorflow.contrib"
 

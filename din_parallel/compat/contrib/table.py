@@ -4,7 +4,10 @@ A name belongs here only if its arguments, defaults, variable names and results 
 TensorFlow 1.15. A near match would train a different model without a word.
 """
 
-from typing import Dict, List, NamedTuple
+from typing import Dict, List
+
+from din_parallel.compat.contrib import recurrent_table
+from din_parallel.compat.contrib.sources import OWN, PRIVATE, Source, each, some, whole
 
 # Every package of tf.contrib in TensorFlow 1.15. Each can be imported, mapped or not.
 _PACKAGES = """
@@ -22,72 +25,41 @@ _PACKAGES = """
 PACKAGES = frozenset(_PACKAGES.split())
 
 
-class Source(NamedTuple):
-    """A module that has some of a contrib module's names. `tf` stands for `tf.compat.v1`."""
-
-    module: str
-    # From contrib's name to this module's. Empty if this is the contrib module, moved whole.
-    names: Dict[str, str]
-
-    @property
-    def left_with_estimator(self) -> bool:
-        return "estimator" in self.module or self.module.endswith(".async_checkpoint")
-
-
-def _all(module: str) -> Source:
-    return Source(module, {})
-
-
-def _some(module: str, same: str = "", **renamed: str) -> Source:
-    return Source(module, {**{name: name for name in same.split()}, **renamed})
-
-
-def _each(package: str, target: str, modules: str) -> Dict[str, List[Source]]:
-    return {f"{package}.{name}": [_all(f"{target}.{name}")] for name in modules.split()}
-
-
-_OWN = __name__.rpartition(".")[0]
-_PRIVATE = "tensorflow.python"
-
-_ARG_SCOPE = _some(
+_ARG_SCOPE = some(
     "tf_slim", "add_arg_scope arg_scope arg_scoped_arguments current_arg_scope has_arg_scope"
 )
-_VARIABLES = _all("tf_slim.ops.variables")
-_CHECKPOINTS = _some(
-    f"{_OWN}.checkpoints", "init_from_checkpoint list_variables load_checkpoint load_variable"
+_VARIABLES = whole("tf_slim.ops.variables")
+_CHECKPOINTS = some(
+    f"{OWN}.checkpoints", "init_from_checkpoint list_variables load_checkpoint load_variable"
 )
-_EMBED_SEQUENCE = _some(f"{_OWN}.layers", "embed_sequence")
-_LAYERS = [_EMBED_SEQUENCE, _all("tf_slim.layers")]
+_EMBED_SEQUENCE = some(f"{OWN}.layers", "embed_sequence")
+_LAYERS = [_EMBED_SEQUENCE, whole("tf_slim.layers")]
 _NETS = "alexnet inception overfeat resnet_utils resnet_v1 resnet_v2 vgg"
-_STACKED_RNN = _some(f"{_OWN}.rnn", "stack_bidirectional_dynamic_rnn")
-_WRAPPED_RNN = _some(f"{_OWN}.rnn", "OutputProjectionWrapper")
-_DECODER = _some(f"{_OWN}.legacy_seq2seq", "rnn_decoder sequence_loss sequence_loss_by_example")
-_SEQUENCE_LOSS = _some(f"{_OWN}.seq2seq", "sequence_loss")
-_CRF = _some(
-    f"{_OWN}.crf",
+_CRF = some(
+    f"{OWN}.crf",
     """crf_binary_score crf_decode crf_log_likelihood crf_log_norm crf_sequence_score
     crf_unary_score viterbi_decode""",
 )
-_HPARAMS = _some(f"{_OWN}.hparams", "HParams")
-_VOCABULARY = _some(f"{_OWN}.vocabulary", "CategoricalVocabulary VocabularyProcessor tokenizer")
+_HPARAMS = some(f"{OWN}.hparams", "HParams")
+_VOCABULARY = some(f"{OWN}.vocabulary", "CategoricalVocabulary VocabularyProcessor tokenizer")
 _BATCHING = [
-    _some("tf.data.experimental", "dense_to_sparse_batch map_and_batch unbatch"),
-    _some(f"{_OWN}.data", "batch_and_drop_remainder padded_batch_and_drop_remainder"),
+    some("tf.data.experimental", "dense_to_sparse_batch map_and_batch unbatch"),
+    some(f"{OWN}.data", "batch_and_drop_remainder padded_batch_and_drop_remainder"),
 ]
-_INTERLEAVING = _some(
+_INTERLEAVING = some(
     "tf.data.experimental", "choose_from_datasets parallel_interleave sample_from_datasets"
 )
 _LOOKUP = [
-    _some(
-        f"{_PRIVATE}.ops.lookup_ops",
+    some(
+        f"{PRIVATE}.ops.lookup_ops",
         """FastHashSpec HasherSpec IdTableWithHashBuckets KeyValueTensorInitializer MutableHashTable
         StrongHashSpec TextFileIdTableInitializer TextFileIndex TextFileInitializer
         TextFileStringTableInitializer index_table_from_file index_to_string_table_from_file""",
     ),
-    _some(f"{_OWN}.lookup", "HashTable index_table_from_tensor index_to_string_table_from_tensor"),
+    some(f"{OWN}.lookup", "HashTable index_table_from_tensor index_to_string_table_from_tensor"),
 ]
-_SUMMARY = _some(
-    f"{_PRIVATE}.ops.summary_ops_v2",
+_SUMMARY = some(
+    f"{PRIVATE}.ops.summary_ops_v2",
     """always_record_summaries audio create_file_writer generic histogram image initialize
     never_record_summaries record_summaries_every_n_global_steps scalar
     summary_writer_initializer_op""",
@@ -95,8 +67,9 @@ _SUMMARY = _some(
 )
 
 MODULES: Dict[str, List[Source]] = {
+    **recurrent_table.MODULES,
     "cluster_resolver": [
-        _some(
+        some(
             "tf.distribute.cluster_resolver",
             """ClusterResolver GCEClusterResolver KubernetesClusterResolver SimpleClusterResolver
             TFConfigClusterResolver TPUClusterResolver""",
@@ -108,7 +81,7 @@ MODULES: Dict[str, List[Source]] = {
     "data": [
         *_BATCHING,
         _INTERLEAVING,
-        _some(
+        some(
             "tf.data.experimental",
             """AUTOTUNE Counter CsvDataset Reducer TFRecordWriter bucket_by_sequence_length
             copy_to_device enumerate_dataset get_single_element group_by_reducer group_by_window
@@ -119,7 +92,7 @@ MODULES: Dict[str, List[Source]] = {
     "data.python.ops.batching": _BATCHING,
     "data.python.ops.interleave_ops": [_INTERLEAVING],
     "distributions": [
-        _some(
+        some(
             "tf.distributions",
             """Bernoulli Beta Categorical Dirichlet DirichletMultinomial Distribution Exponential
             FULLY_REPARAMETERIZED Gamma Laplace Multinomial NOT_REPARAMETERIZED Normal RegisterKL
@@ -127,7 +100,7 @@ MODULES: Dict[str, List[Source]] = {
         )
     ],
     "estimator": [
-        _some(
+        some(
             "tf.estimator.experimental",
             "build_raw_supervised_input_receiver_fn dnn_logit_fn_builder linear_logit_fn_builder",
         )
@@ -135,27 +108,27 @@ MODULES: Dict[str, List[Source]] = {
     "framework": [
         _ARG_SCOPE,
         _CHECKPOINTS,
-        _some(
+        some(
             "tf",
             """TensorSpec argsort assert_same_float_dtype assert_scalar
             convert_to_tensor_or_sparse_tensor is_tensor sort""",
         ),
-        _some("tf_slim.ops.framework_ops", "get_graph_from_inputs get_name_scope"),
-        _some(f"{_PRIVATE}.framework.smart_cond", "smart_case smart_cond smart_constant_value"),
-        _some(f"{_PRIVATE}.util.deprecation", "deprecated deprecated_arg_values deprecated_args"),
+        some("tf_slim.ops.framework_ops", "get_graph_from_inputs get_name_scope"),
+        some(f"{PRIVATE}.framework.smart_cond", "smart_case smart_cond smart_constant_value"),
+        some(f"{PRIVATE}.util.deprecation", "deprecated deprecated_arg_values deprecated_args"),
         _VARIABLES,
     ],
-    "framework.nest": [_all(f"{_PRIVATE}.util.nest")],
+    "framework.nest": [whole(f"{PRIVATE}.util.nest")],
     "framework.python.framework.checkpoint_utils": [_CHECKPOINTS],
     "framework.python.ops": [_ARG_SCOPE, _VARIABLES],
-    **_each("framework.python.ops", "tf_slim.ops", "arg_scope variables"),
+    **each("framework.python.ops", "tf_slim.ops", "arg_scope variables"),
     # Its layers and optimizers are not those of tf.keras, even on TensorFlow 1.15.
-    **_each("keras", "tf.keras", "datasets preprocessing"),
-    "keras.utils": [_some("tf.keras.utils", "to_categorical")],
+    **each("keras", "tf.keras", "datasets preprocessing"),
+    "keras.utils": [some("tf.keras.utils", "to_categorical")],
     "layers": _LAYERS,
     "layers.python.layers": _LAYERS,
     "layers.python.layers.encoders": [_EMBED_SEQUENCE],
-    **_each(
+    **each(
         "layers.python.layers",
         "tf_slim.layers",
         "initializers layers normalization optimizers regularizers rev_block_lib summaries utils",
@@ -163,61 +136,40 @@ MODULES: Dict[str, List[Source]] = {
     "learn.preprocessing": [_VOCABULARY],
     "learn.python.learn.preprocessing": [_VOCABULARY],
     "learn.python.learn.preprocessing.categorical_vocabulary": [
-        _some(_VOCABULARY.module, "CategoricalVocabulary")
+        some(_VOCABULARY.module, "CategoricalVocabulary")
     ],
     "learn.python.learn.preprocessing.text": [_VOCABULARY],
-    "legacy_seq2seq": [_DECODER],
-    "legacy_seq2seq.python.ops.seq2seq": [_DECODER],
     "lookup": _LOOKUP,
     "lookup.lookup_ops": _LOOKUP,
-    "losses": [_all("tf_slim.losses")],
-    "losses.python.losses.loss_ops": [_all("tf_slim.losses.loss_ops")],
+    "losses": [whole("tf_slim.losses")],
+    "losses.python.losses.loss_ops": [whole("tf_slim.losses.loss_ops")],
     "metrics": [
-        _some("tf.sets", "set_difference set_intersection set_size set_union"),
-        _all("tf_slim.metrics"),
+        some("tf.sets", "set_difference set_intersection set_size set_union"),
+        whole("tf_slim.metrics"),
     ],
-    "metrics.python.ops.metric_ops": [_all("tf_slim.metrics.metric_ops")],
-    "nn": [_some("tf.nn", "conv1d_transpose"), _some(f"{_PRIVATE}.ops.nn_ops", "nth_element")],
-    "rnn": [
-        _some(
-            "tf.nn.rnn_cell",
-            """BasicLSTMCell BasicRNNCell DeviceWrapper DropoutWrapper GRUCell LSTMCell
-            LSTMStateTuple MultiRNNCell RNNCell ResidualWrapper""",
-        ),
-        _some("tf.nn", "static_bidirectional_rnn static_rnn static_state_saving_rnn"),
-        _some(f"{_OWN}.rnn", "LayerRNNCell"),
-        _STACKED_RNN,
-        _WRAPPED_RNN,
-    ],
-    "rnn.python.ops.core_rnn_cell": [
-        _some("tf.nn.rnn_cell", "RNNCell"),
-        _some(f"{_OWN}.rnn", _linear="linear"),
-        _WRAPPED_RNN,
-    ],
-    "rnn.python.ops.rnn": [_STACKED_RNN],
-    "seq2seq": [_SEQUENCE_LOSS],
-    "seq2seq.python.ops.loss": [_SEQUENCE_LOSS],
+    "metrics.python.ops.metric_ops": [whole("tf_slim.metrics.metric_ops")],
+    "nn": [some("tf.nn", "conv1d_transpose"), some(f"{PRIVATE}.ops.nn_ops", "nth_element")],
     "signal": [
-        _some(
+        some(
             "tf.signal",
             """frame hamming_window hann_window inverse_stft inverse_stft_window_fn
             linear_to_mel_weight_matrix mfccs_from_log_mel_spectrograms overlap_and_add stft""",
         )
     ],
-    "slim": [_EMBED_SEQUENCE, _all("tf_slim")],
-    **_each("slim.nets", "tf_slim.nets", _NETS),
-    **_each("slim.python.slim", "tf_slim", "evaluation learning model_analyzer queues summaries"),
-    **_each(
+    "slim": [_EMBED_SEQUENCE, whole("tf_slim")],
+    **each("slim.nets", "tf_slim.nets", _NETS),
+    **each("slim.python.slim", "tf_slim", "evaluation learning model_analyzer queues summaries"),
+    **each(
         "slim.python.slim.data",
         "tf_slim.data",
         """data_decoder data_provider dataset dataset_data_provider parallel_reader prefetch_queue
         tfexample_decoder""",
     ),
-    **_each(
+    **each(
         "slim.python.slim.nets", "tf_slim.nets", f"{_NETS} inception_v1 inception_v2 inception_v3"
     ),
     "stateless": [
-        _some(
+        some(
             "tf.random",
             "stateless_multinomial stateless_truncated_normal",
             stateless_random_normal="stateless_normal",
@@ -227,43 +179,43 @@ MODULES: Dict[str, List[Source]] = {
     "summary": [_SUMMARY],
     "summary.summary": [_SUMMARY],
     "tpu": [
-        _some(
+        some(
             "tf.estimator.tpu",
             "InputPipelineConfig RunConfig TPUConfig TPUEstimator TPUEstimatorSpec",
         ),
-        _some(
+        some(
             "tf.tpu",
             """CrossShardOptimizer batch_parallel bfloat16_scope core cross_replica_sum
             initialize_system outside_compilation replicate rewrite shard shutdown_system""",
         ),
-        _some(f"{_PRIVATE}.tpu.async_checkpoint", "AsyncCheckpointSaverHook"),
-        _some(f"{_PRIVATE}.tpu.training_loop", "repeat while_loop"),
+        some(f"{PRIVATE}.tpu.async_checkpoint", "AsyncCheckpointSaverHook"),
+        some(f"{PRIVATE}.tpu.training_loop", "repeat while_loop"),
     ],
-    "tpu.python.ops.tpu_ops": [_some("tf.tpu", "cross_replica_sum")],
-    **_each(
+    "tpu.python.ops.tpu_ops": [some("tf.tpu", "cross_replica_sum")],
+    **each(
         "tpu.python.tpu",
-        f"{_PRIVATE}.tpu",
+        f"{PRIVATE}.tpu",
         "async_checkpoint bfloat16 tpu tpu_function tpu_optimizer training_loop",
     ),
-    **_each(
+    **each(
         "tpu.python.tpu",
         "tensorflow_estimator.python.estimator.tpu",
         "tpu_config tpu_context tpu_estimator",
     ),
     "training": [
         _HPARAMS,
-        _some(
+        some(
             "tf_slim.training.training",
             """add_gradients_summaries clip_gradient_norms clip_gradient_norms_fn create_train_op
             multiply_gradients train""",
         ),
-        _some(
+        some(
             "tf_slim.training.evaluation",
             """StopAfterNEvalsHook SummaryAtEndHook checkpoints_iterator evaluate_once
             evaluate_repeatedly get_or_create_eval_step wait_for_new_checkpoint""",
         ),
     ],
     "training.python.training.hparam": [_HPARAMS],
-    **_each("training.python.training", "tf_slim.training", "evaluation training"),
-    "util": [_some("tf", "make_ndarray make_tensor_proto", constant_value="get_static_value")],
+    **each("training.python.training", "tf_slim.training", "evaluation training"),
+    "util": [some("tf", "make_ndarray make_tensor_proto", constant_value="get_static_value")],
 }
