@@ -16,8 +16,16 @@ SAGEMAKER = [
 ]
 # Optional, since pip would upgrade NumPy for the newest release, past what TensorFlow can use.
 CHARTS = ["matplotlib>=3.5"]
-# A test builds the wheel.
-TESTING = ["hypothesis>=6.79", "pytest>=7", "pytest-xdist>=3", "setuptools>=64", "wheel"]
+# A test builds the wheel, and others start a Jupyter kernel.
+TESTING = [
+    "hypothesis>=6.79",
+    "ipykernel>=6.16",
+    "jupyter_client>=7.4",
+    "pytest>=7",
+    "pytest-xdist>=3",
+    "setuptools>=64",
+    "wheel",
+]
 
 setup(
     name="din-parallel",
