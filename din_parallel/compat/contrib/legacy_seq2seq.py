@@ -4,7 +4,7 @@ from typing import Any, List, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.compat.contrib.seq2seq import cross_entropy
+from din_parallel.compat.contrib.seq2seq.loss import cross_entropy
 
 # Keeps a row with no weight from dividing by zero.
 _EPSILON = 1e-12
