@@ -10,6 +10,8 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 from din_parallel.errors import UsageError
 
 AUTO, EQUAL, ALWAYS, NEVER = "auto", "equal", "always", "never"
+# The forms of a command, each as the word that comes before the script's name.
+PATH, MODULE, CODE, WRAPPER = "", "-m", "-c", "--exec"
 # A queue tells a job's command there which slice it is.
 SLICE = "DIN_PARALLEL_SLICE"
 LR_SCALES = {"none": 0.0, "linear": 1.0, "sqrt": 0.5}
@@ -143,6 +145,7 @@ class Rowwise(NamedTuple):
 
 
 class Job(NamedTuple):
+    # A path, the name of a module, a line of code or a program, as `form` says.
     script: str
     arguments: List[str]
     unsplittable: str = "refuse"
@@ -164,6 +167,14 @@ class Job(NamedTuple):
     rowwise: Sequence[str] = ()
     # Which variables to shard: those for which it pays, all that can be, or none.
     shard: str = AUTO
+    form: str = PATH
+    # The start of a pasted command: `python` and its own options.
+    python: Sequence[str] = ()
+
+    @property
+    def command(self) -> List[str]:
+        """The words that follow the toolkit's options."""
+        return [*self.python, *filter(None, [self.form]), self.script, *self.arguments]
 
     @property
     def only_looks(self) -> bool:
@@ -173,6 +184,21 @@ class Job(NamedTuple):
     @property
     def needs_sandbox(self) -> bool:
         return self.only_looks or bool(self.safeguards.checkpoint_dir)
+
+    def checked(self) -> "Job":
+        """Raises `UsageError` for what must know before a Python starts whether it will train."""
+        wishes = {
+            "--mode replicate": self.mode == "replicate",
+            "--checkpoint-dir": self.safeguards.checkpoint_dir,
+        }
+        option = next(filter(wishes.get, wishes), None)
+        if option and self.form == WRAPPER:
+            raise UsageError(
+                f"{option} must have a Python from its first line, and {WRAPPER} learns only later "
+                f"which one trains. In {self.script}, put `din-parallel run -np N {option} ...` "
+                "before the `python` that trains, and start it without din-parallel."
+            )
+        return self
 
     def encode(self) -> str:
         """One word for a command line, since mpirun reads meaning into arguments such as `:`."""
@@ -188,6 +214,7 @@ class Job(NamedTuple):
             safeguards=Safeguards(*job.safeguards),
             host_sharded=tuple(job.host_sharded),
             rowwise=tuple(job.rowwise),
+            python=tuple(job.python),
         )
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Callable, List, Mapping, NamedTuple, Optional, Sequence
 
 from din_parallel import processes
-from din_parallel.config import AUTO, Job, Measure
+from din_parallel.config import AUTO, Measure
 from din_parallel.errors import UsageError
+from din_parallel.launch import entry
 from din_parallel.launch.hosts import Host
 
 PLAIN, PLAIN_ON_ONE, TUNED = "plain", "plain-one-device", "tuned"
@@ -74,10 +75,9 @@ def of_script(
     declared = tuple(rowwise) if mode == SPLIT else ()
 
     def words(directory: Path, steps: int) -> List[str]:
-        script, *arguments = command
-        job = Job(script, [word.replace("{out}", str(directory)) for word in arguments], mode=mode)
+        job = entry.parse([word.replace("{out}", str(directory)) for word in command])
         job = job._replace(measure=Measure(steps, devices, str(directory)), shares=shares)
-        job = job._replace(rowwise=declared)
+        job = job._replace(mode=mode, rowwise=declared)
         return processes.python_command(_LAUNCHER, job.encode(), json.dumps(hosts))
 
     options = ["--plain"] if mode == PLAIN else ["-np", str(_count(hosts)), "--mode", mode]

@@ -23,7 +23,6 @@ from din_parallel.bench import contenders, reports, rounds
 from din_parallel.bench.timing import Settings
 from din_parallel.errors import EXIT_FAILED, UsageError, say, show
 from din_parallel.launch import hosts, options
-from din_parallel.launch.script import Script
 from din_parallel.runtime import world
 
 _MODES = {"split": ["split"], "replicate": ["replicate"], "both": ["split", "replicate"]}
@@ -69,23 +68,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    if arguments.command[:1] == ["compare"]:
+    first = [] if arguments.form else arguments.command[:1]
+    if first == ["compare"]:
         return _compare(arguments.command[1:])
-    if arguments.command[:1] == ["report"] and not os.path.isfile("report"):
+    if first == ["report"] and not os.path.isfile("report"):
         return _report(arguments.command[1:])
     from din_parallel.launch import launcher
 
-    script, words = options.script(arguments, "bench -np 1,2 --out DIR")
+    script = options.script(arguments, "bench -np 1,2 --out DIR")
     launcher.require_no_launcher("bench starts its own ranks", "the command")
     settings = _settings(arguments)
     placements = _placements(arguments)
     rowwise = options.rowwise(arguments)
+    for mode in _MODES[arguments.mode]:
+        script._replace(mode=mode).checked()
     if placements[0][0].is_this_machine():
-        Script(script, words)
+        launcher.require_script(script)
         world.require_tensorflow()
         if any(sum(host.slots for host in placement) > 1 for placement in placements):
             world.require_packages()
-    line_up = contenders.line_up([script, *words], placements, _MODES[arguments.mode], rowwise)
+    line_up = contenders.line_up(script.command, placements, _MODES[arguments.mode], rowwise)
     line_up += map(contenders.parse_port, arguments.port)
     names = [contender.name for contender in line_up]
     for name in (name for name in names if names.count(name) > 1):
@@ -97,7 +99,7 @@ def execute(arguments: argparse.Namespace) -> int:
         f"bench runs the script {runs} times, for {settings.steps} steps each. What it writes is "
         "discarded, except under {out}, which in an argument gives each run a fresh directory."
     )
-    results = rounds.compete(contenders.joined([script, *words]), line_up, settings, directory)
+    results = rounds.compete(contenders.joined(script.command), line_up, settings, directory)
     _show_summary(results, directory)
     if not results["complete"]:
         return _EXIT_INTERRUPTED

@@ -13,6 +13,7 @@ import re
 from pathlib import PurePath
 
 from din_parallel.commands import deploy_kubernetes, deploy_sagemaker, deploy_slurm
+from din_parallel.config import MODULE, Job
 from din_parallel.deploy import variables
 from din_parallel.deploy.submission import Submission
 from din_parallel.errors import UsageError
@@ -42,7 +43,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.queue is None:
         if arguments.at_once:
             raise UsageError("--at-once needs --queue.")
-        script, words = options.script(arguments, f"deploy {arguments.target} --")
+        script = options.script(arguments, f"deploy {arguments.target} --")
         trainings = []
     elif arguments.command or training.words(arguments) or arguments.hosts * slots > 1:
         raise UsageError(
@@ -50,14 +51,14 @@ def execute(arguments: argparse.Namespace) -> int:
             "--hosts, --slots and the options of `run`."
         )
     else:
-        script, words = arguments.queue, []
+        script = Job(arguments.queue, [])
         trainings = sweep.read(arguments.queue)
     submission = Submission(
         _name_after(script) if arguments.name is None else arguments.name,
         arguments.image,
         arguments.hosts,
         max((job.devices for job in trainings), default=slots),
-        training.job(arguments, script, words),
+        training.job(arguments, script),
         training.words(arguments),
         variables.parse(arguments.env),
         len(trainings),
@@ -99,7 +100,8 @@ def _add_shared_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", help="of the job (default: after the script)")
 
 
-def _name_after(script: str) -> str:
+def _name_after(job: Job) -> str:
     """A name that every platform takes: `Train_DIN.py` gives `train-din`."""
-    name = re.sub("[^a-z0-9]+", "-", PurePath(script).stem.lower()).lstrip("-0123456789")
+    stem = job.script if job.form == MODULE else PurePath(job.script).stem
+    name = re.sub("[^a-z0-9]+", "-", stem.lower()).lstrip("-0123456789")
     return name[:_LONGEST_DEFAULT_NAME].rstrip("-") or "train"

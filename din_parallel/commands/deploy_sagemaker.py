@@ -95,7 +95,7 @@ def execute(arguments: argparse.Namespace, submission: Submission) -> int:
         raise UsageError("name the job's IAM role with --role arn:aws:iam::ACCOUNT:role/NAME.")
     if not (job.output or "").startswith("s3://"):
         raise UsageError("say where the results go with --output s3://BUCKET/PREFIX.")
-    source = sagemaker_source.find(submission.job.script, arguments.source_dir)
+    source = sagemaker_source.find(submission.job, arguments.source_dir)
     upload = sagemaker_request.beside_output(job.output, submission.name, "sourcedir.tar.gz")
     uri = upload if source.directory else source.uri
     request = sagemaker_request.build(submission, job, source.script, uri)
@@ -110,8 +110,8 @@ def execute(arguments: argparse.Namespace, submission: Submission) -> int:
         print(json.dumps(request, indent=2))
         if source.directory:
             say(f"the job expects {source.directory} at {upload}. --submit uploads it.")
-            if not (source.directory / source.script).is_file():
-                say(f"warning: cannot find the script {source.directory / source.script}.")
+            if source.missing_script():
+                say(f"warning: cannot find the script {source.missing_script()}.")
         return 0
     with tempfile.TemporaryFile() as archive:
         if source.directory:

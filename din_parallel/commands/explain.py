@@ -11,7 +11,7 @@ Whatever the script writes or deletes is discarded, so your files stay as they a
 
 import argparse
 
-from din_parallel.config import AUTO, Job
+from din_parallel.config import AUTO
 from din_parallel.launch import options
 
 
@@ -25,11 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from din_parallel.launch import launcher
 
-    job = Job(
-        *options.script(arguments, "explain"),
+    job = options.script(arguments, "explain")._replace(
         explains=True,
         mode=arguments.mode or "split",
         rowwise=options.rowwise(arguments),
         shard=arguments.shard or AUTO,
     )
-    return launcher.run_alone(job)
+    return launcher.run_alone(job.checked())

@@ -2,6 +2,8 @@
 
   din-parallel run -np 2 train.py --data_dir DIR
   horovodrun -np 2 din-parallel run train.py --data_dir DIR
+  din-parallel run -np 2 python3 -u -m package.train
+  din-parallel run -np 2 --exec ./train.sh
 
 The script gets everything after its name untouched. In split mode it runs once, and its
 batches are divided. With --mode replicate every rank runs it, a step takes the next N
@@ -29,13 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from din_parallel.launch import launcher
 
-    script, words = options.script(arguments, "run -np 2")
+    script = options.script(arguments, "run -np 2")
     placement = options.placement(arguments)
     if arguments.plain and (placement or training.words(arguments)):
         raise UsageError(
             "--plain runs one process and splits nothing, so it takes no other option."
         )
-    job = training.job(arguments, script, words)
+    job = training.job(arguments, script)
     if arguments.plain:
         return launcher.run_alone(job._replace(mode="plain"), "--plain")
     return launcher.run(job, placement)

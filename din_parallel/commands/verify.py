@@ -12,7 +12,7 @@ Whatever the script writes or deletes is discarded, so your files stay as they a
 
 import argparse
 
-from din_parallel.config import AUTO, Job
+from din_parallel.config import AUTO
 from din_parallel.launch import options
 
 
@@ -41,8 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from din_parallel.launch import launcher
 
-    job = Job(
-        *options.script(arguments, "verify -np 2"),
+    job = options.script(arguments, "verify -np 2")._replace(
         report=arguments.report,
         steps_to_verify=arguments.steps,
         rtol=arguments.rtol,
@@ -50,4 +49,4 @@ def execute(arguments: argparse.Namespace) -> int:
         rowwise=options.rowwise(arguments),
         shard=arguments.shard or AUTO,
     )
-    return launcher.run(job, options.placement(arguments))
+    return launcher.run(job.checked(), options.placement(arguments))

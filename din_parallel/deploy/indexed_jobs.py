@@ -3,6 +3,7 @@
 import json
 from typing import List
 
+from din_parallel.config import WRAPPER, Job
 from din_parallel.deploy import pods
 from din_parallel.deploy.pods import Manifest, Needs
 from din_parallel.deploy.submission import Submission
@@ -59,8 +60,10 @@ def _container(submission: Submission, needs: Needs, workers: int) -> Manifest:
     return {
         "name": "worker",
         "image": submission.required_image(),
-        "command": ["python", "--"],
-        "args": pods.literal([job.script, *job.arguments]),
+        "command": pods.literal(_program(job)),
+        "args": pods.literal(
+            job.arguments if job.form == WRAPPER else [job.script, *job.arguments]
+        ),
         "env": pods.environment(
             needs,
             submission.variables,
@@ -69,6 +72,10 @@ def _container(submission: Submission, needs: Needs, workers: int) -> Manifest:
         ),
         "ports": [{"containerPort": PORT}],
     }
+
+
+def _program(job: Job) -> List[str]:
+    return [job.script] if job.form == WRAPPER else [*(job.python or ["python"]), job.form or "--"]
 
 
 def _index_variable(name: str) -> Manifest:

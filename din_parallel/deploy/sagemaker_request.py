@@ -41,7 +41,9 @@ def build(submission: Submission, job: JobOptions, script: str, source: Optional
     for name in names:
         if name.startswith("SM_") or name == BASE_VARIABLE:
             raise UsageError(f"--env cannot set {name}, which belongs to AWS's runner.")
-    own = settings.Settings(options, submission.job.arguments, job.flags, job.links, names)
+    arguments = submission.job.arguments
+    start = submission.job.command[: -len(arguments) - 1]
+    own = settings.Settings(options, arguments, job.flags, job.links, names, start)
     framework = {
         settings.PROGRAM: script,
         **({settings.SOURCE: source} if source else {}),

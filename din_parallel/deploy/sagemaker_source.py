@@ -5,6 +5,7 @@ import tarfile
 from pathlib import Path
 from typing import IO, Collection, Iterator, NamedTuple, Optional
 
+from din_parallel.config import PATH, WRAPPER, Job
 from din_parallel.errors import UsageError, say
 
 # What marks a virtual environment, and an earlier rehearsal.
@@ -17,14 +18,24 @@ class Source(NamedTuple):
     # At most one of these. With neither, the script is in the image.
     directory: Optional[Path] = None
     uri: Optional[str] = None
+    # Whether `script` is the path of a file or directory that the source must have.
+    is_path: bool = True
+
+    def missing_script(self) -> Optional[Path]:
+        path = self.directory / self.script if self.directory and self.is_path else None
+        return None if path is None or path.exists() else path
 
 
-def find(script: str, source_dir: Optional[str]) -> Source:
+def find(job: Job, source_dir: Optional[str]) -> Source:
+    script, is_path = job.script, job.form == PATH or (job.form == WRAPPER and "/" in job.script)
     if source_dir is None:
         if os.path.isabs(script) and not os.path.exists(script):
             say(f"{script} is not on this machine, so it must be in the image.")
             return Source(script)
-        return Source(Path(script).name, Path(script).parent.resolve())
+        if job.form == PATH:
+            return Source(Path(script).name, Path(script).parent.resolve())
+        # Modules and wrappers count on the directory in which their owner starts them.
+        source_dir = os.curdir
     if source_dir.startswith("s3://"):
         if not source_dir.endswith(".tar.gz"):
             raise UsageError("a --source-dir on S3 must be a .tar.gz archive.")
@@ -32,10 +43,13 @@ def find(script: str, source_dir: Optional[str]) -> Source:
     directory = Path(source_dir).resolve()
     if not directory.is_dir():
         raise UsageError(f"--source-dir {source_dir} is not a directory.")
+    if not is_path:
+        return Source(script, directory, is_path=False)
     for candidate in (directory / script, Path(script)):
         path = candidate.parent.resolve() / candidate.name
-        if path.is_file() and directory in path.parents:
-            return Source(str(path.relative_to(directory)), directory)
+        if path.exists() and directory in (path, *path.parents):
+            # Without a slash, a program would be looked for on the PATH.
+            return Source(f"{'./' * (job.form == WRAPPER)}{path.relative_to(directory)}", directory)
     raise UsageError(f"the script {script} is not in --source-dir {source_dir}.")
 
 
@@ -43,9 +57,11 @@ def pack(source: Source, archive: IO[bytes], without: Collection[Path]) -> None:
     """Leaves out hidden files, where keys and repositories live, and virtual environments."""
     assert source.directory
     try:
-        if not (source.directory / source.script).is_file():
-            raise UsageError(f"cannot find the script {source.directory / source.script}.")
-        files = {source.directory / source.script, *_files(source.directory, without, ())}
+        if source.missing_script():
+            raise UsageError(f"cannot find the script {source.missing_script()}.")
+        files = set(_files(source.directory, without, ()))
+        if source.is_path:  # It may be hidden.
+            files.add(source.directory / source.script)
         with tarfile.open(fileobj=archive, mode="w:gz", dereference=True) as packed:
             for file in sorted(files):
                 packed.add(str(file), str(file.relative_to(source.directory)), recursive=False)

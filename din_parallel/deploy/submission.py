@@ -33,7 +33,7 @@ class Submission(NamedTuple):
             ]
         # Restarts are left to the platform, since a rank cannot relaunch.
         options = [word for word in self.run_options if not word.startswith("--max-restarts=")]
-        return ["din-parallel", "run", *options, "--", path, *self.job.arguments]
+        return ["din-parallel", "run", *options, "--", *self.job.command]
 
     def required_image(self) -> str:
         if not self.image:

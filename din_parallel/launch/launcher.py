@@ -7,10 +7,11 @@ import sys
 from typing import Callable, Optional, Sequence
 
 from din_parallel import processes
-from din_parallel.config import Job
+from din_parallel.config import WRAPPER, Job
 from din_parallel.errors import ToolkitError, UsageError
-from din_parallel.launch import environment, local, rank, remote, restarts
+from din_parallel.launch import entry, environment, local, rank, remote, restarts
 from din_parallel.launch.hosts import Host
+from din_parallel.launch.main_module import MainModule
 from din_parallel.runtime import world
 from din_parallel.sandbox import library
 
@@ -30,16 +31,18 @@ def run(job: Job, hosts: Optional[Sequence[Host]]) -> int:
 
 def _restart_if_needed(job: Job, hosts: Optional[Sequence[Host]]) -> None:
     """Some things can be set only before Python starts."""
-    arguments = __name__, job.encode(), json.dumps(hosts)
+    asked_for = entry.python_variables(job)
+    os.environ.update(asked_for)
+    arguments = __name__, job._replace(python=()).encode(), json.dumps(hosts)
     # A vocabulary that is built from a set would have other ids on each rank, and in each start.
     needs_seed = job.mode == "replicate" or job.safeguards.checkpoint_dir
     lacks_seed = needs_seed and not os.environ.get(_HASH_SEED, "").isdecimal()
     if lacks_seed:
         os.environ[_HASH_SEED] = "0"
-    runs_here = not hosts or hosts[0].is_this_machine()
-    if job.needs_sandbox and runs_here and (lacks_seed or not library.is_loaded()):
+    runs_here = job.form != WRAPPER and (not hosts or hosts[0].is_this_machine())
+    if job.needs_sandbox and runs_here and (lacks_seed or asked_for or not library.is_loaded()):
         library.restart_with_it(*arguments)
-    if lacks_seed:
+    if lacks_seed or asked_for:
         os.execv(sys.executable, processes.python_command(*arguments))
     library.hide_from_children()
 
@@ -69,6 +72,12 @@ def run_alone(job: Job, subject: str = "the command") -> int:
     require_no_launcher(f"{subject} runs one process", subject)
     _restart_if_needed(job, [Host("localhost", 1)])
     return rank.run(job, dict(os.environ))
+
+
+def require_script(job: Job) -> None:
+    """Raise the `UsageError` that a job would meet if its script is not on this machine."""
+    entry.python_variables(job)
+    MainModule(job)
 
 
 def outer_launcher() -> Optional[world.SizeVariable]:

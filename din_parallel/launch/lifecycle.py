@@ -190,7 +190,7 @@ def _prepare(
     try:
         safeguards.failure_file.clear(job.script)
         mode.configure()
-        script = Script(job.script, job.arguments)
+        script = Script(job)
         if job.report is not None and mode.world.rank == 0:
             end.report_file = ReportFile(job.report, job.script)
     except ToolkitError as raised:

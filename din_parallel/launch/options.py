@@ -6,9 +6,9 @@ import math
 from types import ModuleType
 from typing import Callable, Dict, List, Optional, Tuple
 
-from din_parallel.config import ALWAYS, AUTO, NEVER, ROWWISE_FORM, Rowwise
+from din_parallel.config import ALWAYS, AUTO, MODULE, NEVER, ROWWISE_FORM, WRAPPER, Job, Rowwise
 from din_parallel.errors import UsageError
-from din_parallel.launch import hosts
+from din_parallel.launch import entry, hosts
 
 
 def add_command(
@@ -95,20 +95,27 @@ def add_report(parser: argparse.ArgumentParser) -> None:
 
 
 def add_script(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] SCRIPT [ARGS...]"
+    parser.usage = f"%(prog)s [options] [{MODULE} | {WRAPPER} | python] SCRIPT [ARGS...]"
+    forms = parser.add_mutually_exclusive_group()
+    for form, meaning in (
+        (MODULE, "SCRIPT is a module, as for `python -m`"),
+        (WRAPPER, "SCRIPT is a program that starts Python; each Python that trains gets the ranks"),
+    ):
+        forms.add_argument(form, dest="form", action="store_const", const=form, help=meaning)
     parser.add_argument(
         "command",
         nargs=argparse.REMAINDER,
         metavar="SCRIPT [ARGS...]",
-        help="a Python file and its own arguments",
+        help="a Python file, or a directory with a __main__.py, and its own arguments",
     )
 
 
-def script(arguments: argparse.Namespace, example: str) -> Tuple[str, List[str]]:
+def script(arguments: argparse.Namespace, example: str) -> Job:
+    """Return the job that the command names, with default options."""
     words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    if not words:
+    if not (words or arguments.form):
         raise UsageError(f"name the script to run: din-parallel {example} SCRIPT [ARGS...]")
-    return words[0], words[1:]
+    return entry.parse([arguments.form, *words] if arguments.form else words)
 
 
 def count_of(things: str, least: int = 1) -> Callable[[str], int]:

@@ -105,7 +105,7 @@ def _take_part(
 
 def run_plain(job: Job) -> int:
     """The baseline: the script with the TF1 names and nothing else."""
-    script = Script(job.script, job.arguments)
+    script = Script(job)
     tf1_names.install()
     profiler = StepProfiler(job.measure, World()) if job.measure else None
 

@@ -1,32 +1,28 @@
 """Run a script in this process as `python SCRIPT` would, up to and including its exit."""
 
 import atexit
-import builtins
 import functools
 import operator
 import os
 import sys
 import threading
 import traceback
-from importlib.machinery import SourceFileLoader
-from types import ModuleType
-from typing import Any, Callable, NoReturn, Optional, Sequence
+from typing import Any, Callable, NoReturn, Optional
 
 from din_parallel.compat import seam
-from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, ToolkitError, UsageError
+from din_parallel.config import Job
+from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, ToolkitError
+from din_parallel.launch.main_module import MainModule
+
+_RUNNERS = (__name__, MainModule.__module__)
 
 
 class Script:
-    """One run of a Python file: `execute`, then `wind_down`, then `exit_status`."""
+    """One run of a job's script: `execute`, then `wind_down`, then `exit_status`."""
 
-    def __init__(self, path: str, arguments: Sequence[str]) -> None:
-        try:
-            with open(path, "rb") as file:
-                self._source = file.read()
-        except OSError as error:
-            raise UsageError(f"cannot open the script {path}: {error.strerror}.") from None
-        self._path = path
-        self._arguments = arguments
+    def __init__(self, job: Job) -> None:
+        self._main = MainModule(job)
+        self._explains = job.explains
         self.status = 0
         self._interrupted = False
         self.refusal: Optional[str] = None
@@ -34,23 +30,9 @@ class Script:
         self.failure: Optional[str] = None
 
     def execute(self) -> None:
-        """Run the file as `__main__`, and print how it failed, if it did."""
-        file = os.path.join(os.getcwd(), self._path) if sys.version_info >= (3, 9) else self._path
-        main = ModuleType("__main__")
-        vars(main).update(
-            __file__=file,
-            __loader__=SourceFileLoader("__main__", file),
-            __builtins__=builtins,
-            __cached__=None,
-            __annotations__={},
-        )
-        self._own_main = sys.modules["__main__"]
-        sys.modules["__main__"] = main
-        sys.argv = [self._path, *self._arguments]
-        if not getattr(sys.flags, "safe_path", sys.flags.isolated):
-            sys.path[0] = os.path.dirname(os.path.realpath(self._path))
+        """Run it as `__main__`, and print how it failed, if it did."""
         try:
-            exec(compile(self._source, file, "exec", dont_inherit=True), vars(main))
+            self._main.run()
         except BaseException as error:
             ending = error
         else:
@@ -85,7 +67,9 @@ class Script:
             return ending.report()
         self._interrupted = isinstance(ending, KeyboardInterrupt)
         _end_at_the_session(ending)
-        from_script = ending.__traceback__ and ending.__traceback__.tb_next
+        from_script = ending.__traceback__
+        while from_script and from_script.tb_frame.f_globals.get("__name__") in _RUNNERS:
+            from_script = from_script.tb_next
         self.failure = "".join(traceback.format_exception(type(ending), ending, from_script))
         try:
             sys.excepthook(type(ending), ending.with_traceback(from_script), from_script)

@@ -35,8 +35,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     _add_replicate_options(parser.add_argument_group("replicate mode"))
 
 
-def job(arguments: argparse.Namespace, script: str, script_arguments: List[str]) -> Job:
-    """Raises `UsageError` for options that do not go together."""
+def job(arguments: argparse.Namespace, script: Job) -> Job:
+    """Give the script these options. Raises `UsageError` for options that do not go together."""
     mode = getattr(arguments, "mode", None) or "split"
     if mode == "replicate" and arguments.unsplittable:
         raise UsageError("--unsplittable is for split mode.")
@@ -46,19 +46,17 @@ def job(arguments: argparse.Namespace, script: str, script_arguments: List[str])
             "its result."
         )
     replicating = Options(**_given(arguments, Options._fields)).checked()
-    return Job(
-        script,
-        script_arguments,
-        arguments.unsplittable or "refuse",
-        arguments.report,
+    return script._replace(
+        unsplittable=arguments.unsplittable or "refuse",
+        report=arguments.report,
         mode=mode,
         options=replicating,
-        safeguards=_safeguards(_given(arguments, Safeguards._fields), [script, *script_arguments]),
+        safeguards=_safeguards(_given(arguments, Safeguards._fields), script.command),
         host_sharded=tuple(getattr(arguments, "host_sharded", None) or ()),
         shares=_shares(getattr(arguments, "shares", None), mode, replicating),
         rowwise=options.rowwise(arguments),
         shard=getattr(arguments, "shard", None) or config.AUTO,
-    )
+    ).checked()
 
 
 def words(arguments: argparse.Namespace, without: Container[str] = ()) -> List[str]:

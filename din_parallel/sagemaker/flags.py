@@ -28,10 +28,15 @@ def flag(name: str) -> str:
     return f"--{name}" if len(name) > 1 else f"-{name}"
 
 
-def from_hyperparameters(hyperparameters: Mapping[str, Any], script: Path) -> List[str]:
-    """`{"note": '"a b"', "shuffle": "false"}` gives `["--note=a b", "--shuffle=False"]`."""
+def from_hyperparameters(
+    hyperparameters: Mapping[str, Any], script: Path, home: Optional[Path] = None
+) -> List[str]:
+    """`{"note": '"a b"', "shuffle": "false"}` gives `["--note=a b", "--shuffle=False"]`.
+
+    The script's imports count from `home`, which by default is its directory.
+    """
     names = sorted(name for name in hyperparameters if not name.startswith(_NOT_FOR_THE_SCRIPT))
-    switches, texts = _declarations(script) if names else ({}, set())
+    switches, texts = _declarations(script, home or script.parent) if names else ({}, set())
     words = []
     for name in names:
         text = _text(hyperparameters[name], flag(name) in texts)
@@ -53,10 +58,10 @@ def _text(given: Any, takes_text: bool) -> str:
     return given if isinstance(given, str) else json.dumps(given)
 
 
-def _declarations(script: Path) -> Tuple[Dict[str, _Spellings], Set[str]]:
+def _declarations(script: Path, home: Path) -> Tuple[Dict[str, _Spellings], Set[str]]:
     """The flags that cannot take `=False`, and those that take text, in the script and imports."""
     switches, texts = {}, set()
-    for node in _nodes(script, script.parent, set()):
+    for node in _nodes(script, home, set()):
         if not isinstance(node, ast.Call):
             continue
         keywords = {keyword.arg: keyword.value for keyword in node.keywords}

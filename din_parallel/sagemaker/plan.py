@@ -3,11 +3,11 @@
 import argparse
 import os
 from pathlib import Path
-from typing import Any, Dict, List, Mapping, NamedTuple, NoReturn, Optional
+from typing import Any, Dict, List, Mapping, NamedTuple, NoReturn, Optional, Tuple
 
-from din_parallel.config import Safeguards
+from din_parallel.config import MODULE, WRAPPER, Job, Safeguards
 from din_parallel.errors import UsageError
-from din_parallel.launch import training
+from din_parallel.launch import entry, training
 from din_parallel.sagemaker import flags, places, settings
 from din_parallel.sagemaker.layout import Layout
 from din_parallel.sagemaker.settings import Settings, decode
@@ -22,7 +22,8 @@ _RIVAL_LAUNCHERS = (
 
 
 class Plan(NamedTuple):
-    script: str
+    # The command, without the script's arguments.
+    entry: Job
     options: List[str]
     arguments: List[str]
     hyperparameters: Mapping[str, Any]
@@ -36,8 +37,19 @@ class Plan(NamedTuple):
 
     def run_words(self, layout: Layout) -> List[str]:
         """Needs the source in place, since the script decides how a boolean is spelt."""
-        named = flags.from_hyperparameters(self.hyperparameters, layout.code / self.script)
-        return [*self.options, "--", self.script, *named, *self.arguments]
+        file, home = source_file(self.entry, layout.code)
+        named = flags.from_hyperparameters(self.hyperparameters, file, home)
+        return [*self.options, "--", *self.entry.command, *named, *self.arguments]
+
+
+def source_file(job: Job, directory: Path) -> Tuple[Path, Path]:
+    """Return where a job would begin in its source, and where its imports would count from."""
+    path = (
+        directory.joinpath(*job.script.split(".")) if job.form == MODULE else directory / job.script
+    )
+    if path.is_dir():
+        return path / "__main__.py", directory if job.form == MODULE else path
+    return (Path(f"{path}.py"), directory) if job.form == MODULE else (path, path.parent)
 
 
 def read(layout: Layout, hosts: int) -> Plan:
@@ -52,13 +64,14 @@ def make(
     """Touches no file, so that `deploy` can refuse a job before it is paid for."""
     own = Settings.from_hyperparameters(hyperparameters)
     script = decode(hyperparameters.get(settings.PROGRAM)) or os.environ.get("SAGEMAKER_PROGRAM")
-    if not isinstance(script, str) or script.endswith(".sh"):
-        raise UsageError(f"the hyperparameter {settings.PROGRAM} must name a Python script.")
+    if not isinstance(script, str):
+        raise UsageError(f"the hyperparameter {settings.PROGRAM} must name a script.")
+    start = own.start or [WRAPPER] * script.endswith(".sh")
     for key in _RIVAL_LAUNCHERS:
         if str(decode(hyperparameters.get(key))).lower() == "true":
             raise UsageError(f"{key} is set, but din-parallel runs under MPI. Remove it.")
     options = _OptionParser().parse_args(own.options)
-    job = training.job(options, script, [])
+    job = training.job(options, entry.parse([*start, script]))
     if options.failure_file is not None:
         raise UsageError(f"drop --failure-file: SageMaker reads the cause from {layout.failure}.")
     slots, ranks = (_count(hyperparameters, key) for key in (settings.SLOTS, _RANKS))
@@ -80,7 +93,7 @@ def make(
     # After a `--`, the script would not take them for flags.
     end = own.arguments.index("--") if "--" in own.arguments else len(own.arguments)
     return Plan(
-        script,
+        job,
         training.words(options, without={"max_restarts"}),
         [*own.arguments[:end], *paths, *own.arguments[end:]],
         hyperparameters,

@@ -14,6 +14,7 @@ from typing import Any, Dict, List
 from sagemaker_training import environment, errors, files, modules, mpi, params, trainer
 
 from din_parallel import processes
+from din_parallel.config import PATH, Job
 from din_parallel.errors import EXIT_FAILED, ToolkitError, UsageError, say
 from din_parallel.files import write_atomically
 from din_parallel.native import build
@@ -65,7 +66,7 @@ def _prepare(layout: Layout) -> Any:
             f"{params.MPI_NUM_PROCESSES} asks for {job.ranks} ranks, but the job has "
             f"{len(cluster.hosts)} host(s), each with {slots} slot(s) and {gpu_count} GPU(s)."
         )
-    _fetch_source(job.script, facts.module_dir, layout)
+    _fetch_source(job.entry, facts.module_dir, layout)
     for channel in job.sharded_channels:
         if not any(names for _, _, names in os.walk(channel)):
             raise UsageError(
@@ -101,10 +102,11 @@ def _prepare(layout: Layout) -> Any:
     )
 
 
-def _fetch_source(script: str, source: str, layout: Layout) -> None:
+def _fetch_source(job: Job, source: str, layout: Layout) -> None:
     files.download_and_extract(source, str(layout.code))
-    if not (layout.code / script).is_file():
-        raise UsageError(f"the script {script} is not in the job's source, {source}.")
+    # A module or a program may be in the image.
+    if job.form == PATH and not plan.source_file(job, layout.code)[0].is_file():
+        raise UsageError(f"the script {job.script} is not in the job's source, {source}.")
     sys.path.insert(0, str(layout.code))
     names = " and ".join(requirements.files_in(layout.code))
     if names and layout.is_rehearsal:

@@ -23,6 +23,8 @@ class Settings(NamedTuple):
     links: Dict[str, str]
     # Names of the container's variables that reach the ranks whatever SSH and AWS's runner set.
     variables: List[str]
+    # The words before the script's name, such as `-m`, `--exec` or `python -u`.
+    start: List[str]
 
     def to_hyperparameters(self) -> Dict[str, str]:
         given = {name: value for name, value in self._asdict().items() if value}
@@ -34,7 +36,7 @@ class Settings(NamedTuple):
         for key in hyperparameters:
             if key.startswith(PREFIX) and key not in known:
                 raise UsageError(f"unknown hyperparameter {key}. Choose from {', '.join(known)}.")
-        readers = (_words, _words, _table, _table, _words)
+        readers = (_words, _words, _table, _table, _words, _words)
         values: List[Any] = [read(k, hyperparameters.get(k)) for read, k in zip(readers, known)]
         return cls(*values)
 

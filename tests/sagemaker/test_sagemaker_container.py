@@ -113,7 +113,7 @@ def test_a_single_host_has_all_of_a_sharded_channel(tmp_path):
 @pytest.mark.parametrize(
     "hyperparameters, channel, message",
     [
-        ({"sagemaker_program": "train.sh"}, {}, "must name a Python script"),
+        ({"sagemaker_program": "[]"}, {}, "must name a script"),
         ({"sagemaker_din_parallel_mode": "replicate"}, {}, "unknown hyperparameter"),
         ({OPTIONS: "--mode replica"}, {}, "invalid choice"),
         ({OPTIONS: "-np 2"}, {}, "unrecognized arguments"),
