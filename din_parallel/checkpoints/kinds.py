@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 from din_parallel.checkpoints import journal, saves, unread, values
 from din_parallel.checkpoints.variables import Access
 from din_parallel.compat.seam import Run
+from din_parallel.compat.variables import variables_in
 from din_parallel.engine.route import Route
 from din_parallel.graph.advance import Advance
 from din_parallel.graph.fingerprint import Fingerprint, digest
@@ -85,7 +86,7 @@ class Kind:
         self.summaries = [rule_of(_op_behind(subgraph.graph, t)).summary for t in self.results]
         fetched = {effects.variable_read_by(tensor) for tensor in subgraph.fetches} - {None}
         trainable = (
-            subgraph.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES) if fetched else ()
+            variables_in(subgraph.graph, tf.GraphKeys.TRAINABLE_VARIABLES) if fetched else ()
         )
         changing = [node.name for node in effects.writers]
         self.fetches_variables = bool(fetched) or not set(changing).isdisjoint(

@@ -8,9 +8,10 @@ import tensorflow.compat.v1 as tf
 
 from din_parallel.checkpoints.manifest import Entry
 from din_parallel.compat.seam import Run
+from din_parallel.compat.variables import variables_in
 from din_parallel.engine.route import Route
+from din_parallel.engine.starts import find_starts
 from din_parallel.graph import ops
-from din_parallel.graph.starts import find_starts
 
 _COUNTER = re.compile(r"(^|/)global_?step$", re.IGNORECASE)
 
@@ -43,10 +44,10 @@ class Access:
 
 def entries(graph: tf.Graph) -> Dict[str, Entry]:
     """What `tf.train.Saver` would save. Local variables hold metrics and input state."""
-    trainable = graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
+    trainable = list(variables_in(graph, tf.GraphKeys.TRAINABLE_VARIABLES))
     trainable_names = {variable.op.name for variable in trainable}
     found = {}
-    for variable in (*graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES), *trainable):
+    for variable in (*variables_in(graph, tf.GraphKeys.GLOBAL_VARIABLES), *trainable):
         name, shape = variable.op.name, variable.shape
         part = getattr(variable, "_save_slice_info", None)
         if ops.rule_of(variable.op.type).variable:
@@ -62,7 +63,7 @@ def entries(graph: tf.Graph) -> Dict[str, Entry]:
 
 def counter(graph: tf.Graph, among: Dict[str, Entry], trained: Collection[str]) -> Optional[str]:
     """The global step, or else an integer that training writes, as a Keras optimizer's does."""
-    declared = [step.op.name for step in graph.get_collection(tf.GraphKeys.GLOBAL_STEP)]
+    declared = [step.op.name for step in variables_in(graph, tf.GraphKeys.GLOBAL_STEP)]
     scalars = [name for name, entry in among.items() if entry.shape == [] and not entry.trainable]
     candidates = (
         *(name for name in declared if name in scalars),

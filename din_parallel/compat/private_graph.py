@@ -7,7 +7,7 @@ reference variables that are already there, and makes a Python object for every 
 import contextlib
 import re
 import threading
-from typing import Any, Dict, Iterator, List, Optional, Sequence, Set, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Pattern, Sequence, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.client import session as session_module
@@ -17,6 +17,7 @@ from din_parallel.compat import seam
 
 _c = session_module.tf_session
 _GPU_NUMBER = re.compile(r"(?<=gpu:)\d+", re.IGNORECASE)
+_TASK = re.compile(r"/?(job|replica|task):[^/]*")
 
 
 class PoolChoice:
@@ -67,10 +68,14 @@ class Trace:
 
 
 class PrivateGraph:
-    """Serves one session. With `has_gpu`, every GPU that a node names is the rank's own."""
+    """Serves one session.
 
-    def __init__(self, has_gpu: bool = False) -> None:
-        self.has_gpu = has_gpu
+    With `has_gpu`, every GPU that a node names is the rank's own. With `has_one_task`, so is every
+    task of a cluster.
+    """
+
+    def __init__(self, has_gpu: bool = False, has_one_task: bool = False) -> None:
+        self.has_gpu, self.has_one_task = has_gpu, has_one_task
         self.graph = tf.Graph()
         seam.exempt(self.graph)
         self._operations: Dict[str, Any] = {}
@@ -95,7 +100,9 @@ class PrivateGraph:
                 return
             new.library.gradient.extend(library.gradient)
             if self.has_gpu:
-                _name_the_first_gpu(new)
+                _rename_devices(new, _GPU_NUMBER, "0")
+            if self.has_one_task:
+                _rename_devices(new, _TASK, "")
             self._import(new)
             self._functions.update(functions)
             self._additions += 1
@@ -182,8 +189,8 @@ class PrivateGraph:
             yield handle
 
 
-def _name_the_first_gpu(graph_def: tf.GraphDef) -> None:
+def _rename_devices(graph_def: tf.GraphDef, part: Pattern[str], new: str) -> None:
     in_functions = (node for function in graph_def.library.function for node in function.node_def)
     for node in (*graph_def.node, *in_functions):
         if node.device:
-            node.device = _GPU_NUMBER.sub("0", node.device)
+            node.device = part.sub(new, node.device)

@@ -52,7 +52,8 @@ class Run(NamedTuple):
 class StandIn:
     """What a patched session hands its work to."""
 
-    # The graph and the configuration that the real session is opened with.
+    # The target, the graph and the configuration that the real session is opened with.
+    target: Any
     private_graph: Any
     config: Any
 
@@ -98,7 +99,7 @@ class Untouched(StandIn):
     """Runs everything as the script wrote it, so that only the layers make a difference."""
 
     def __init__(self, target: Any, graph: Any, config: Any) -> None:
-        self.private_graph, self.config = graph, config
+        self.target, self.private_graph, self.config = target, graph, config
 
     def opening(self) -> ContextManager[None]:
         return contextlib.nullcontext()
@@ -212,8 +213,10 @@ def install(module: Any, open_stand_in: Callable[[Any, Any, Any], StandIn]) -> b
         for layer in layers:
             stand_in = layer(stand_in, graph)
         with stand_in.opening():
-            unpatched_init(session, target, stand_in.private_graph, stand_in.config)
+            unpatched_init(session, stand_in.target, stand_in.private_graph, stand_in.config)
         session._graph = graph
+        if stand_in.target != target:
+            session._target = module.compat.as_bytes(target)
         setattr(session, _STAND_IN, stand_in)
         stand_in.opened(session)
 

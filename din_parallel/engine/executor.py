@@ -16,14 +16,13 @@ from typing import (
     Optional,
 )
 
-import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.seam import Run
 from din_parallel.engine.lookups import StagedRun, answers
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.report import Report
-from din_parallel.engine.route import Route
+from din_parallel.engine.route import Route, likely_rows
 from din_parallel.engine.shards import Shards
 from din_parallel.engine.streams import RandomStreams
 from din_parallel.engine.subgraph_runner import SubgraphRunner
@@ -105,10 +104,10 @@ class Executor:
             options = self.state.replica.threads.for_local_run(options)
         with self.locally(route, "single", anew):
             values = run.unsplit(options)
-        rows = 0
-        if route.trains:
-            rows = count_rows(values) if count_rows else _likely_rows(run.feeds)
-        self._report.count_single(route.trains, rows)
+        rows, is_step = 0, route.is_step(run.feeds)
+        if is_step:
+            rows = count_rows(values) if count_rows else likely_rows(run.feeds)
+        self._report.count_single(is_step, rows)
         return values
 
     def run_on_rows(self, route: Route, run: Run, anew: Collection[str] = ()) -> List[Any]:
@@ -173,8 +172,3 @@ def as_obstacle(error: Exception, route: Route) -> Unsplittable:
         return error.with_traceback(None)
     problem = f"could not be planned for:\n{traceback.format_exc().rstrip()}"
     return Unsplittable(route.effects.main_op, problem, OUR_FAULT)
-
-
-def _likely_rows(feeds: Dict[str, Any]) -> int:
-    lengths = [len(value) for value in feeds.values() if np.ndim(value)]
-    return max(lengths, key=lambda length: (lengths.count(length), length), default=0)

@@ -38,7 +38,7 @@ def in_pieces(
             state.streams.start()
         if not start:
             start.update(state.replica.variables.snapshot(streams))
-        graph = PrivateGraph()
+        graph = PrivateGraph(has_one_task=True)
         # A session of its own costs less than a new kind of run in the script's.
         with contextlib.closing(open_session(graph.graph)) as session:
             replica = Replica(graph, session, Threads())

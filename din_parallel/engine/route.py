@@ -1,8 +1,12 @@
 """What is known about the runs that have the same fetches, targets and names of feeds."""
 
+from typing import Any, Mapping
+
+import numpy as np
+
 from din_parallel.graph import constants, rng
-from din_parallel.graph.effects import Effects
-from din_parallel.graph.subgraph import Subgraph
+from din_parallel.graph.effects import Effects, computes_gradient
+from din_parallel.graph.subgraph import Subgraph, producer_name
 
 
 class Route:
@@ -33,3 +37,34 @@ class Route:
         )
         # TensorFlow will reject such a run, and says why better than a refusal could.
         self.lacks_a_feed = any(node.rule.placeholder for node in subgraph)
+        # It leaves the update to the script, which may make that in Python.
+        self.gives_gradients = not (self.trains or self.lacks_a_feed) and self._gives_gradients()
+        self._reads_input = any(node.rule.dequeues for node in subgraph)
+
+    def is_step(self, feeds: Mapping[str, Any]) -> bool:
+        """Return whether a run counts as a training step, though only one that `trains` must split.
+
+        One that gives gradients does, if they are those of a batch.
+        """
+        return self.trains or (
+            self.gives_gradients and (self._reads_input or likely_rows(feeds) > 1)
+        )
+
+    def _gives_gradients(self) -> bool:
+        """A scalar or a summary that is made of gradients is more likely for a log."""
+        subgraph = self.subgraph
+        if not self.effects.reads or any(node.rule.enqueues for node in subgraph):
+            return False
+        gradients = (node.name for node in subgraph if computes_gradient(node))
+        later = subgraph.descendants(gradients, by_controls=False)
+        return any(
+            producer_name(tensor) in later
+            and subgraph.dtype(tensor).is_floating
+            and subgraph.static_shape(tensor) != []
+            for tensor in subgraph.fetches
+        )
+
+
+def likely_rows(feeds: Mapping[str, Any]) -> int:
+    lengths = [len(value) for value in feeds.values() if np.ndim(value)]
+    return max(lengths, key=lambda length: (lengths.count(length), length), default=0)

@@ -36,7 +36,7 @@ class Session(StandIn):
         make_executor: Callable[[SessionState], Executor],
         copies: bool,
     ) -> None:
-        self._graph = graph
+        self.target, self._graph = target, graph
         self._is_remote = bool(target)
         if not self._is_remote:
             config = copy.deepcopy(config)

@@ -159,9 +159,24 @@ class Pipeline:
     def _dataset(self, tensor: str) -> Dataset:
         while rule_of(self._op(producer_name(tensor))).identity:
             tensor = _tensor(self.node(producer_name(tensor)).input[0])
+        served = self._served_by_strategy(producer_name(tensor))
+        if served:
+            return self._dataset(served)
         if tensor not in self._datasets:
             self._datasets[tensor] = Dataset(tensor, self.node(producer_name(tensor)), self.graph)
         return self._datasets[tensor]
+
+    def _served_by_strategy(self, name: str) -> str | None:
+        """Return the script's dataset, if this one only brings all of that to the one device."""
+        if name in self._inlined:
+            return None
+        operation = self.graph.get_operation_by_name(name)
+        # The script's datasets have no kernels for a GPU.
+        for start in (t.op for t in operation.inputs if "GPU" not in operation.device.upper()):
+            if traits_of(start.type) & Trait.SERVES_DEVICES:
+                dataset, iterator = start.inputs[:2]
+                return dataset.name if len(iterator.op.get_attr("devices")) == 1 else None
+        return None
 
     def _connect(self, dataset: Dataset) -> list[Dataset]:
         others = []

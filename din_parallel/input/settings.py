@@ -255,7 +255,12 @@ def _is_path(value: np.ndarray) -> bool:
     return _exists(os.path.dirname(value.flat[0]).rstrip(b"/"), os.path.isdir)
 
 
-def _exists(path: bytes, test: Callable[[bytes], bool] = tf.io.gfile.exists) -> bool:
+def _is_in_any_file_system(path: bytes) -> bool:
+    """TensorFlow 1.15 crashes when it reports a missing name that is not text, such as a handle."""
+    return os.path.exists(path) or bool(tf.io.gfile.exists(path.decode()))
+
+
+def _exists(path: bytes, test: Callable[[bytes], bool] = _is_in_any_file_system) -> bool:
     try:
         return bool(path and test(path))
     except (tf.errors.OpError, ValueError):

@@ -48,6 +48,8 @@ class Trait(enum.Flag):
     TO_HANDLE = enum.auto()
     FROM_HANDLE = enum.auto()
     OTHER_READ = enum.auto()
+    # It starts the iterator from which a distribution strategy's devices take their batches.
+    SERVES_DEVICES = enum.auto()
 
 
 _DATASETS = {
@@ -87,6 +89,7 @@ _OTHERS = {
     "LookupTableSize StatefulPartitionedCall While": Trait.HARMLESS,
     "IteratorGetNext IteratorGetNextSync": Trait.NEXT,
     "MakeIterator": Trait.INITIALISES,
+    "MultiDeviceIteratorInit": Trait.SERVES_DEVICES,
     "OneShotIterator": Trait.ONE_SHOT,
     "DeserializeIterator": Trait.RESTORES,
     "IteratorToStringHandle": Trait.TO_HANDLE,

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any, Callable, List, NamedTuple, Optional
 
 from din_parallel.checkpoints.sharing import Sharing
 from din_parallel.compat import seam
+from din_parallel.compat.servers import Servers
 from din_parallel.config import Job
 from din_parallel.engine.report import Report
 from din_parallel.engine.verification import Verification
 from din_parallel.errors import EXIT_FAILED, ToolkitError, UsageError, say, show
 from din_parallel.modes.declarations import Declarations
 from din_parallel.notices import Notices
-from din_parallel.runtime import tf32
+from din_parallel.runtime import script_world, tf32
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.runtime.world import World
 
@@ -47,6 +48,9 @@ class Mode:
         # Ends the process, when `verify` or `explain` has its answer.
         self.stop_script: Callable[[], None] = lambda: None
         self._stopping = threading.Lock()
+        stays_alone = job.mode == "split" and job.unsplittable == "single"
+        allows_clusters = stays_alone or (world.size == 1 and not job.explains)
+        self._servers = Servers(self.notices.refuse, allows_clusters)
 
     def configure(self) -> None:
         """Fit the job's options to its ranks. Raises `UsageError`."""
@@ -61,9 +65,12 @@ class Mode:
         """Take over sessions as soon as the script imports TensorFlow."""
         if self.verification:
             tf32.forbid()
+        if self.world.comm is not None:
+            script_world.keep_mpi_running()
         # Replicate mode has no trial that would check a declaration, and needs none.
         if self.job.mode == "split":
             self.declarations.install()
+        self._servers.install()
         seam.on_import("client.session", lambda module: seam.install(module, self._open_session))
 
     def make_executor(self, state: "SessionState") -> "Executor":
@@ -100,8 +107,11 @@ class Mode:
         return 0
 
     def _open_session(self, target: Any, graph: Any, config: Any) -> seam.StandIn:
+        from din_parallel.engine.server_session import ServerSession
         from din_parallel.engine.session import Session
 
-        return Session(
-            target, graph, config, self.tuning, self.notices, self.make_executor, self.copies_graphs
-        )
+        parts = graph, config, self.tuning, self.notices, self.make_executor
+        server = self._servers.behind(target, config)
+        if server:
+            return ServerSession(server, *parts)
+        return Session(target, *parts, self.copies_graphs)

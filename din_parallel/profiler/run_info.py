@@ -7,7 +7,8 @@ import tensorflow.compat.v1 as tf
 
 from din_parallel.compat import marks
 from din_parallel.compat.seam import Run
-from din_parallel.graph.effects import Effects, is_data
+from din_parallel.engine.route import Route
+from din_parallel.graph.effects import is_data
 from din_parallel.graph.replicated.rows import RowCounter, find_rows
 from din_parallel.graph.subgraph import Node, Subgraph, producer_name
 
@@ -20,11 +21,11 @@ class RunInfo:
         self.recurs = recurs
         self._run = run._replace(feeds=dict.fromkeys(run.feeds), unsplit=list, widen=None)
         self._subgraph = subgraph = self._subgraph_with(graph)
-        effects = Effects(subgraph)
-        self.trains = effects.trains
+        route = Route(subgraph)
+        effects, self.is_step = route.effects, route.is_step
         saves = any(node.rule.saves for node in subgraph)
         self.uses_model = saves or (effects.heavy and bool(effects.reads))
-        self.loss_name = self._find_loss(graph) if self.trains else None
+        self.loss_name = self._find_loss(graph) if route.trains or route.gives_gradients else None
         reads = (node for node in subgraph if node.rule.dequeues)
         self._batch = [
             tensor
@@ -36,8 +37,6 @@ class RunInfo:
         self._counter: Optional[RowCounter] = None
 
     def extra_fetches(self, with_rows: bool) -> Tuple[str, ...]:
-        if not self.trains:
-            return ()
         wanted = [*filter(None, [self.loss_name]), *(self._batch if with_rows else ())]
         return tuple(t for t in wanted if t not in self._run.fetches and t not in self._run.feeds)
 

@@ -95,19 +95,20 @@ class StepProfiler:
         return info
 
     def time(self, info: "RunInfo", run: seam.Run, execute: Execute) -> List[Any]:
-        if not (info.trains or info.uses_model) or os.getpid() != self._process:
+        is_step = info.is_step(run.feeds)
+        if not (is_step or info.uses_model) or os.getpid() != self._process:
             return execute(run)
-        with self._turn if info.trains else contextlib.nullcontext():
-            return self._time(info, run, execute)
+        with self._turn if is_step else contextlib.nullcontext():
+            return self._time(info, run, execute, is_step)
 
     def _open(self, stand_in: seam.StandIn, graph: Any) -> "_ProfiledSession":
         self._has_reopened = True
         return _ProfiledSession(stand_in, graph, self)
 
-    def _time(self, info: "RunInfo", run: seam.Run, execute: Execute) -> List[Any]:
+    def _time(self, info: "RunInfo", run: seam.Run, execute: Execute, is_step: bool) -> List[Any]:
         together = self._world.size > 1
         # Several ranks count their rows themselves, and a further fetch would have to travel.
-        extra = info.extra_fetches(with_rows=not together)
+        extra = info.extra_fetches(with_rows=not together) if is_step else ()
         began, before = self._clock(), self._totals()
         values = execute(run.fetching_too(extra) if extra else run)
         ended = self._clock()
@@ -116,7 +117,7 @@ class StepProfiler:
             # What every new session plans again is part of the script's loop.
             once = 0.0 if info.recurs else spent["planning"]
             self._planning += once
-            if not info.trains:
+            if not is_step:
                 self._other += ended - began - once
                 return values
             between = max(0.0, began - self._last_end - self._other - self._planning + once)

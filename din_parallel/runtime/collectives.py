@@ -82,12 +82,13 @@ class HorovodCollectives(Collectives):
     def load(self) -> None:
         if self._horovod is None:
             try:
-                import horovod.tensorflow as horovod
+                from horovod.tensorflow import mpi_ops
             except Exception as error:
                 raise ToolkitError(
                     f"Horovod does not load ({error}). Run `din-parallel setup`."
                 ) from None
-            self._horovod = horovod
+            # The module's own functions are the script's: see `script_world`.
+            self._horovod = type(mpi_ops._basics)(mpi_ops.__file__, "mpi_lib")
 
     def start(self, ranks: Optional[int] = None) -> None:
         if self.running:

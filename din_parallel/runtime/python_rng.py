@@ -70,6 +70,13 @@ def apart_if_drawn(rank: int) -> Iterator[None]:
             restore(shared)
 
 
+def part_if_untouched(earlier: Any, rank: int) -> None:
+    """Give this rank numbers of its own, from each generator that still has that `state`."""
+    for module, before, now in zip((random, np.random), earlier, state()):
+        if pickle.dumps(before) == pickle.dumps(now):
+            module.seed(zlib.crc32(repr((rank, module.random())).encode()))
+
+
 def restore(earlier: Any) -> None:
     random.setstate(earlier[0])
     np.random.set_state(earlier[1])

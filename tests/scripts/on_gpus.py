@@ -110,12 +110,12 @@ def names_other_gpus():
 
 @case
 def pauses():
-    import horovod.tensorflow as hvd
+    from horovod.common.basics import HorovodBasics
 
-    step = line()
+    step, watching = line(), {"autospec": True, "side_effect": HorovodBasics.init}
     with start() as session:
         step(session)
-        with mock.patch.object(hvd, "init", wraps=hvd.init) as init:
+        with mock.patch.object(HorovodBasics, "init", **watching) as init:
             time.sleep(2.5)
             step(session)
         return init.call_count

@@ -83,6 +83,8 @@ class ReplicateExecutor(Executor):
             return self._run_as_written(planning, run)
         if planning.trains:
             return self._run_together(planning, run)
+        if planning.has_collectives:
+            self._mode.start_horovod("a collective of the script's own")
         with contextlib.ExitStack() as no_steps:
             no_steps.enter_context(self.accessing(planning.uses))
             # It might be waiting for something that only a step brings.
@@ -151,8 +153,9 @@ class ReplicateExecutor(Executor):
         return self._plannings[route]
 
     def _is_alone(self, planning: Planning) -> bool:
-        needs_no_plan = self._group.size == 1 and not (planning.trains and self._needs_plans())
-        return needs_no_plan or planning.route.lacks_a_feed
+        is_explained = self._mode.job.explains and planning.fetches_gradients
+        needs_plan = is_explained or (planning.trains and self._needs_plans())
+        return (self._group.size == 1 and not needs_plan) or planning.route.lacks_a_feed
 
     def _run_between_steps(self, planning: Planning, run: Run) -> List[Any]:
         if not planning.reads.nodes and planning.route.stores:
@@ -161,7 +164,7 @@ class ReplicateExecutor(Executor):
                 return values
         # An iterator's position cannot be fetched, so every rank must read that for itself.
         restores = planning.restores and not planning.reads.restores_iterator
-        if restores and self._group.all_at("a restore"):
+        if restores and not self._mode.uses_horovod and self._group.all_at("a restore"):
             return self._run_as_written(planning, self._with_chiefs_checkpoint(planning, run))
         with self._meeting(planning, run) as access:
             if access is Access.SHARDED:

@@ -9,11 +9,12 @@ from din_parallel.errors import ToolkitError, UsageError
 from din_parallel.input.sharding import Sharding
 from din_parallel.modes.mode import Ending, Mode
 from din_parallel.modes.replicate import hooks, one_writer, standard_input
+from din_parallel.modes.replicate.horovod_ranks import HorovodRanks
 from din_parallel.modes.replicate.merger import Merger
 from din_parallel.modes.replicate.report import ReplicaReport
 from din_parallel.modes.replicate.shard_server import ShardServer
 from din_parallel.modes.replicate.sharing import AmongReplicas
-from din_parallel.runtime import python_rng
+from din_parallel.runtime import python_rng, script_world
 from din_parallel.runtime.collectives import HorovodCollectives
 from din_parallel.runtime.group import START, Group
 from din_parallel.runtime.memory import peak_memory_bytes
@@ -42,6 +43,8 @@ class ReplicateMode(Mode):
         report = ReplicaReport(world.size)
         super().__init__(job, world, tuning, report)
         self.is_automatic = automatic
+        # Whether the script has called `hvd.init`.
+        self.uses_horovod = False
         self.group = group = Group(world, self.notices, lambda s: report.add_seconds("dealing", s))
         self.collectives = HorovodCollectives(world, tuning)
         self.sharding = Sharding(group, automatic, job.host_sharded)
@@ -72,6 +75,7 @@ class ReplicateMode(Mode):
     def install(self) -> None:
         ReplicateMode.current = self
         marks.install()
+        script_world.show_horovod(HorovodRanks(self))
         super().install()
         if self.world.size > 1:
             hooks.install(self.group)
@@ -85,6 +89,12 @@ class ReplicateMode(Mode):
         # The name is alike on all ranks, even after rank 0 has opened sessions of its own.
         self._sessions_since_step += not self.group.is_alone
         return ReplicateExecutor(self, state, f"{self.steps} {self._sessions_since_step}")
+
+    def start_horovod(self, topic: str) -> None:
+        """Call it before the script's own collectives, in which a rank answers no other."""
+        with self.group.turn():
+            self.group.allgather(topic)
+            self.collectives.start()
 
     def note_step(self, stepper: "Stepper") -> None:
         self.steps += 1
@@ -103,6 +113,10 @@ class ReplicateMode(Mode):
         A rank that comes here without the others calls `instead`, unless it is rank 0.
         """
         group = self.group
+        # Such a script may have the others wait for rank 0 where no rendezvous reaches them.
+        if self.uses_horovod:
+            with group.alone():
+                return action()
         if group.size == 1 or not group.all_at(topic):
             with group.alone():
                 return action() if group.rank == 0 else instead()

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Sequence, Set
 import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.marks import Update
+from din_parallel.compat.variables import variables_in
 from din_parallel.config import Options
 from din_parallel.graph.replicated.analysis import Analysis
 from din_parallel.graph.subgraph import Unsplittable
@@ -43,7 +44,7 @@ def _ops_of(updates: Sequence[Update]) -> Set[str]:
 
 def _trained(analysis: Analysis) -> Set[str]:
     """The variables that the step writes, and that are trainable or have a gradient in it."""
-    trainable = analysis.subgraph.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
+    trainable = variables_in(analysis.subgraph.graph, tf.GraphKeys.TRAINABLE_VARIABLES)
     names = {v.op.name for v in trainable} | {r.gradient.variable for r in analysis.reductions}
     return analysis.effects.written_by(analysis.writers) & names
 

@@ -162,6 +162,8 @@ class Planner:
         mode, body = self._mode, planning.body
         if self._group.rank or planning.prepared or not body.effects.writers:
             return []
+        if planning.has_collectives:  # Rank 0 cannot take such a step by itself.
+            return []
         self._state.start_streams(body)
         races = RaceOrder(body, self._state, mode.tuning, mode.notices)
         if races.need_observing and not self._shards.can_hold(body.values):
@@ -200,7 +202,7 @@ class Planner:
         communicates = group.size > 1 and not roles
         in_turn, apart = self._start_streams(planning, analysis, communicates)
         test = None
-        if mode.verification and planning.trains:
+        if mode.verification and (planning.trains or planning.fetches_gradients):
             test = ReplicaStepTest(mode, self._state, planning.body, analysis, apart)
         recipe = Recipe(
             communicates,

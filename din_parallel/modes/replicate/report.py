@@ -39,6 +39,9 @@ class ReplicaReport(Report):
         steps = sum(self.train_steps.values())
         if self.world_size == 1:
             text = f"{steps} training steps ran on one rank; pass -np to replicate them"
+        elif steps and not self.train_steps["split"]:
+            text = f"{steps} training steps fetched the gradients of batches that Python had fed. "
+            text += "Each rank took them by itself, and only split mode divides such steps"
         else:
             text = f"{steps} training steps ran on {self.world_size} replicas; rows by rank: "
             text += ", ".join(map(str, self.rows_per_rank))

@@ -58,6 +58,7 @@ class Stepper:
         # For each set of gradients: the rows of the runs since its last update, and its updates.
         self._accumulated: Dict[Tuple[str, ...], List[int]] = defaultdict(list)
         self._updates: Dict[Tuple[str, ...], int] = defaultdict(int)
+        self._has_given_gradients = False
 
     def step(self, planning: Planning, run: Run) -> List[Any]:
         """Raises `Unsplittable`, or on all ranks the TensorFlow error of any."""
@@ -74,9 +75,8 @@ class Stepper:
         self._shards.policy.steps += planning.trains
         self._report.sharded_variables.update(prepared.applying.plan.shards)
         self._count(planning, prepared, sum(rows))
-        self._report.count_split(planning.trains, rows)
+        self._report_step(planning, prepared, rows)
         if planning.trains:
-            self._report.count_operations(*prepared.operations)
             if self._local_sgd:
                 self._local_sgd.after_step()
             rendezvous = self._group.rendezvous
@@ -161,6 +161,16 @@ class Stepper:
         planning.steps += 1
         if planning.trains:
             self._mode.note_step(self)
+
+    def _report_step(self, planning: Planning, prepared: Prepared, rows: List[int]) -> None:
+        """A run that only applies the gradients that the last has fetched is part of that step."""
+        derives = planning.route.trains or planning.fetches_gradients
+        is_step = derives or (planning.trains and not self._has_given_gradients)
+        if derives or planning.trains:
+            self._has_given_gradients = not planning.trains
+        self._report.count_split(is_step, rows)
+        if is_step:
+            self._report.count_operations(*prepared.operations)
 
     def _unmerged(self) -> List[str]:
         merger = self._mode.merger

@@ -78,6 +78,7 @@ class SplitExecutor(Executor):
         self._is_update = functools.lru_cache(maxsize=None)(is_update)
         self._piecewise = Piecewise(self, report)
         self._updates_seen: Set[Route] = set()
+        self._kept_gradients: Set[Route] = set()
         self._row_tensors: Dict[Route, Optional[Tuple[str, int]]] = {}
         if coordinator:
             state.replica.wait_for_steps = coordinator.wait_for_rest
@@ -141,7 +142,7 @@ class SplitExecutor(Executor):
         large = shards.policy.large(shards.away(route.values))
         if large and (not shards.can_hold(large) or (shards.policy.steps and not route.trains)):
             return self._run_on(shards.ranks_of(large) or everyone, route, run)
-        if route.trains:
+        if route.is_step(run.feeds) and not self._cannot_be_planned(route):
             self._mode.report.search = tuner.training
             sizes = self.sync.total_bytes + shards.policy.sharded_bytes
             ranks = tuner.before_step(route, run, sizes, bool(large))
@@ -156,6 +157,11 @@ class SplitExecutor(Executor):
         values = self._run_on(together, route, run) if ranks > 1 else self.run_locally(route, run)
         tuner.after_evaluation(search, ranks, time.perf_counter() - began, size)
         return values
+
+    def _cannot_be_planned(self, route: Route) -> bool:
+        """Such a run, unless it trains, must have no say in how many ranks the others get."""
+        planning = self._plannings.get(route)
+        return bool(planning and planning.obstacle and not route.trains)
 
     def _saves_sending(self, route: Route, run: Run) -> bool:
         """Whether the workers would have to be sent what an update writes, unless they make it."""
@@ -187,6 +193,8 @@ class SplitExecutor(Executor):
         return self.run_locally(route, wider, count_rows=rows)[: len(run.fetches)]
 
     def _run_on(self, ranks: int, route: Route, run: Run) -> List[Any]:
+        if not (self._stepper or route.is_step(run.feeds)):
+            return self.run_locally(route, run)
         if route not in self._plannings:
             self._plannings.setdefault(route, self._start_planning(route))
         planning = self._plannings[route]
@@ -196,7 +204,7 @@ class SplitExecutor(Executor):
             values = self._run_in_stages(route, planning, run, ranks)
             self._mode.after_step()
             return values
-        self._give_up(route, planning.obstacle if planning else None)
+        self._give_up(route, planning.obstacle if planning else None, run.feeds)
         return self.run_locally(route, run)
 
     def _explain(self, route: Route, planning: Planning, run: Run) -> List[Any]:
@@ -246,7 +254,7 @@ class SplitExecutor(Executor):
             self._dispatcher.close()
 
     def _start_planning(self, route: Route) -> Optional[Planning]:
-        if not (self._stepper or (self._makes_plans and route.trains)):
+        if not (self._stepper or self._makes_plans):
             return None
         if self.state.is_remote:
             self._cannot_split(route, "runs on a TensorFlow server", "Open a local Session.")
@@ -306,7 +314,7 @@ class SplitExecutor(Executor):
             self._mode.explainer.look_at(self.state, self.shards.policy, planning, feeds)
         if attempt.values is not None:
             return attempt.values
-        self._give_up(route, planning.obstacle)
+        self._give_up(route, planning.obstacle, run.feeds)
         values = self.run_locally(body, run)
         if attempt.reference_error:
             # The script's graph has not raised after all, so the trial's reference is at fault.
@@ -317,9 +325,18 @@ class SplitExecutor(Executor):
 
     def _cannot_split(self, route: Route, problem: str, advice: str) -> None:
         if route.trains:
-            self._give_up(route, Unsplittable(route.effects.main_op, problem, advice))
+            self._give_up(route, Unsplittable(route.effects.main_op, problem, advice), {})
 
-    def _give_up(self, route: Route, obstacle: Optional[Unsplittable]) -> None:
+    def _give_up(
+        self, route: Route, obstacle: Optional[Unsplittable], feeds: Mapping[str, Any]
+    ) -> None:
         if obstacle and route.trains:
             was_kept = bool(self._autotuner and self._autotuner.has_kept(route))
             self._mode.cannot_split(explain(obstacle, self.state.graph), was_kept)
+        elif obstacle and route not in self._kept_gradients and route.is_step(feeds):
+            # They may be for a saliency map, which must not stop the script.
+            self._kept_gradients.add(route)
+            reason = explain(obstacle, self.state.graph)
+            self._mode.notices.warn_once(
+                f"a run that fetches gradients stays on rank 0. {reason}", topic="fetched gradients"
+            )

@@ -16,7 +16,7 @@ from din_parallel.modes.split.balance import Balance
 from din_parallel.modes.split.coordinator import Coordinator
 from din_parallel.modes.split.messages import SetVariables, WarmUp
 from din_parallel.modes.split.report import SplitReport
-from din_parallel.runtime import kernels
+from din_parallel.runtime import kernels, script_world
 from din_parallel.runtime.memory import peak_memory_bytes
 from din_parallel.runtime.tuning import Tuning
 from din_parallel.runtime.world import World
@@ -76,6 +76,8 @@ class SplitMode(Mode):
 
     def install(self) -> None:
         self._environment = dict(os.environ)
+        script_world.horovod_of_one()
+        script_world.mpi_of_one()
         super().install()
         if self._coordinator:
             seam.on_import("client.session", lambda _: self._warm_up())

@@ -179,7 +179,7 @@ class Planning:
             self.before = Route(stages.before) if stages.before else None
             self.after = Route(stages.after) if stages.after else None
             self.body = Route(stages.body)
-            self.body.trains = route.trains
+            self.body.trains, self.body.gives_gradients = route.trains, route.gives_gradients
             if not route.trains and self.before and self.before.effects.heavy:
                 problem = "needs the model's results on rank 0, so splitting would gain nothing"
                 self.obstacle = Unsplittable(min(stages.reasons), problem, "")

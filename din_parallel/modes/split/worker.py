@@ -134,7 +134,7 @@ class _Worker:
 
         if number not in self._replicas:
             wished = tf.ConfigProto.FromString(config)
-            graph = PrivateGraph(self._tuning.device.serves(wished))
+            graph = PrivateGraph(self._tuning.device.serves(wished), has_one_task=True)
             settings = self._tuning.session_settings(wished)
             try:
                 session = tf.Session(graph=graph.graph, config=settings.config)
