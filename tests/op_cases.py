@@ -328,7 +328,7 @@ def shape_arithmetic(x):
     both = tf.stack([shape, 2 * shape])
     return (
         raw.Add(x=shape, y=shape) - raw.AddV2(x=shape, y=0),
-        [tf.minimum(shape, shape), tf.maximum(shape, 1), shape[1:] % 3, 4 * shape // 2],
+        [tf.minimum(shape, shape), tf.maximum(shape, 1), shape[1:] % 3, 4 * -shape // 2],
         [tf.cast(shape, tf.int64), raw.ZerosLike(x=shape), raw.Fill(dims=[2], value=shape[0])],
         [tf.transpose(both), tf.unstack(both), tf.reshape(both, [-1]), tf.slice(shape, [0], [2])],
         [tf.squeeze(tf.expand_dims(shape, 0)), tf.gather(shape, [2, 0]), tf.reduce_prod(shape)],

@@ -1,6 +1,7 @@
 """Graphs drawn by Hypothesis, in which the batch axis moves, merges, repeats and mixes."""
 
 import functools
+import itertools
 import operator
 from typing import NamedTuple
 
@@ -29,8 +30,11 @@ def step(function):
 
 
 class Model:
-    def __init__(self, draw, baked_rows):
+    def __init__(self, draw, baked_rows, towers=()):
+        """`towers` are the lengths of those, or if no rows are baked, their proportions."""
         self.draw = draw
+        self.towers = towers
+        self.steps = STEPS + [cut_into_towers] * (len(STEPS) // 3 * bool(towers))
         self.numbers = np.random.RandomState(0)
         self.x = tf.placeholder(tf.float64, [baked_rows, None, 3])
         self.ids = tf.placeholder(tf.int32, [baked_rows])
@@ -39,6 +43,8 @@ class Model:
         self.flag = tf.placeholder(tf.bool, [])
         shape = tf.shape(self.x)
         self.sizes = {"B": baked_rows or shape[0], "T": shape[1]}
+        for length in towers:
+            self.sizes[f"tower {length}"] = self.sizes["B"] // sum(towers) * length
         self.values = [
             Value(self.x * self.weights(3), (("B",), ("T",), (3,))),
             Value(tf.gather(self.weights(self.pick([4, 40]), 3), self.ids), (("B",), (3,))),
@@ -73,7 +79,7 @@ class Model:
 
     def grow(self):
         x = self.pick(self.values[-3:])
-        made = self.pick(STEPS)(self, x) if x.axes else None
+        made = self.pick(self.steps)(self, x) if x.axes else None
         if made and len(made.axes) <= 4 and sum(map(len, made.axes)) <= MOST_FACTORS:
             # Nothing more can be made of a scalar.
             self.values.insert(len(self.values) if made.axes else 0, made)
@@ -194,6 +200,36 @@ def halve(model, x):
     if x.axes[axis][:1] == (2,):
         first, second = tf.split(x.tensor, 2, axis)
         return Value(first * tf.cos(second), replaced(x.axes, axis, x.axes[axis][1:] or (1,)))
+
+
+def cut_into_towers(model, x):
+    """The result is one tower, or some of them end to end."""
+    axis = next((axis for axis, factors in enumerate(x.axes) if factors[:1] == ("B",)), None)
+    if axis is None:
+        return None
+    factors = [(f"tower {length}", *x.axes[axis][1:]) for length in model.towers]
+    sizes, total = [*map(model.size, factors)], model.size(x.axes[axis])
+    ends = [*itertools.accumulate([0, *sizes])]
+    before, after = [0] * axis, [0] * (len(x.axes) - axis - 1)
+
+    def part(index):
+        start, stop = ends[index : index + 2]
+        way = model.pick(["split", "slice", "index"])
+        if way == "split":
+            lengths = replaced(sizes, model.pick(range(len(sizes))), -1) if model.flip() else sizes
+            return tf.split(x.tensor, list(lengths), axis)[index]
+        if way == "slice":
+            size = -1 if stop is ends[-1] and model.flip() else sizes[index]
+            everything = [-1] * len(x.axes)
+            return tf.slice(x.tensor, [*before, start, *after], replaced(everything, axis, size))
+        start -= total * model.flip()
+        stop = stop - total * model.flip() if index + 1 < len(sizes) else model.pick([None, stop])
+        return x.tensor[(*[slice(None)] * axis, slice(start, stop))]
+
+    order = model.draw(st.permutations(range(len(sizes))))
+    if model.flip():
+        return Value(part(order[0]), replaced(x.axes, axis, factors[order[0]]))
+    return Value(tf.concat([tf.sin(part(index) + index) for index in order], axis), x.axes)
 
 
 @step

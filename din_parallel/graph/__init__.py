@@ -6,4 +6,4 @@
 """
 
 # These register handlers, so that a rule is complete whoever asks for it.
-from din_parallel.graph import blocks, propagation, rewrite, shapes, signatures  # noqa: F401
+from din_parallel.graph import blocks, cuts, propagation, rewrite, shapes, signatures  # noqa: F401

@@ -6,8 +6,9 @@ from typing import Any, Collection, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
-from din_parallel.graph import dims, ragged
+from din_parallel.graph import dims, orders, ragged
 from din_parallel.graph.dims import BATCH, Dim, Product
+from din_parallel.graph.layouts import WHOLE, Layout, Rows
 from din_parallel.graph.subgraph import Subgraph
 
 Feeds = Mapping[str, np.ndarray]
@@ -39,10 +40,35 @@ class Batch(NamedTuple):
     # Fed shapes of sparse matrices that must stay as they are, and (feed, axis, size) likewise.
     matrices: tuple[tuple[str, tuple[int, ...]], ...] = ()
     lengths: tuple[tuple[str, int, int], ...] = ()
+    # Feeds that are dealt out tower by tower, with the axis, or None for a count, and the towers'
+    # lengths. The batch's rows are those of the smallest. Unless baked, lengths count in those.
+    towers: tuple[tuple[str, int | None, tuple[int, ...]], ...] = ()
 
     @property
     def size(self) -> Dim:
         return BATCH if self.baked_rows is None else self.baked_rows
+
+    @property
+    def dealt(self) -> dict[str, int]:
+        """All the feeds that are dealt out, and along which axis."""
+        return {**self.axes, **{name: axis for name, axis, _ in self.towers if axis is not None}}
+
+    def sized_towers(self) -> Iterator[tuple[str, int | None, list[Dim]]]:
+        unit = BATCH if self.baked_rows is None else 1
+        for name, axis, lengths in self.towers:
+            yield name, axis, [dims.product([length, unit]) for length in lengths]
+
+    def layout_of(self, feed: str) -> Layout:
+        for name, axis, lengths in self.sized_towers():
+            if name == feed and axis is not None:
+                return Rows(axis, orders.of_towers(lengths, self.size))
+        return Rows(self.axes[feed]) if feed in self.axes else WHOLE
+
+    def fed_orders(self) -> dict[Dim, orders.Order]:
+        """By its length, the order in which a feed or one of its towers is dealt."""
+        feeds = [lengths for _, _, lengths in self.sized_towers()]
+        parts = [[self.size], *([length] for lengths in feeds for length in lengths), *feeds]
+        return {dims.total(x) or 0: orders.of_towers(x, self.size) for x in parts}
 
     def rows(self, feeds: Feeds) -> int | None:
         """The number of rows, or None if these feeds cannot be read in this way."""
@@ -55,6 +81,7 @@ class Batch(NamedTuple):
         sizes: set[int | None] = {feeds[name].shape[axis] for name, axis in self.axes.items()}
         sizes.update(_count_in(feeds[name]) for name in self.counts)
         sizes.update(ragged.rows_in(feeds[name]) for name in self.segments)
+        sizes.update(self._rows_of_towers(feeds, *tower) for tower in self.towers)
         if any(len(feeds[name]) == 1 for name in self.entries):
             return None
         if self.baked_rows is not None:
@@ -68,9 +95,17 @@ class Batch(NamedTuple):
         )
         return rows if fits else None
 
+    def _rows_of_towers(
+        self, feeds: Feeds, name: str, axis: int | None, lengths: tuple[int, ...]
+    ) -> int | None:
+        length = int(feeds[name]) if axis is None else feeds[name].shape[axis]
+        if self.baked_rows is not None:
+            return self.baked_rows if length == sum(lengths) else None
+        return None if length % sum(lengths) else length // sum(lengths)
+
     def with_matrices_fixed(self, feeds: Feeds) -> Batch:
         """The same for only these shapes of sparse matrices, as of a graph that each step feeds."""
-        own = {*self.axes, *self.counts, *self.segments, *self.entries}
+        own = {*self.dealt, *self.counts, *self.segments, *self.entries}
         others = {name: feeds[name] for name in sorted(self.ranks.keys() - own)}
         matrices = {n: tuple(x.tolist()) for n, x in others.items() if _is_matrix_shape(x)}
         sizes = {size for shape in matrices.values() for size in shape}
@@ -84,14 +119,27 @@ class Batch(NamedTuple):
 
     def cut(self, feeds: Feeds, start: int, count: int) -> dict[str, np.ndarray]:
         """Some rows of the feeds that are dealt out."""
-        return {
+        found = {
             name: feeds[name][(slice(None),) * axis + (slice(start, start + count),)]
             for name, axis in self.axes.items()
         }
+        for name, along, lengths in self.towers:
+            if along is None:
+                continue
+            value, parts, offset = feeds[name], [], 0
+            rows = self.baked_rows or value.shape[along] // sum(lengths)
+            for length in lengths if self.baked_rows else (n * rows for n in lengths):
+                own = slice(*(offset + length * row // rows for row in (start, start + count)))
+                parts.append(value[(slice(None),) * along + (own,)])
+                offset += length
+            found[name] = parts[0] if len(parts) == 1 else np.concatenate(parts, along)
+        return found
 
     def head(self, feeds: Feeds, count: int) -> Feeds:
         """The feeds that a batch of only the first rows would have."""
-        counts = {name: np.array(count, feeds[name].dtype) for name in self.counts}
+        times = {name: sum(lengths) for name, axis, lengths in self.towers if axis is None}
+        times.update(dict.fromkeys(self.counts, 1))
+        counts = {name: np.array(count * n, feeds[name].dtype) for name, n in times.items()}
         return {**feeds, **self.cut(feeds, 0, count), **counts}
 
 

@@ -21,6 +21,7 @@ from din_parallel.graph.layouts import (
     is_interleaved,
 )
 from din_parallel.graph.local import Local
+from din_parallel.graph.orders import scale_of
 from din_parallel.graph.partition import Partition
 from din_parallel.graph.plan import Payload
 from din_parallel.graph.sharded.writer import ShardWriter
@@ -79,16 +80,24 @@ class Converter:
         fits = shape is not None and dims.has_batch(shape[rows.axis])
         return self._local.own_rows(whole, rows.axis, check=not fits)
 
+    def local_for(self, layout: Layout) -> Local:
+        """What counts a rank's rows of a tensor that has this layout."""
+        return self._local.at(scale_of(layout.order)) if isinstance(layout, Rows) else self._local
+
     def payload(self, tensor: str, sizes: dims.Shape | None = None) -> Payload:
         """What is sent on behalf of a tensor: by default, all of it."""
         sizes = self._shapes[tensor].shape if sizes is None else sizes
         exact = sizes is not None and self._shapes.is_exact(sizes)
         return Payload(tensor, round(self._shapes.estimate(sizes or ())), exact)
 
+    def _rank(self, sizes: str) -> int:
+        shape = self._shapes[sizes].shape
+        return 1 if shape is None else len(shape)
+
     def _make_whole(self, tensor: str, have: Layout) -> Output:
         shape = self._shapes[tensor].shape
         if isinstance(have, Sizes):
-            return self._local.whole_sizes(self.get(tensor, have), have, scalar=shape == ())
+            return self._local.whole_sizes(self.get(tensor, have), have, self._rank(tensor))
         whole = self._sources.whole(tensor)
         if whole is not None:
             return whole
@@ -103,7 +112,7 @@ class Converter:
             assert isinstance(have, Rows) and shape is not None
             whole = self._exchange.join(own, have.axis, len(shape), guard, self.payload(tensor))
             if is_interleaved(have):
-                size = self._local.whole_size(self._builder.size_of_axis(own, have.axis))
+                size = self.local_for(have).whole_size(self._builder.size_of_axis(own, have.axis))
                 payload = self.payload(tensor, (shape[have.axis],))
                 places = self._exchange.join(self._positions(size, have), 0, 1, guard, payload)
                 order = self._builder.op("InvertPermutation", places)
@@ -116,7 +125,7 @@ class Converter:
             return self._make_owned(tensor, want)
         whole = self.get(tensor, WHOLE)
         if isinstance(want, Sizes):
-            return self._local.own_sizes(whole, want, scalar=self._shapes[tensor].shape == ())
+            return self._local.own_sizes(whole, want, self._rank(tensor))
         if isinstance(want, Rows):
             return self.own_rows(whole, tensor, want)
         return self._local.own_term(whole)
@@ -131,8 +140,8 @@ class Converter:
 
     def _positions(self, size: Output, rows: Rows) -> Output:
         blocks = [
-            (self.number(count), None if length is None else self.number(length))
-            for count, length in rows.order
+            (self.number(x.number), None if x.size is None else self.number(x.size), scale_of((x,)))
+            for x in rows.order
         ]
         return self._local.positions(size, blocks)
 
@@ -166,4 +175,4 @@ class Converter:
             return build.cast(self.shards.locator.length(layout.owners), tf.int64)
         size = build.cast(build.size_of_axis(self.get(tensor, layout), position), tf.int64)
         is_split = isinstance(layout, Rows) and layout.axis == position
-        return self._local.whole_size(size) if is_split else size
+        return self.local_for(layout).whole_size(size) if is_split else size

@@ -13,7 +13,8 @@ from din_parallel.errors import UsageError, docs_page
 from din_parallel.graph import dims, ops, planner  # noqa: F401  (It registers our own rules.)
 from din_parallel.graph.builder import Output
 from din_parallel.graph.dims import Dim, Shape
-from din_parallel.graph.layouts import IN_SEQUENCE, Layout, Rows
+from din_parallel.graph.layouts import Layout, Rows
+from din_parallel.graph.orders import IN_SEQUENCE
 from din_parallel.graph.partition import can_send
 from din_parallel.graph.plan import Fetch, Probe
 from din_parallel.graph.rule import Rule

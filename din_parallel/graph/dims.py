@@ -132,6 +132,37 @@ def total(dims: Iterable[Dim]) -> Dim | None:
     return _simplified(sum(term.coefficient for term in terms), powers)
 
 
+def difference(a: Dim, b: Dim) -> Dim | None:
+    return total([a, product([-1, b])])
+
+
+def fraction(top: Dim, bottom: Dim) -> Fraction | None:
+    """The quotient, if it is the same whatever the symbols are."""
+    result = ratio(top, bottom)
+    if result is None or _as_product(result).powers:
+        return None
+    return Fraction(_as_product(result).coefficient)
+
+
+def is_negative(dim: Dim) -> bool:
+    """Whether it is below zero when its symbols are sizes."""
+    return _as_product(dim).coefficient < 0
+
+
+def span(item: object, length: Dim) -> tuple[Dim, Dim] | None:
+    """Where a Python slice starts on an axis, and its size, if those are fixed parts of it."""
+    if not isinstance(item, slice) or item.step != 1:
+        return None
+    places = []
+    for bound, default in ((item.start, 0), (item.stop, length)):
+        place = fraction(default if bound is None else bound, length)
+        if place is None:
+            return None
+        places.append(min(max(place + (place < 0), Fraction(0)), Fraction(1)))
+    start, size = places[0], max(places[1] - places[0], Fraction(0))
+    return product([Product(start, ()), length]), product([Product(size, ()), length])
+
+
 def has_batch(dim: Dim | None) -> bool:
     return isinstance(dim, Product) and dict(dim.powers).get(_BATCH, 0) > 0
 

@@ -3,17 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Optional, Tuple, Union
+from typing import Union
 
 from din_parallel.graph.dims import Dim
-
-# An axis is a sequence of blocks, of which each rank holds its own rows. An entry is
-# (how many blocks, their size); the size is None when it is the only entry.
-Order = Tuple[Tuple[Dim, Optional[Dim]], ...]
-# One block: the ranks' parts, one after the other, are the tensor.
-IN_SEQUENCE: Order = ((1, None),)
-# The tensor is the same all along the axis, so its parts fit any order.
-UNIFORM: Order = ()
+from din_parallel.graph.orders import IN_SEQUENCE, UNIFORM, Order, Scale, scale_of
 
 
 @dataclass(frozen=True)
@@ -90,9 +83,9 @@ class Owned:
 
 @dataclass(frozen=True)
 class Sizes:
-    """A shape, or one size, in which the marked elements count only this rank's rows."""
+    """A shape, or one size, in which the elements with a scale count only this rank's rows."""
 
-    local: tuple[bool, ...]
+    local: tuple[Scale | None, ...]
 
 
 Layout = Union[Whole, Rows, Owned, Partial, Sizes]
@@ -117,5 +110,10 @@ def follows_batch(owners: Owners) -> bool:
     return not isinstance(owners, Cyclic)
 
 
-def sizes_at(position: int, length: int) -> Sizes:
-    return Sizes(tuple(index == position for index in range(length)))
+def sizes_at(position: int, length: int, scale: Scale) -> Sizes:
+    return Sizes(tuple(scale if index == position else None for index in range(length)))
+
+
+def sizes_of_rows(rows: Rows, rank: int) -> Sizes:
+    """The layout of the shape of a tensor that has these rows."""
+    return sizes_at(rows.axis, rank, scale_of(rows.order))

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Sequence
 
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph.builder import Builder, Output
 from din_parallel.graph.layouts import Sizes
+from din_parallel.graph.orders import EVEN, Scale
 from din_parallel.graph.plan import Share
 
 
 class Local:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._factors: dict[tuple[Sizes, bool], tuple[Output, Output]] = {}
+        self._factors: dict[tuple[Sizes, int], tuple[Output, Output]] = {}
+        self._by_scale = {EVEN: self}
         count = len(Share._fields) + 2
         self.input = builder.placeholder(tf.int64, [count])
         fields = builder.op("Unpack", self.input, num=count)
@@ -27,6 +30,19 @@ class Local:
             builder.cast(flag, tf.bool) for flag in (first, active, *flags)
         )
 
+    def at(self, scale: Scale) -> Local:
+        """The same for an axis of another scale, as if its rows were the batch."""
+        if scale not in self._by_scale:
+            build, own = self._builder, []
+            other = self._by_scale[scale] = copy.copy(self)
+            for rows, times in scale:
+                other.start, stop = self._by_scale[EVEN].bounds(build.constant(rows, tf.int64))
+                count = build.op("Sub", stop, other.start)
+                own.append(build.op("Mul", count, build.constant(times, tf.int64)))
+            other.count = build.op("AddN", *own, N=len(own))
+            other.total = build.constant(sum(rows * times for rows, times in scale), tf.int64)
+        return self._by_scale[scale]
+
     def own_rows(self, whole: Output, axis: int, check: bool) -> Output:
         build = self._builder
         size = build.size_of_axis(whole, axis)
@@ -37,14 +53,16 @@ class Local:
         # An axis of size 1 is about to be broadcast, so every rank needs it.
         return build.cut(whole, axis, start, build.op("Maximum", stop, build.op("Add", start, 1)))
 
-    def positions(self, size: Output, blocks: Sequence[tuple[Output, Output | None]]) -> Output:
-        """Where this rank's rows are on an axis of `size`, made of (count, length) blocks."""
+    def positions(
+        self, size: Output, blocks: Sequence[tuple[Output, Output | None, Scale]]
+    ) -> Output:
+        """Where this rank's rows are on an axis of `size`, of (count, length, scale) blocks."""
         build = self._builder
         parts, end = [], build.constant(0)
-        for count, length in blocks:
+        for count, length, scale in blocks:
             length = length or build.op("FloorDiv", size, build.op("Maximum", count, 1))
             starts = build.op("Add", end, build.op("Mul", build.range(0, count), length))
-            own = build.range(*self.bounds(length))
+            own = build.range(*self.at(scale).bounds(length))
             grid = build.op("Add", build.op("ExpandDims", starts, 1), own)
             parts.append(build.op("Reshape", grid, [-1]))
             end = build.op("Add", end, build.op("Mul", count, length))
@@ -77,11 +95,11 @@ class Local:
         """Make a whole tensor count once in a sum over the ranks."""
         return self._builder.zeros_unless(self.first, whole, name)
 
-    def own_sizes(self, sizes: Output, layout: Sizes, scalar: bool) -> Output:
-        return self._scaled(sizes, *self._counts(layout, scalar))
+    def own_sizes(self, sizes: Output, layout: Sizes, rank: int) -> Output:
+        return self._scaled(sizes, *self._counts(layout, rank))
 
-    def whole_sizes(self, sizes: Output, layout: Sizes, scalar: bool) -> Output:
-        own, total = self._counts(layout, scalar)
+    def whole_sizes(self, sizes: Output, layout: Sizes, rank: int) -> Output:
+        own, total = self._counts(layout, rank)
         return self._scaled(sizes, total, own)
 
     def weighted(self, mean: Output, name: str | None) -> Output:
@@ -112,14 +130,15 @@ class Local:
         wide = build.op("Mul", build.cast(size, tf.int64), times)
         return build.cast(build.op("FloorDiv", wide, over), size.dtype)
 
-    def _counts(self, layout: Sizes, scalar: bool) -> tuple[Output, Output]:
-        if scalar:
-            return self.count, self.total
-        if (layout, scalar) not in self._factors:
-            one = self._builder.constant(1, tf.int64)
-            own, total = (
-                self._builder.pack(*(count if local else one for local in layout.local))
-                for count in (self.count, self.total)
-            )
-            self._factors[layout, scalar] = own, total
-        return self._factors[layout, scalar]
+    def _counts(self, layout: Sizes, rank: int) -> tuple[Output, Output]:
+        """This rank's rows and all rows, for a size, a shape, or a pair of margins to each axis."""
+        build = self._builder
+        if (layout, rank) not in self._factors:
+            one = build.constant(1, tf.int64)
+            parts = [None if scale is None else self.at(scale) for scale in layout.local]
+            counts = zip(*((part.count, part.total) if part else (one, one) for part in parts))
+            own, total = (build.pack(*each) if rank else each[0] for each in counts)
+            if rank == 2:
+                own, total = (build.op("Reshape", x, [-1, 2]) for x in (own, total))
+            self._factors[layout, rank] = own, total
+        return self._factors[layout, rank]

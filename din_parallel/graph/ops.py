@@ -119,8 +119,8 @@ register_family(
 
 register("ExpandDims Neg Reshape Slice Squeeze StridedSlice Sum Transpose", linear=True)
 register("BroadcastTo GatherV2 Pad SplitV Tile Unpack UnsortedSegmentSum", linear_in=slice(0, 1))
-register("ConcatV2", linear_in=slice(0, -1), concatenates=True)
-register("Pack", linear_in=slice(None))
+register("ConcatV2", linear_in=slice(0, -1), concatenates=True, stacks=True)
+register("Pack", linear_in=slice(None), stacks=True)
 register("Split", linear_in=slice(1, 2))
 register("StridedSliceGrad", linear_in=slice(4, 5))
 register("BatchMatMul BatchMatMulV2 MatMul Mul", factors=(0, 1))

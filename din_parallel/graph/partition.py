@@ -16,9 +16,7 @@ from din_parallel.graph.batch import Batch
 from din_parallel.graph.effects import varying_tensors
 from din_parallel.graph.flow import Block, Flow
 from din_parallel.graph.layouts import (
-    IN_SEQUENCE,
     SUMMED,
-    UNIFORM,
     WHOLE,
     Layout,
     Partial,
@@ -26,6 +24,7 @@ from din_parallel.graph.layouts import (
     is_interleaved,
     serves_as,
 )
+from din_parallel.graph.orders import IN_SEQUENCE, UNIFORM, Order
 from din_parallel.graph.shapes import Shapes, forward_cell
 from din_parallel.graph.site import Decision, Site, padded
 from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, producer_name
@@ -49,6 +48,7 @@ class Partition:
         self.batch = batch
         self.sharding: Sharding | None = None
         self._pinned: set[str] = set()
+        self._fed_orders = batch.fed_orders()
         self._varying = subgraph.derived(varying_tensors)
         self._used_once = {
             tensor
@@ -102,10 +102,10 @@ class Partition:
         return dims.product(shape[: layout.axis]) == 1
 
     def _assign(self) -> None:
-        axes = self.batch.axes
-        self.layouts: dict[str, Layout] = {
-            name: Rows(axes[name]) if name in axes else WHOLE for name in self.subgraph.feeds
-        }
+        self.layouts: dict[str, Layout] = {}
+        self._orders: dict[dims.Dim, list[Order]] = {}
+        for name in self.subgraph.feeds:
+            self._lay_out(name, self.batch.layout_of(name))
         self.decisions: dict[str, Decision] = {}
         self.cells: dict[str, Layout] = {}
         self._loop_variables: dict[str, Layout] = {}
@@ -153,7 +153,15 @@ class Partition:
         self.decisions[node.name] = decision
         for tensor, layout in zip(node.outputs, decision.outputs):
             if tensor not in self.subgraph.feeds:
-                self.layouts[tensor] = layout
+                self._lay_out(tensor, layout)
+
+    def _lay_out(self, tensor: str, layout: Layout) -> None:
+        self.layouts[tensor] = layout
+        shape = self.shapes[tensor].shape
+        if isinstance(layout, Rows) and layout.order != UNIFORM and shape:
+            known = self._orders.setdefault(shape[layout.axis], [])
+            if layout.order not in known:
+                known.append(layout.order)
 
     def _site(self, node: Node, loop: str | None) -> Site:
         return Site(
@@ -167,6 +175,8 @@ class Partition:
             loop is not None,
             [tensor in self._used_once for tensor in node.inputs],
             [tensor in self._varying for tensor in node.inputs],
+            self._fed_orders,
+            self._orders,
         )
 
     def _random(self, node: Node) -> Decision:
@@ -278,8 +288,10 @@ class Partition:
             return
         frame = self.flow.frame(tensor)
         travels = can_send(self.subgraph.dtype(tensor))
+        # An order that the feeds were dealt in has no op to blame.
+        can_undo = isinstance(have, Rows) and is_interleaved(have) and have.origins
         if isinstance(have, Rows) and (
-            not self._can_locate(have) or (is_interleaved(have) and (frame or not travels))
+            not self._can_locate(have) or (can_undo and (frame or not travels))
         ):
             yield from have.origins
         elif frame:

@@ -22,14 +22,17 @@ from din_parallel.graph.sharded.analysis import Base, Sharding
 from din_parallel.graph.sharded.choice import Wishes
 from din_parallel.graph.sinking import sink_cuts
 from din_parallel.graph.subgraph import Subgraph, Unsplittable
+from din_parallel.graph.towers import tower_batches
 
 _MOST_CANDIDATES = 6
 _GOOD_SHARE = 0.9
 # A plan for one batch size is made again for each other size, so it must be clearly better.
-_WORTH_CHANGING = 0.1
+_WORTH_CHANGING, _NOTICEABLE = 0.1, 0.02
 POOR_SHARE = 0.5
 # A batch that deals out this much less than another, such as a list of rates, is not worth a try.
 _TOO_LITTLE = 0.005
+# Towers of unequal sizes need a plan for each such sizes, which would never end for some feeds.
+_MOST_TOWER_PLANS = 12
 
 
 def make_plan(
@@ -55,14 +58,21 @@ def make_plan(
     choose = functools.partial(choice.choose, wishes=wishes)
 
     def dealt(batch: Batch) -> int:
-        return sum(feeds[name].size for name in (*batch.axes, *batch.entries))
+        return sum(feeds[name].size for name in (*batch.dealt, *batch.entries))
+
+    tried: list[tuple[Batch, Partition]] = []
+
+    def partition_of(batch: Batch) -> Partition:
+        if all(batch != other for other, _ in tried):
+            tried.append((batch, _partition(subgraph, feeds, batch)))
+        return next(partition for other, partition in tried if other == batch)
 
     def best_of(batches: Iterable[Batch]) -> tuple[Partition | None, Work]:
         best, best_work = None, Work(0.0, 0.0)
         for batch in itertools.islice(batches, _MOST_CANDIDATES):
             if best and best_work.share and dealt(batch) < _TOO_LITTLE * dealt(best.batch):
                 continue
-            partition = _partition(subgraph, feeds, batch)
+            partition = partition_of(batch)
             work = cost.work_of(_refined(partition, choice.of_entries))
             if best is None or _is_clearly_better(work, best_work):
                 best, best_work = partition, work
@@ -71,6 +81,14 @@ def make_plan(
         return best, best_work
 
     best, work = best_of(candidate_batches(subgraph, feeds))
+    with_towers = subgraph.derived(_tower_plans)
+    if work.share < _GOOD_SHARE and len(with_towers) < _MOST_TOWER_PLANS:
+        baked = [b for b, _ in tried if b.baked_rows and b.axes and not b.segments]
+        other, other_work = best_of(b for x in baked for b in tower_batches(x, feeds, partition_of))
+        is_as_general = best and other and (best.batch.baked_rows or not other.batch.baked_rows)
+        if _is_clearly_better(other_work, work, _NOTICEABLE if is_as_general else _WORTH_CHANGING):
+            best, work = other, other_work
+            with_towers.append(name)
     if work.share < POOR_SHARE:
         # Rows that are no part of a fed batch may be anything, such as the nodes of a graph.
         fed_rows = (best.batch.rows(feeds) or 0) if best and work.share else 0
@@ -116,8 +134,13 @@ def make_whole_plan(name: str, subgraph: Subgraph) -> Plan:
     return Copier(name, subgraph, subgraph.derived(Flow), Effects(subgraph)).plan()
 
 
-def _is_clearly_better(work: Work, other: Work) -> bool:
-    return work.share > other.share + (_WORTH_CHANGING if other.share else 0.0)
+def _tower_plans(subgraph: Subgraph) -> list[str]:
+    """The names of those that have been made of it. `make_plan` adds to them."""
+    return []
+
+
+def _is_clearly_better(work: Work, other: Work, margin: float = _WORTH_CHANGING) -> bool:
+    return work.share > other.share + (margin if other.share else 0.0)
 
 
 def _operations(subgraph: Subgraph, feeds: Feeds) -> float:

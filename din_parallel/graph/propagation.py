@@ -7,7 +7,6 @@ from typing import Sequence
 from din_parallel.graph import dims, ops
 from din_parallel.graph.layouts import (
     SUMMED,
-    UNIFORM,
     WHOLE,
     Layout,
     Partial,
@@ -15,8 +14,9 @@ from din_parallel.graph.layouts import (
     Sizes,
     is_interleaved,
     serves_as,
-    sizes_at,
+    sizes_of_rows,
 )
+from din_parallel.graph.orders import UNIFORM, scale_of
 from din_parallel.graph.signatures import Signature
 from din_parallel.graph.site import Decision, Site, padded
 from din_parallel.graph.subgraph import Node
@@ -68,13 +68,14 @@ def _rank(site: Site) -> Decision:
 
 @ops.handles("layout", "Size")
 def _size(site: Site) -> Decision:
-    return Decision(site.layouts, [sizes_at(0, 1) if isinstance(site.layouts[0], Rows) else WHOLE])
+    (x,) = site.layouts
+    return Decision([x], [sizes_of_rows(x.on(0), 1) if isinstance(x, Rows) else WHOLE])
 
 
 @ops.handles("layout", "Shape ShapeN")
 def _shape(site: Site) -> Decision:
     outputs = [
-        sizes_at(layout.axis, len(shape_of(info))) if isinstance(layout, Rows) else WHOLE
+        sizes_of_rows(layout, len(shape_of(info))) if isinstance(layout, Rows) else WHOLE
         for layout, info in zip(site.layouts, site.inputs)
     ]
     return Decision(site.layouts, outputs)
@@ -119,9 +120,13 @@ def _stay_partial(site: Site) -> Decision | None:
     # One term gains nothing by waiting, and the others may come from an earlier sum.
     if node.rule.adds and (site.in_loop or (same_shapes and len(partial) > 1)):
         return Decision([SUMMED] * len(node.inputs), [SUMMED])
+    linear = range(len(node.inputs))[node.rule.linear_in]
+    # Towers' gradients are stacked and averaged, and the average is all that need travel.
+    is_average = node.rule.reduces == "Mean" and node.attr("T").is_floating and partial == [0]
+    if is_average or (node.rule.stacks and partial == list(linear)):
+        return padded(node, [SUMMED] * len(partial), [SUMMED])
     if not site.in_loop:
         return None
-    linear = range(len(node.inputs))[node.rule.linear_in]
     if len(partial) == 1 and partial[0] in node.rule.factors:
         linear = range(partial[0], partial[0] + 1)
     if any(index not in linear for index in partial):
@@ -148,7 +153,7 @@ def _fused_norm(site: Site, backward: bool) -> Decision | None:
     rows, training = site.layouts[int(backward)], node.attr("is_training")
     if not isinstance(rows, Rows) or rows.axis or (training and site.in_loop):
         return None
-    rows = Rows(0) if rows.order == UNIFORM else rows
+    rows = site.settled(rows, shape_of(site.inputs[int(backward)])[0])
     if not backward:
         return padded(node, [rows], [rows])
     return padded(node, [rows, rows], [rows] if training else [rows, SUMMED, SUMMED])
@@ -182,7 +187,7 @@ def split_along(node: Node, signature: Signature, label: str, rows: Rows) -> Dec
             inputs[index] = rows.on(list(axes).index(label))
     for index, axes in signature.sizes.items():
         if label in axes:
-            inputs[index] = Sizes(tuple(axis == label for axis in axes))
+            inputs[index] = Sizes(tuple(scale_of(rows.order) if x == label else None for x in axes))
     reduced = Partial(signature.reduction or "")
     outputs: list[Layout] = [
         rows.on(list(axes).index(label)) if label in axes else reduced for axes in signature.outputs
@@ -214,7 +219,7 @@ def _offered_label(site: Site, signature: Signature) -> tuple[str, Rows] | None:
     label, rows, _ = max(offers, key=lambda o: (o[1].order != UNIFORM, is_interleaved(o[1]), o[2]))
     agreeing = [layout for name, layout, _ in offers if name == label]
     if rows.order == UNIFORM and len(agreeing) < len(_holders(signature, label)):
-        return label, Rows(rows.axis)
+        return label, site.settled(rows, signature.label_sizes(site.inputs).get(label))
     origins = frozenset().union(*(r.origins for r in agreeing if r.order == rows.order))
     return label, Rows(rows.axis, rows.order, origins)
 
@@ -230,9 +235,9 @@ def _new_label(site: Site, signature: Signature) -> tuple[str, Rows] | None:
             if not holders:
                 return label, Rows(0, UNIFORM, frozenset([site.node.name]))
             if rule.dense_heavy:
-                return label, Rows(0)
+                return label, site.settled(Rows(0, UNIFORM), size)
         # A number of rows that is baked in may be a hidden size too, which weights would have.
         varies = holders and all(site.varying[index] for index in holders)
-        if size == site.batch_size and varies and (rule.dense_heavy or rule.looks_up):
-            return label, Rows(0)
+        if size in site.fed_orders and varies and (rule.dense_heavy or rule.looks_up):
+            return label, site.settled(Rows(0, UNIFORM), size)
     return None

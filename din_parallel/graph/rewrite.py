@@ -15,6 +15,7 @@ from din_parallel.graph.effects import Effects
 from din_parallel.graph.exchange import Exchange, MakeExchange
 from din_parallel.graph.handover import Handover
 from din_parallel.graph.layouts import SUMMED, WHOLE, Cyclic, Layout, Owned, Partial, Rows, Through
+from din_parallel.graph.local import Local
 from din_parallel.graph.norm import Norm
 from din_parallel.graph.partition import Partition, can_send
 from din_parallel.graph.plan import Fetch, Plan, Probe, Program
@@ -183,11 +184,14 @@ class _Rewriter(Copier):
 
     @ops.handles("emit", "Mean")
     def _emit_mean(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
-        self._emit_term(node, definition, inputs, self._local.weighted)
+        self._emit_term(node, definition, inputs, self._local_for(node).weighted)
 
     @ops.handles("emit", "StridedSlice")
     def _emit_first_row(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
         self._emit_term(node, definition, inputs, self._local.own_term)
+
+    def _local_for(self, node: Node) -> Local:
+        return self._converter.local_for(self._partition.decisions[node.name].inputs[0])
 
     def _emit_term(
         self, node: Node, definition: tf.NodeDef, inputs: list[Output], to_term: Callable
@@ -235,7 +239,12 @@ class _Rewriter(Copier):
             return
         build, guard = self._builder, self._flow.guard(node.name)
         payload = self._converter.payload(node.outputs[1], self._shapes[node.inputs[2]].shape)
-        norm = Norm(build, self._local, node, lambda term: self._exchange.sum(term, guard, payload))
+        norm = Norm(
+            build,
+            self._local_for(node),
+            node,
+            lambda term: self._exchange.sum(term, guard, payload),
+        )
         inputs[0] = build.op("Identity", inputs[0], after=self._controls(node))
         outputs = spell_out(norm, inputs)
         build.op(

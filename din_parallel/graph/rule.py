@@ -26,6 +26,7 @@ class Rule(NamedTuple):
     signature: Callable[..., Any] | None = None  # `signatures`: which axes belong together.
     value: Callable[..., Any] | None = None  # `values`: its result on small integer tensors.
     infer: Callable[..., Any] | None = None  # `shapes`: its results, if neither of those tells.
+    spans: Callable[..., Any] | None = None  # `cuts`: the part of an axis that each result is.
     layout: Callable[..., Any] | None = None  # `propagation`: layouts that no signature gives.
     adapt: Callable[..., Any] | None = None  # `rewrite`: changes to the attributes of its copy.
     emit: Callable[..., Any] | None = None  # `rewrite`: what stands for it, if not a plain copy.
@@ -70,6 +71,7 @@ class Rule(NamedTuple):
     slices: bool = False  # Its other inputs say where its result begins, and its size.
     splits: bool = False  # Its other inputs are the lengths of its results, and their axis.
     concatenates: bool = False
+    stacks: bool = False  # Its result holds each element of its inputs once.
     repeats: bool = False
     distinct: bool = False  # The indices that it gives hold no duplicate.
     counts: bool = False  # It is `range`.

@@ -89,13 +89,18 @@ class Shapes:
         shape: list[Dim | None] = [
             batch.size if batch.axes.get(name) == axis else None for axis in range(value.ndim)
         ]
+        elements: Any = dict(batch.matrices).get(name)
+        for feed, along, parts in batch.sized_towers():
+            if feed == name and along is None:
+                elements = (dims.total(parts),)
+            elif feed == name:
+                shape[along or 0] = dims.total(parts)
         if name in batch.entries:
             shape[0] = dims.entries_of(name)
         for feed, axis, size in batch.lengths:
             if feed == name:
                 shape[axis] = size
-        elements: Any = dict(batch.matrices).get(name)
-        if elements:
+        if elements and value.ndim:
             shape = [len(elements)]
         if name in batch.counts:
             shape, elements = list(value.shape), (batch.size, None)[: value.size]

@@ -6,7 +6,8 @@ That divides what no input leads to, such as dropout masks and zero states of a 
 from __future__ import annotations
 
 from din_parallel.graph import dims, propagation
-from din_parallel.graph.layouts import UNIFORM, WHOLE, Rows, sizes_at
+from din_parallel.graph.layouts import WHOLE, Rows, sizes_of_rows
+from din_parallel.graph.orders import UNIFORM, scale_of
 from din_parallel.graph.partition import Partition
 from din_parallel.graph.site import Decision
 from din_parallel.graph.subgraph import Node
@@ -47,7 +48,7 @@ def _wanted_rows(partition: Partition, node: Node) -> Rows | None:
     if not all(dims.source_of(name)[0] in subgraph.feeds for name in sizes):
         return None
     each_row = dims.quotient(shape[rows.axis], partition.batch.size)
-    return rows if each_row else None
+    return rows if each_row or scale_of(rows.order) else None
 
 
 def _make_as_rows(partition: Partition, node: Node, rows: Rows) -> None:
@@ -60,6 +61,6 @@ def _make_as_rows(partition: Partition, node: Node, rows: Rows) -> None:
     partition.layouts[tensor] = rows
     for user in partition.subgraph.consumers[tensor]:
         if user.rule.gives_shape:
-            sizes = sizes_at(rows.axis, len(signature.outputs[0]))
+            sizes = sizes_of_rows(rows, len(signature.outputs[0]))
             partition.decisions[user.name] = Decision([rows], [sizes])
             partition.layouts[user.outputs[0]] = sizes

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Mapping, NamedTuple, Sequence
 
 from din_parallel.graph.dims import Dim, Product
-from din_parallel.graph.layouts import WHOLE, Layout
+from din_parallel.graph.layouts import WHOLE, Layout, Rows
+from din_parallel.graph.orders import IN_SEQUENCE, UNIFORM, Order
 from din_parallel.graph.signatures import Signature
 from din_parallel.graph.subgraph import Node
 from din_parallel.graph.values import Info
@@ -25,7 +26,16 @@ class Site(NamedTuple):
     # For each input: whether no other op needs its elements.
     sole_user: Sequence[bool]
     # For each input: whether it comes from feeds or random numbers, rather than weights alone.
-    varying: Sequence[bool] = ()
+    varying: Sequence[bool]
+    # By the length of an axis: the order that such feeds are dealt in, and all orders so far.
+    fed_orders: Mapping[Dim, Order]
+    orders: Mapping[Dim, Sequence[Order]]
+
+    def settled(self, rows: Rows, length: Dim | None) -> Rows:
+        """Rows that would fit any order, in the one that feeds of their length have."""
+        if rows.order != UNIFORM:
+            return rows
+        return Rows(rows.axis, self.fed_orders.get(length or 0, IN_SEQUENCE))
 
 
 class Decision(NamedTuple):

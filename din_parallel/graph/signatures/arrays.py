@@ -89,7 +89,9 @@ def _split(node: Node, along: Info, x: Info) -> Signature:
 def _split_unevenly(node: Node, x: Info, sizes: Info, along: Info) -> Signature:
     (axis,) = constants(along)
     axes = all_but(x, [axis])
-    parts = [_replaced(axes, axis, None if size == -1 else size) for size in value_of(sizes)]
+    given = dims.total(size for size in value_of(sizes) if size != -1)
+    rest = None if given is None else dims.difference(shape_of(x)[axis], given)
+    parts = [_replaced(axes, axis, rest if size == -1 else size) for size in value_of(sizes)]
     return Signature([axes], parts)
 
 
@@ -100,7 +102,7 @@ def _slice(node: Node, x: Info, begin: Info, size: Info) -> Signature:
     for axis, (full, start, length) in enumerate(zip(shape_of(x), value_of(begin), value_of(size))):
         if start != 0 or length not in (-1, full):
             axes[axis] = sizes[axis] = None
-            result[axis] = None if length == -1 else length
+            result[axis] = dims.difference(full, start) if length == -1 else length
         elif length == -1:
             sizes[axis] = None
     return Signature([axes], [result], sizes={2: sizes})
@@ -122,7 +124,9 @@ def _sliced_axes(shape: Shape, spec: list[Any]) -> tuple[Axes, Axes]:
             result.append(axes[-1])
         else:
             if isinstance(item, slice):
-                result.append(shape[len(axes)] if item == slice(None, None, -1) else None)
+                span = dims.span(item, shape[len(axes)])
+                is_reversal = item == slice(None, None, -1)
+                result.append(shape[len(axes)] if is_reversal else span[1] if span else None)
             axes.append(shape[len(axes)])
     return axes, result
 
