@@ -2,7 +2,7 @@
 
 A script need not import this package. One that prefers a few explicit lines gets the adapter API
 from here; see the page adapter-api.md of the docs, which are installed with the package.
-`declare_rowwise` is for split mode, and has the page custom-ops.md.
+`attach` and `declare_rowwise` are for split mode, and have the pages starting.md and custom-ops.md.
 """
 
 import importlib
@@ -15,6 +15,7 @@ _MODULES = {
     "api": "init rank size is_chief DistributedOptimizer broadcast_variables latest_checkpoint",
     "classes": "BroadcastHook FileWriter Saver",
     "metrics": "auc gather mean top_k_accuracy",
+    "notebook": "attach",
     "rowwise": "declare_rowwise",
     "shards": "shard",
 }

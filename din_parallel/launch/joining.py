@@ -22,10 +22,17 @@ _MPI_SETTINGS = {
     "OMPI_MCA_opal_signal": "",
 }
 _joined: List[World] = []
+_claimed = threading.Event()
 
 
 def has_joined() -> bool:
-    return bool(_joined)
+    """Whether this process is a rank, or will become one when it needs to."""
+    return bool(_joined) or _claimed.is_set()
+
+
+def claim_process() -> None:
+    """Keep the script from starting a job of its own, by `attach` or the adapter API."""
+    _claimed.set()
 
 
 def join_world(original_environment: Mapping[str, str]) -> World:

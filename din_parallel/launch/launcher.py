@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import sys
-from typing import Callable, Optional, Sequence
+from typing import Optional, Sequence
 
 from din_parallel import processes
 from din_parallel.config import WRAPPER, Job
@@ -12,6 +12,7 @@ from din_parallel.errors import ToolkitError, UsageError
 from din_parallel.launch import entry, environment, local, rank, remote, restarts
 from din_parallel.launch.hosts import Host
 from din_parallel.launch.main_module import MainModule
+from din_parallel.launch.wrapper import program
 from din_parallel.runtime import world
 from din_parallel.sandbox import library
 
@@ -24,7 +25,7 @@ def run(job: Job, hosts: Optional[Sequence[Host]]) -> int:
         require_no_launcher("-np, -H and --hostfile start ranks", "these options")
     _restart_if_needed(job, hosts)
     if not job.safeguards.max_restarts:
-        return _start(job, hosts, lambda: None)
+        return _start(job, hosts, None)
     require_no_launcher("--max-restarts starts the job again", "--max-restarts")
     return restarts.supervise(functools.partial(_start, job, hosts), job.safeguards)
 
@@ -47,16 +48,21 @@ def _restart_if_needed(job: Job, hosts: Optional[Sequence[Host]]) -> None:
     library.hide_from_children()
 
 
-def _start(job: Job, hosts: Optional[Sequence[Host]], on_loss: Callable[[], None]) -> int:
+def _start(job: Job, hosts: Optional[Sequence[Host]], loss_line: Optional[int]) -> int:
     if hosts is None:
         launched = world.size_variable(os.environ) is not None
         return rank.run(job, environment.without_mpi(os.environ) if launched else dict(os.environ))
     if not hosts[0].is_this_machine():
-        return remote.run(job, hosts, on_loss)
+        return remote.run(job, hosts, loss_line)
+    if job.form == WRAPPER:
+        from din_parallel.launch.wrapper.runner import Runner
+
+        status = Runner(job, hosts).run(loss_line)
+        return status if status >= 0 else processes.die_of(-status)
     if sum(host.slots for host in hosts) == 1:
         return rank.run(job, dict(os.environ))
     world.require_packages()
-    return local.run(job, hosts, on_loss)
+    return local.run(job, hosts, loss_line)
 
 
 def main(encoded_job: str, encoded_hosts: str) -> int:
@@ -77,7 +83,7 @@ def run_alone(job: Job, subject: str = "the command") -> int:
 def require_script(job: Job) -> None:
     """Raise the `UsageError` that a job would meet if its script is not on this machine."""
     entry.python_variables(job)
-    MainModule(job)
+    program.find(job.script) if job.form == WRAPPER else MainModule(job)
 
 
 def outer_launcher() -> Optional[world.SizeVariable]:

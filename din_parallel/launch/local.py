@@ -9,27 +9,23 @@ import _thread
 import contextlib
 import json
 import os
-import secrets
 import socket
-import struct
 import sys
 import threading
-from typing import Callable, Dict, Optional, Sequence
+from typing import Dict, Mapping, Optional, Sequence
 
 from din_parallel import processes
 from din_parallel.config import Job
 from din_parallel.errors import EXIT_FAILED, say
-from din_parallel.launch import environment, mpirun, rank, supervisor
+from din_parallel.launch import environment, mpirun, private_socket, rank, supervisor
 from din_parallel.launch.hosts import Host
 from din_parallel.sandbox import library
 
-_CREDENTIALS = struct.Struct("iII")
 
-
-def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None]) -> int:
+def run(job: Job, hosts: Sequence[Host], loss_line: Optional[int]) -> int:
     original = dict(os.environ)
     launcher = os.getpid()
-    workers = _Workers(hosts, on_loss, job.needs_sandbox and job.mode == "replicate")
+    workers = Workers(hosts, loss_line, job.needs_sandbox and job.mode == "replicate")
     try:
         os.environ.update(workers.take_first_rank())
         return rank.run(job, original, after_leaving=workers.release)
@@ -44,8 +40,7 @@ def main(address: str, sandbox: str = "") -> int:
         if sandbox:
             library.load_or_restart(__name__, address, sandbox)
         return rank.run(None, environment.without_mpi(os.environ))
-    with socket.socket(socket.AF_UNIX) as launcher, contextlib.suppress(OSError):
-        launcher.connect(f"\0{address}")
+    with contextlib.suppress(OSError), private_socket.connect(address) as launcher:
         launcher.sendall(json.dumps(dict(os.environ)).encode())
         launcher.shutdown(socket.SHUT_WR)
         if launcher.recv(1):
@@ -53,20 +48,28 @@ def main(address: str, sandbox: str = "") -> int:
     return supervisor.RANK_0_GONE
 
 
-class _Workers:
-    """The mpirun job, as rank 0 sees it. If it ends early, so does this process."""
+class Workers:
+    """The mpirun job, as rank 0 sees it. If it ends early, so does this process.
 
-    def __init__(self, hosts: Sequence[Host], on_loss: Callable[[], None], sandbox: bool) -> None:
-        address = f"din-parallel-{secrets.token_hex(16)}"
+    `variables` are for mpirun, where None removes one.
+    """
+
+    def __init__(
+        self,
+        hosts: Sequence[Host],
+        loss_line: Optional[int],
+        sandbox: bool = False,
+        variables: Optional[Mapping[str, Optional[str]]] = None,
+    ) -> None:
+        given = {**os.environ, **(variables or {})}
+        own = {name: value for name, value in given.items() if value is not None}
+        self._listener, address = private_socket.listen()
         program = processes.python_command(__name__, address, *["sandbox"] * sandbox)
-        command = mpirun.command(hosts, program)
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(f"\0{address}")
-        self._listener.listen()
+        command = mpirun.command(hosts, program, own)
         self._placeholder: Optional[socket.socket] = None
         self._end_expected = False
         self._ended = threading.Event()
-        self._supervisor = supervisor.start(command, on_loss)
+        self._supervisor = supervisor.start(command, loss_line, own)
         # A forked child's copy would hide this process's death from the placeholder.
         os.register_at_fork(after_in_child=self._hang_up)
         os.register_at_fork(after_in_child=self._supervisor.close)
@@ -76,13 +79,7 @@ class _Workers:
     def take_first_rank(self) -> Dict[str, str]:
         """Wait for the placeholder, and return its environment."""
         while self._placeholder is None:
-            peer, _ = self._listener.accept()
-            credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            _, user, _ = _CREDENTIALS.unpack(credentials)
-            if user == os.geteuid():  # Any user can reach an abstract socket.
-                self._placeholder = peer
-            else:
-                peer.close()
+            self._placeholder = private_socket.accept(self._listener)
         self._listener.close()
         with self._placeholder.makefile("rb") as message:
             return dict(json.load(message))

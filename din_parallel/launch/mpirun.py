@@ -11,6 +11,7 @@ from din_parallel.launch import programs
 from din_parallel.launch.faults.protocol import STOP_SIGNALS
 from din_parallel.launch.hosts import Host
 from din_parallel.native import build
+from din_parallel.runtime import gpus
 
 # Ranks bind themselves, to several cores each. Open MPI 5 needs both dashes of an option.
 PROGRAM = (
@@ -40,20 +41,22 @@ _OF_ONE_HOST = re.compile(
 _SHOWN_LINES = 30
 
 
-def command(hosts: Sequence[Host], program: Sequence[str]) -> List[str]:
+def command(
+    hosts: Sequence[Host], program: Sequence[str], environment: Mapping[str, str] = os.environ
+) -> List[str]:
     """Run `program` once for each slot of `hosts`, with ranks in their order."""
     version = programs.mpi_version()
     if not programs.open_mpi_release(version):
         raise ToolkitError(f"mpirun is {version!r}. {OF_OTHER_MPIS}")
     words = list(PROGRAM)
     for name, value in _PARAMETERS.items():
-        if f"OMPI_MCA_{name}" not in os.environ:
+        if f"OMPI_MCA_{name}" not in environment:
             words += ["--mca", name, value]
-    exports = [word for name in _forwarded_variables() for word in ("-x", name)]
+    exports = [word for name in _forwarded_variables(environment) for word in ("-x", name)]
     if all(host.is_this_machine() for host in hosts):
-        words[:0] = ["env", f"{build.PRELOAD}={build.preloading(build.LOOPBACK, os.environ)}"]
+        words[:0] = ["env", f"{build.PRELOAD}={build.preloading(build.LOOPBACK, environment)}"]
         # The script's own servers are its own affair.
-        exports += ["-x", f"{build.PRELOAD}={os.environ.get(build.PRELOAD, '')}"]
+        exports += ["-x", f"{build.PRELOAD}={environment.get(build.PRELOAD, '')}"]
     # Given one list, mpirun would move this machine to the front of it.
     for host in hosts:
         words += ["-np", str(host.slots), "-H", f"{host.name}:{host.slots}"]
@@ -80,11 +83,11 @@ def excerpt(log: str) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
-def _forwarded_variables() -> List[str]:
+def _forwarded_variables(environment: Mapping[str, str]) -> List[str]:
     names = [
-        name for name in os.environ if name.isidentifier() and not _OF_ONE_HOST.fullmatch(name)
+        name for name in environment if name.isidentifier() and not _OF_ONE_HOST.fullmatch(name)
     ]
     # GPUs are granted host by host, but asking for none holds everywhere.
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        names.append("CUDA_VISIBLE_DEVICES")
+    if gpus.hides_all(environment.get(gpus.VISIBLE)):
+        names.append(gpus.VISIBLE)
     return sorted(names)

@@ -8,19 +8,20 @@ import sys
 import threading
 import traceback
 import warnings
-from typing import Callable, Mapping, NoReturn, Optional
+from typing import Callable, Mapping, NoReturn, Optional, Tuple
 
 import wrapt
 
+from din_parallel import processes
 from din_parallel.checkpoints.sharing import Sharing
 from din_parallel.compat import tf1_names
-from din_parallel.config import Job
+from din_parallel.config import WRAPPER, Job
 from din_parallel.errors import EXIT_FAILED, Refusal, ToolkitError, before_exit, say
 from din_parallel.launch import lifecycle
 from din_parallel.launch.faults import versions
 from din_parallel.launch.faults.client import WatchdogClient
 from din_parallel.launch.faults.failure_file import FailureFile
-from din_parallel.launch.joining import exit_with_children, join_world
+from din_parallel.launch.joining import claim_process, exit_with_children, join_world
 from din_parallel.launch.safeguards import RankSafeguards
 from din_parallel.launch.script import Script
 from din_parallel.modes.mode import Mode
@@ -40,8 +41,9 @@ def run(
 
     `doctor` makes its checks in a `claim` of its own.
     """
-    if job and job.mode == "plain":
+    if job and job.mode == "plain" and job.form != WRAPPER:
         return run_plain(job)
+    launched_with = dict(os.environ)
     world = join_world(original_environment)
     failure_file = FailureFile(job.safeguards.failure_file if job and world.rank == 0 else None)
     before_exit.append(failure_file.write)
@@ -54,11 +56,13 @@ def run(
 
     try:
         try:
-            versions.require_alike(world)
-            require_tensorflow()  # The ranks are alike, so all raise or none does.
-            job = world.allgather(job)[0]
-            assert job is not None
-            device = claim(world)
+            job, device = agree(job, world, claim)
+            if job.form == WRAPPER:
+                from din_parallel.launch.wrapper import relay
+
+                status = relay.run(job, world, launched_with)
+                leave()
+                return status if status >= 0 else processes.die_of(-status)
         except ToolkitError:
             leave()
             if world.rank == 0:
@@ -73,6 +77,29 @@ def run(
         raise
 
 
+def agree(
+    job: Optional[Job], world: World, claim: Callable[[World], devices.Device]
+) -> Tuple[Job, devices.Device]:
+    """Return rank 0's job and this rank's device. Collective: every rank raises the same error."""
+    versions.require_alike(world)
+    require_tensorflow()
+    job = world.allgather(job)[0]
+    assert job is not None
+    # A wrapper's Pythons start ranks of their own, which need the devices.
+    return job, devices.Device() if job.form == WRAPPER else claim(world)
+
+
+def tune(job: Job, world: World, device: devices.Device) -> Tuple[Optional[StepProfiler], Tuning]:
+    """Collective. A profiler first narrows the cores that the ranks divide."""
+    return StepProfiler(job.measure, world) if job.measure else None, Tuning(world, device)
+
+
+def prepare_python(tuning: Tuning) -> None:
+    tf1_names.install()
+    wrapt.register_post_import_hook(tuning.prepare_tensorflow, "tensorflow")
+    _hide_refusals_in_threads()
+
+
 def _take_part(
     job: Job,
     world: World,
@@ -80,11 +107,8 @@ def _take_part(
     safeguards: RankSafeguards,
     leave: Callable[[], None],
 ) -> int:
-    profiler = StepProfiler(job.measure, world) if job.measure else None
-    tuning = Tuning(world, device)
-    tf1_names.install()
-    wrapt.register_post_import_hook(tuning.prepare_tensorflow, "tensorflow")
-    _hide_refusals_in_threads()
+    profiler, tuning = tune(job, world, device)
+    prepare_python(tuning)
     # The modes import NumPy, whose threads must not start before the allocator is tuned.
     mode: Mode
     if job.mode == "replicate":
@@ -106,6 +130,7 @@ def _take_part(
 def run_plain(job: Job) -> int:
     """The baseline: the script with the TF1 names and nothing else."""
     script = Script(job)
+    claim_process()
     tf1_names.install()
     profiler = StepProfiler(job.measure, World()) if job.measure else None
 

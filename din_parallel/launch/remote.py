@@ -3,12 +3,12 @@
 import os
 import signal
 import tempfile
-from typing import Callable, Sequence
+from typing import Optional, Sequence
 
 from din_parallel import processes
-from din_parallel.config import Job
+from din_parallel.config import WRAPPER, Job
 from din_parallel.errors import say
-from din_parallel.launch import environment, mpirun, rank
+from din_parallel.launch import environment, mpirun, rank, restarts
 from din_parallel.launch.hosts import Host
 from din_parallel.sandbox import library
 
@@ -18,7 +18,7 @@ _INTERRUPT = signal.SIGUSR2
 _NOTICES = "OPAL_OUTPUT_STDERR_FD"
 
 
-def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None]) -> int:
+def run(job: Job, hosts: Sequence[Host], loss_line: Optional[int]) -> int:
     program = ["-x", f"{_NOTICES}=2", *processes.python_command(__name__, job.encode())]
     with tempfile.TemporaryFile() as log:
         status = mpirun.run(
@@ -32,17 +32,17 @@ def run(job: Job, hosts: Sequence[Host], on_loss: Callable[[], None]) -> int:
     # The script's own exit needs no comment, and a worker that exits has said why.
     is_stopped = status == 128 + signal.SIGTERM
     if status and notices and not is_stopped and "exited with non-zero status" not in notices:
-        on_loss()
+        restarts.report_loss(loss_line)
         say(f"error: a rank died or could not start. mpirun ended with status {status}.{notices}")
     elif status == -signal.SIGKILL:  # By a watchdog, after a link was cut.
-        on_loss()
+        restarts.report_loss(loss_line)
     return processes.shell_status(status)
 
 
 def main(encoded_job: str) -> int:
     """What mpirun starts on every slot."""
     job = Job.decode(encoded_job)
-    if job.needs_sandbox:
+    if job.needs_sandbox and job.form != WRAPPER:
         library.load_or_restart(__name__, encoded_job)
     if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
         signal.signal(_INTERRUPT, lambda *_: os.kill(os.getpid(), signal.SIGINT))

@@ -14,6 +14,14 @@ from din_parallel.errors import say
 _REQUESTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 _CLEARING_SECONDS = 20
 _LONGEST_PAUSE_SECONDS = 60
+LOST = b"lost"
+
+
+def report_loss(line: Optional[int]) -> None:
+    """Tell whoever listens on this descriptor that the job has lost a rank."""
+    with contextlib.suppress(OSError):
+        if line is not None:
+            os.write(line, LOST + b"\n")
 
 
 class Restarts:
@@ -38,8 +46,8 @@ class Restarts:
         return not processes.wait_until(self._is_stopping, pause)
 
 
-def supervise(attempt: Callable[[Callable[[], None]], int], safeguards: Safeguards) -> int:
-    """Call `attempt` in a child, with a way to tell of a loss. The child returns from here too."""
+def supervise(attempt: Callable[[int], int], safeguards: Safeguards) -> int:
+    """Call `attempt` in a child, with a line for `report_loss`. The child returns from here too."""
     requests: List[int] = []
     child: Optional[int] = None
 
@@ -49,10 +57,6 @@ def supervise(attempt: Callable[[Callable[[], None]], int], safeguards: Safeguar
             if child:
                 # Ctrl-C is for the script's children too, as it would be from a terminal.
                 (os.killpg if number == signal.SIGINT else os.kill)(child, number)
-
-    def report_loss() -> None:
-        with contextlib.suppress(OSError):
-            os.write(writing, b".")
 
     heeded = [number for number in _REQUESTS if signal.getsignal(number) != signal.SIG_IGN]
     handlers = {number: signal.signal(number, forward) for number in heeded}
@@ -66,7 +70,7 @@ def supervise(attempt: Callable[[Callable[[], None]], int], safeguards: Safeguar
             processes.die_with(parent)
             for number, handler in handlers.items():
                 signal.signal(number, handler)
-            return attempt(report_loss)
+            return attempt(writing)
         os.close(writing)
         ending = os.waitpid(child, 0)[1]
         status = -os.WTERMSIG(ending) if os.WIFSIGNALED(ending) else os.WEXITSTATUS(ending)

@@ -11,7 +11,7 @@ from typing import Any, Callable, NoReturn, Optional
 
 from din_parallel.compat import seam
 from din_parallel.config import Job
-from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, ToolkitError
+from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, ToolkitError, say
 from din_parallel.launch.main_module import MainModule
 
 _RUNNERS = (__name__, MainModule.__module__)
@@ -38,6 +38,8 @@ class Script:
         else:
             return
         self.status = self._explain(ending)
+        if self._explains and self.failure and not isinstance(ending, ToolkitError):
+            tell_missing_names(self._main.file)
 
     def wind_down(self) -> None:
         """Wait for the script's threads and run its exit handlers, which may still train."""
@@ -81,7 +83,16 @@ class Script:
         return EXIT_FAILED
 
 
-def on_exec(callback: Callable[[], None]) -> None:
+def tell_missing_names(file: Optional[str]) -> None:
+    """For a script that has failed, so that it need not fail once for each name."""
+    from din_parallel.compat import missing_names
+
+    text = file and missing_names.report([file], sys.path)
+    if text:
+        say(text)
+
+
+def on_exec(callback: Callable[[], object]) -> None:
     """Call back before any `os.exec*` that is about to succeed."""
 
     def announcing(replace: Callable[..., Any]) -> Callable[..., Any]:

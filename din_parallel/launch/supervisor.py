@@ -4,17 +4,17 @@ Rank 0 cannot do that itself: when mpirun goes, Open MPI may end it from C witho
 """
 
 import contextlib
+import json
 import os
 import select
 import signal
 import socket
 import subprocess
-import traceback
-from typing import Callable, Sequence
+from typing import Mapping, Optional, Sequence
 
 from din_parallel import processes
-from din_parallel.errors import EXIT_FAILED, say
-from din_parallel.launch import mpirun
+from din_parallel.errors import say
+from din_parallel.launch import mpirun, restarts
 
 # mpirun's status when the job ends because rank 0 has gone, which needs no explanation.
 RANK_0_GONE = 113
@@ -23,35 +23,43 @@ _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 3
 
 
-def start(command: Sequence[str], on_loss: Callable[[], None]) -> socket.socket:
+def start(
+    command: Sequence[str], loss_line: Optional[int], environment: Mapping[str, str]
+) -> socket.socket:
     """Run mpirun's `command` under a supervisor, and return a line to it.
 
     Hanging up dismisses the supervisor. It sends one byte before it ends, unless it is killed.
     """
     ours, theirs = socket.socketpair()
-    parent = os.fork()
-    if parent == 0:
-        try:
-            ours.close()
-            os.setsid()
-            # A scheduler signals every process, and rank 0 needs this one until it has stopped.
-            signal.signal(signal.SIGTERM, lambda *_: None)
-            # An orphan, since a script may wait for all its children.
-            if os.fork() == 0:
-                _supervise(command, theirs, on_loss)
-                with contextlib.suppress(OSError):
-                    theirs.send(b".")
-            os._exit(0)
-        except Exception:
-            traceback.print_exc()
-        finally:
-            os._exit(EXIT_FAILED)
-    theirs.close()
-    os.waitpid(parent, 0)
+    ours.settimeout(None)  # A script may have set a default.
+    lines = [theirs.fileno(), *([] if loss_line is None else [loss_line])]
+    with theirs:
+        # Not a mere fork, which would keep the memory and the ports of a notebook's kernel.
+        subprocess.run(
+            processes.python_command(__name__, json.dumps([command, *lines])),
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=lines,
+            start_new_session=True,
+        )
     return ours
 
 
-def _supervise(command: Sequence[str], rank_0: socket.socket, on_loss: Callable[[], None]) -> None:
+def main(order: str) -> int:
+    command, line, loss_line = [*json.loads(order), None][:3]
+    # A scheduler signals every process, and rank 0 needs this one until it has stopped.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    if os.fork():  # An orphan, since a script may wait for all its children.
+        os._exit(0)
+    with socket.socket(fileno=line) as rank_0:
+        _supervise(command, rank_0, loss_line)
+        with contextlib.suppress(OSError):
+            rank_0.send(b".")
+        os._exit(0)
+
+
+def _supervise(command: Sequence[str], rank_0: socket.socket, loss_line: Optional[int]) -> None:
     def wait(process: "subprocess.Popen[bytes]") -> None:
         while process.poll() is None and not select.select([rank_0], [], [], _POLL_SECONDS)[0]:
             pass
@@ -60,8 +68,8 @@ def _supervise(command: Sequence[str], rank_0: socket.socket, on_loss: Callable[
 
     status, log = processes.run_logged(command, wait)
     if status not in (None, 0, RANK_0_GONE):
-        on_loss()
         say(
             "error: a worker died or could not start, so the run is stopped. "
             f"mpirun ended with status {status}.{mpirun.excerpt(log)}"
         )
+        restarts.report_loss(loss_line)

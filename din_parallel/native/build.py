@@ -16,7 +16,8 @@ from typing import List, Mapping, Sequence
 from din_parallel.errors import ToolkitError
 from din_parallel.files import cache_directory
 
-LISTS, LOOPBACK, SANDBOX, SHARED = C_LIBRARIES = "lists", "loopback", "sandbox", "shared"
+C_LIBRARIES = "lists", "loopback", "sandbox", "shared", "startup"
+LISTS, LOOPBACK, SANDBOX, SHARED, STARTUP = C_LIBRARIES
 PRELOAD = "LD_PRELOAD"
 # The sandbox leaves a path alone if it begins so.
 REAL = "/proc/self/root"

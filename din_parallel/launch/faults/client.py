@@ -42,15 +42,16 @@ class WatchdogClient:
         )
 
     def start(self, world: World, timeout: float, failure_file: Optional[str]) -> None:
-        """Collective. Call it on the main thread."""
+        """Collective. Only on the main thread can it take over the signals that stop a job."""
         self._leads = world.rank == 0
         self._line = _start_watchdog(world, timeout, failure_file)
         self._line.setblocking(False)
-        # Python writes the number there from C, whichever handler the script has set.
-        signal.set_wakeup_fd(self._line.fileno(), warn_on_full_buffer=False)
-        for number in protocol.STOP_SIGNALS:
-            if signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, self._handler)
+        if threading.current_thread() is threading.main_thread():
+            # Python writes the number there from C, whichever handler the script has set.
+            signal.set_wakeup_fd(self._line.fileno(), warn_on_full_buffer=False)
+            for number in protocol.STOP_SIGNALS:
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    signal.signal(number, self._handler)
         os.register_at_fork(
             before=self._before_fork,
             after_in_parent=self._after_fork,

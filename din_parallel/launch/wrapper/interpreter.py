@@ -1,0 +1,150 @@
+"""A Python of the wrapper's, from its first import of TensorFlow until its end."""
+
+import atexit
+import contextlib
+import io
+import json
+import os
+import shlex
+import socket
+import sys
+from typing import Any, Iterator, NoReturn, Optional
+
+import wrapt
+
+from din_parallel.compat import tf1_names
+from din_parallel.config import Job
+from din_parallel.errors import ToolkitError, exit_with
+from din_parallel.launch import joining, private_socket
+from din_parallel.launch.attachment import Attachment, offer_gpus
+from din_parallel.launch.hosts import Host
+from din_parallel.launch.script import tell_missing_names
+from din_parallel.launch.wrapper import protocol
+from din_parallel.launch.wrapper.protocol import Result, Settings
+from din_parallel.modes.mode import Ending
+from din_parallel.profiler.step_profiler import StepProfiler
+from din_parallel.runtime.world import World
+
+
+def attach() -> None:
+    """Call it just before the script imports TensorFlow, Keras, Horovod or mpi4py."""
+    settings = Settings(*json.loads(os.environ[protocol.SETTINGS]))
+    job, runner = Job.decode(settings.job), _Runner(settings.address)
+    try:
+        if job.mode == "plain":
+            _attach_plainly(job, runner)
+            return
+        offer_gpus(settings.visible)
+        with runner.as_output() if job.measure else contextlib.nullcontext():
+            trainer = _Trainer(job, settings, runner)
+    except ToolkitError as error:
+        runner.give_up(error)
+    # Once the script has started MPI for itself, this process could not join any ranks.
+    wrapt.register_post_import_hook(lambda _: trainer.mode.require_workers(), "mpi4py")
+
+
+class _Runner:
+    """The process that has started the wrapper. It may be gone, if this one runs on after it."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._line: Optional[socket.socket] = None
+        # Before the script can change its arguments.
+        words = getattr(sys, "orig_argv", None) or [sys.executable, *sys.argv]
+        self.command = " ".join(map(shlex.quote, [os.path.basename(words[0]), *words[1:]]))
+        os.register_at_fork(after_in_child=self._hang_up)
+
+    def announce(self) -> Optional[int]:
+        """Say that this Python trains, and return the line's descriptor."""
+        self._send(protocol.TRAINS, self.command)
+        return self._line.fileno() if self._line else None
+
+    def tell(self, result: Result) -> None:
+        self._send(protocol.ENDED, result)
+        if result.stops and self._line:
+            # Or the wrapper would go on to its next command.
+            with contextlib.suppress(OSError):
+                self._line.recv(1)
+
+    def give_up(self, error: ToolkitError) -> NoReturn:
+        """An exception might be caught, and the script would then train on one device."""
+        self.tell(Result(self.command, str(error), has_answer=True, status=error.status))
+        if not self._line:
+            exit_with(error)
+        joining.exit_with_children(error.status)
+
+    @contextlib.contextmanager
+    def as_output(self) -> Iterator[None]:
+        """A profiler keeps the output that it finds, and the wrapper may have redirected that."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                line = stack.enter_context(private_socket.connect(self._address))
+                own = os.dup(1)
+                stack.callback(os.close, own)
+                stack.callback(os.dup2, own, 1)
+                os.dup2(line.fileno(), 1)
+            yield
+
+    def _send(self, kind: str, content: Any) -> None:
+        with contextlib.suppress(OSError):
+            self._line = self._line or private_socket.connect(self._address)
+            protocol.send(self._line, kind, content)
+
+    def _hang_up(self) -> None:
+        if self._line:
+            self._line.close()
+        self._line = None
+
+
+class _Trainer(Attachment):
+    def __init__(self, job: Job, settings: Settings, runner: _Runner) -> None:
+        self._runner = runner
+        hosts = [Host(*host) for host in settings.hosts]
+        super().__init__(job, hosts, settings.launcher_variables)
+
+    def start_ranks(self, loss_line: Optional[int] = None) -> None:
+        try:
+            super().start_ranks(self._runner.announce())
+        except ToolkitError as error:
+            self._runner.give_up(error)
+
+    def publish(self, ending: Ending, stops: bool) -> None:
+        mode, report = self.mode, self.mode.report
+        if ending.failure and self.job.explains:
+            # Python has removed `__file__` by the time of the exit handlers.
+            tell_missing_names(getattr(sys.modules["__main__"].__loader__, "path", None))
+        if not (mode.coordinator or any(report.train_steps.values()) or ending.refusal):
+            return
+        if self.profiler:
+            self.profiler.close()
+        result = Result(self._runner.command, ending.failure, ending.refusal, stops)
+        if not ending.status and any(report.train_steps.values()):
+            result = result._replace(**self._verdict())
+        result = result._replace(report=report.to_json(), operations=report.operations)
+        self._runner.tell(result._replace(summary=report.summary()))
+
+    def _verdict(self) -> Any:
+        """It is for the runner to print, since the wrapper may send this output anywhere."""
+        text, streams = io.StringIO(), vars(sys)
+        own, streams["__stdout__"] = streams["__stdout__"], text
+        try:
+            return {"status": self.mode.show_verdict(), "verdict": text.getvalue()}
+        finally:
+            streams["__stdout__"] = own
+
+
+def _attach_plainly(job: Job, runner: _Runner) -> None:
+    tf1_names.install()
+    joining.claim_process()
+    if not job.measure:
+        return
+    with runner.as_output():
+        profiler = StepProfiler(job.measure, World())
+
+    def stop() -> NoReturn:
+        profiler.close()
+        runner.tell(Result(runner.command, has_answer=True))
+        joining.exit_with_children(0)
+
+    profiler.install(None, stop)
+    atexit.register(profiler.close)
