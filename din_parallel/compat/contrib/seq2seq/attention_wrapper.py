@@ -1,21 +1,26 @@
 """The cell that consults attention mechanisms after each step of another cell."""
 
-import collections
-from typing import Any, Iterable, List, Optional, Tuple
+from typing import Any, Iterable, List, NamedTuple, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
 from din_parallel.compat.contrib import sequences
 from din_parallel.compat.contrib.seq2seq.attention import AttentionMechanism, projection
 
-_FIELDS = "cell_state attention time alignments alignment_history attention_state"
 _OTHER_BATCH = (
     "An AttentionWrapper's memory and state must have one batch size. For beam search, pass the "
     "memory, its lengths and the state through tile_batch, and give zero_state batch * beam_width."
 )
 
 
-class AttentionWrapperState(collections.namedtuple("AttentionWrapperState", _FIELDS)):  # type: ignore[misc]
+class AttentionWrapperState(NamedTuple):
+    cell_state: Any
+    attention: Any
+    time: Any
+    alignments: Any
+    alignment_history: Any
+    attention_state: Any
+
     def clone(self, **kwargs: Any) -> Any:
         """A copy with other values, of the same structure and shapes, in some fields."""
         return tf.nest.map_structure(_shaped_like, self, self._replace(**kwargs))

@@ -1,4 +1,4 @@
-"""The decoder and losses of `tf.contrib.legacy_seq2seq`. A sequence is a list, a tensor a step."""
+"""The losses of unrolled decoders, and a model for each bucket of lengths."""
 
 from typing import Any, List, Optional, Sequence, Tuple
 
@@ -8,28 +8,6 @@ from din_parallel.compat.contrib.seq2seq.loss import cross_entropy
 
 # Keeps a row with no weight from dividing by zero.
 _EPSILON = 1e-12
-
-
-def rnn_decoder(
-    decoder_inputs: Sequence[Any],
-    initial_state: Any,
-    cell: Any,
-    loop_function: Any = None,
-    scope: Any = None,
-) -> Tuple[List[Any], Any]:
-    """Unroll `cell`. With `loop_function`, each input but the first comes from the last output."""
-    outputs: List[Any] = []
-    state = initial_state
-    with tf.variable_scope(scope or "rnn_decoder") as variables:
-        for given in decoder_inputs:
-            if outputs:
-                variables.reuse_variables()
-            if outputs and loop_function is not None:
-                with tf.variable_scope("loop_function"):
-                    given = loop_function(outputs[-1], len(outputs))
-            output, state = cell(given, state)
-            outputs.append(output)
-    return outputs, state
 
 
 def sequence_loss_by_example(
@@ -69,3 +47,33 @@ def sequence_loss(
         # Not a mean of `by_row`, whose length a custom loss may change.
         rows = tf.cast(tf.shape(targets[0])[0], total.dtype)
         return total / rows if average_across_batch else total
+
+
+def model_with_buckets(
+    encoder_inputs: Sequence[Any],
+    decoder_inputs: Sequence[Any],
+    targets: Sequence[Any],
+    weights: Sequence[Any],
+    buckets: Sequence[Tuple[int, int]],
+    seq2seq: Any,
+    softmax_loss_function: Any = None,
+    per_example_loss: bool = False,
+    name: Optional[str] = None,
+) -> Tuple[List[Any], List[Any]]:
+    """The outputs and the loss of `seq2seq` for each pair of lengths, with shared variables."""
+    sources, steps = buckets[-1]
+    if len(encoder_inputs) < sources or min(len(targets), len(weights)) < steps:
+        raise ValueError(
+            f"The last bucket needs {sources} encoder inputs, and {steps} targets and weights."
+        )
+    loss = sequence_loss_by_example if per_example_loss else sequence_loss
+    outputs: List[Any] = []
+    losses = []
+    with tf.name_scope(name, "model_with_buckets"):
+        for sources, steps in buckets:
+            with tf.variable_scope(tf.get_variable_scope(), reuse=bool(outputs) or None):
+                logits, _ = seq2seq(encoder_inputs[:sources], decoder_inputs[:steps])
+                given = logits, targets[:steps], weights[:steps]
+                losses.append(loss(*given, softmax_loss_function=softmax_loss_function))
+            outputs.append(logits)
+    return outputs, losses
