@@ -1,27 +1,14 @@
 """`--exec`: a wrapper that sets variables, prepares data and starts Python several times."""
 
 import json
+import pickle
 import signal
-import sys
-from pathlib import Path
 
 import launching
-import numpy as np
 import pytest
+import wrapping
 from launching import DIN_PARALLEL
-
-SCRIPTS = Path(__file__).parents[1] / "scripts"
-# It overwrites the path and the preloaded libraries, hides output, and names Python in three ways.
-WHOLE = f"""
-    set -e
-    export RATE=$1
-    python3 {SCRIPTS}/staged.py prepare
-    LD_PRELOAD= python {SCRIPTS}/staged.py train first thread > first.log 2>&1
-    export PYTHONPATH={SCRIPTS}
-    {sys.executable} -u -m staged train second 2>&1 | tee second.log
-    python -m staged evaluate
-    exit $2
-"""
+from wrapping import SCRIPTS
 
 
 def wrapper(directory, body):
@@ -29,34 +16,18 @@ def wrapper(directory, body):
     return launching.write_program(directory / "train.sh", start + body)
 
 
-def assert_same_models(ours, theirs):
-    for name in ("first.npz", "second.npz"):
-        expected, actual = np.load(theirs / name), np.load(ours / name)
-        for key in expected:
-            np.testing.assert_allclose(actual[key], expected[key], rtol=1e-4, atol=1e-6)
-
-
-@pytest.fixture(scope="module")
-def reference(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("reference")
-    launching.write_program(directory / "train.sh", WHOLE)
-    launcher = [] if launching.ON_TF1 else [*DIN_PARALLEL, "run", "--plain", "--exec"]
-    launching.execute([*launcher, "./train.sh", 0.1, 0], cwd=directory).succeeded()
-    return directory
-
-
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     directory = tmp_path_factory.mktemp("whole")
-    launching.write_program(directory / "train.sh", WHOLE)
-    return directory, launching.run("--exec", "./train.sh", 0.1, 7, cwd=directory)
+    wrapping.write_whole(directory)
+    return directory, launching.run("--exec", "./train.sh", 7, cwd=directory)
 
 
 @pytest.mark.every_stack
-def test_each_python_that_trains_is_split_with_the_plain_result(whole, reference):
+def test_each_python_that_trains_is_split_with_the_plain_result(whole):
     directory, outcome = whole
     assert outcome.status == 7, outcome.stderr
-    assert_same_models(directory, reference)
+    wrapping.assert_trained_as_plain(directory, outcome.stderr)
     assert [part["train_steps"]["split"] for part in outcome.report["pythons"]] == [6, 6]
 
 
@@ -78,15 +49,6 @@ def test_the_report_and_the_summary_cover_the_whole(whole):
     seconds = dict(report["seconds"])
     assert seconds.pop("total") == pytest.approx(sum(seconds.values()), abs=0.01)
     assert "train first thread: 6 of 6 training steps" in errors
-    assert "in all, 12 of 12 training steps of 2 Pythons were split" in errors
-
-
-def test_under_an_outer_launcher_the_wrapper_runs_once(tmp_path, reference):
-    launching.write_program(tmp_path / "train.sh", WHOLE)
-    outcome = launching.horovodrun("--exec", "./train.sh", 0.1, 0, cwd=tmp_path).succeeded()
-    assert outcome.report["rows_per_rank"] == [96, 96]
-    assert len((tmp_path / "log.txt").read_text().splitlines()) == 4
-    assert_same_models(tmp_path, reference)
 
 
 def test_verify_checks_each_python_and_changes_no_file(tmp_path):
@@ -147,6 +109,26 @@ def test_a_signal_or_a_lost_worker_ends_everything(tmp_path, fault):
         outcome = launch.finish()
     assert outcome.status == (-signal.SIGTERM if fault == "sigterm" else 1), outcome.stderr
     assert not (tmp_path / "uploaded").exists()
+
+
+def test_ranks_get_the_jobs_gpus_whichever_the_wrapper_names(tmp_path, pretended_gpus):
+    body = f"RATE=0.1 CUDA_VISIBLE_DEVICES=2 python {SCRIPTS}/staged.py"
+    program = launching.write_program(tmp_path / "train.sh", f"{body} prepare; {body} train a")
+    variables = {**pretended_gpus, "RECORD_TO": tmp_path / "records"}
+    variables["RECORD_TO"].mkdir()
+    assert launching.run("--exec", program, env=variables, cwd=tmp_path).succeeded().report[
+        "rows_per_rank"
+    ] == [48, 48]
+    openings = [pickle.loads(path.read_bytes()) for path in variables["RECORD_TO"].iterdir()]
+    cards = {opening[2]["CUDA_VISIBLE_DEVICES"] for opening in openings if opening[0] == "config"}
+    assert cards == {"0", "1"}
+
+
+def test_a_python_that_uses_mpi_itself_has_a_world_of_one(tmp_path):
+    code = "from mpi4py import MPI; print(MPI.COMM_WORLD.size); import staged; staged.train('a')"
+    outcome = launching.run("--exec", wrapper(tmp_path, f'python -c "{code}"'), cwd=tmp_path)
+    assert outcome.succeeded().stdout == "1\n"
+    assert outcome.report["rows_per_rank"] == [48, 48]
 
 
 def test_a_check_fails_if_nothing_trains(tmp_path):

@@ -15,6 +15,7 @@ import deploying
 import launching
 import psutil
 import pytest
+import wrapping
 from deploying import AWKWARD, TRAINER, expand, manifests, pod_of
 from din_data import write_synthetic
 from enclosure import Enclosure
@@ -124,6 +125,16 @@ def test_mpijob_trains_as_a_plain_run(cluster, tmp_path, mode, batch):
     for worker in workers:
         delete(worker)
         assert worker.finish().status == 143
+
+
+def test_each_python_of_a_wrapper_trains_on_every_pod(cluster, tmp_path):
+    options = ["--hosts=2", f"--workdir={tmp_path}", "--shares=equal"]
+    (job,) = manifests(*options, "--exec", wrapping.write_whole(tmp_path), 0)
+
+    cluster.start_workers(job)
+    outcome = cluster.start_launcher(job).finish().succeeded()
+
+    wrapping.assert_trained_as_plain(tmp_path, outcome.stdout + outcome.stderr)
 
 
 def test_variables_reach_the_ranks_of_every_pod(cluster, tmp_path):

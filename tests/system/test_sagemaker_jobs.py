@@ -98,6 +98,16 @@ def test_hosts_that_cannot_import_the_toolkit_are_skipped(tmp_path, monkeypatch)
         require_hosts(tmp_path)
 
 
+def test_a_shell_script_trains_on_both_hosts(tmp_path, plain_weights):
+    program = launching.write_program(tmp_path / "train.sh", f'python3 -u {SCRIPT} "$@"')
+    arguments = ["--batch=8", "--negate", "--double="]
+    with deployed(tmp_path, ["--shares=equal"], arguments, script=program) as job:
+        assert [outcome.status for outcome in job.finish()] == [0, 0], job.failures()
+    np.testing.assert_allclose(result(job.bases[0] / "model")["weights"], plain_weights, atol=1e-6)
+    report = json.loads((job.bases[0] / "output/data/din-parallel.json").read_text())
+    assert all(report["rows_per_rank"]) and len(report["rows_per_rank"]) == 2
+
+
 def test_split_mode_refuses_a_sharded_channel(tmp_path):
     with from_sdk(tmp_path, "", batch=4) as job:
         assert re.match("the channel train is ShardedByS3Key.* 1/2 of it", failure(job, 2))

@@ -11,6 +11,7 @@ import deploying
 import launching
 import psutil
 import pytest
+import wrapping
 from deploying import AWKWARD, TRAINER, deploy
 from enclosure import Enclosure
 from launching import Launch, write
@@ -143,6 +144,14 @@ def test_job_trains_as_a_plain_run(slurm, tmp_path, launcher, mode, batch):
 
     assert job.finish() == 0, job.log()
     deploying.assert_trained_as_plain(job.log(), weights)
+
+
+def test_each_python_of_a_wrapper_trains_in_the_jobs_slots(slurm, tmp_path):
+    program = wrapping.write_whole(tmp_path)
+    job = slurm.submit(tmp_path, "--slots=2", "--shares=equal", "--", "--exec", program, 0)
+
+    assert job.finish() == 0, job.log()
+    wrapping.assert_trained_as_plain(tmp_path, job.log())
 
 
 @pytest.mark.parametrize(
