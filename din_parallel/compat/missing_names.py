@@ -12,6 +12,7 @@ import importlib.util
 import inspect
 import logging
 import os
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -23,7 +24,9 @@ from din_parallel.compat.scan.uses import Name, Scan, Use
 
 # Other libraries are only looked for, since importing one may do anything.
 _INSPECTED = ("tensorflow", "keras", "numpy", "scipy")
-_SCRIPT = {"__name__": "__main__"}  # What an import gives depends on who asks.
+# Of the other names of TensorFlow 1.15, `compat.v1` has every one.
+_UNSTABLE = re.compile(r"^(compat.v1.)?(python|core|examples|keras|estimator|pywrap)|experimental")
+_OUR_ADVICE = re.compile(r"(tf\d\.\d+|supported) stack|pip install|`din-parallel ")
 
 
 class Missing(NamedTuple):
@@ -127,7 +130,8 @@ def _is_namespace(value: Any) -> bool:
 
 
 def _import(parts: Tuple[str, ...], item: str = "__name__") -> Any:
-    return builtins.__import__(".".join(parts), _SCRIPT, None, [item])
+    script = {"__name__": "__main__"}  # What an import gives depends on who asks.
+    return builtins.__import__(".".join(parts), script, None, [item])
 
 
 def _attribute(owner: Any, parts: Tuple[str, ...], from_import: bool) -> Any:
@@ -139,21 +143,20 @@ def _attribute(owner: Any, parts: Tuple[str, ...], from_import: bool) -> Any:
 
 
 def _advise(failure: _Failure) -> str:
-    top, message = failure.parts[0], " ".join(str(failure.error).split())
-    if " stack" in message or "pip install" in message or "din-parallel" in message:
-        return message  # One of ours.
-    if len(failure.parts) == 1 and getattr(failure.error, "name", None) == top:
+    parts, error = failure
+    top, message = parts[0], " ".join(str(error).split())
+    if _OUR_ADVICE.search(message):
+        return message
+    if len(parts) == 1 and getattr(error, "name", None) == top:
         return f"It is not on the script's path. Install it with {sys.executable} -m pip."
-    if not isinstance(failure.error, (ImportError, AttributeError)) or top not in sys.modules:
+    if len(parts) == 1 or not isinstance(error, (ImportError, AttributeError)):
         return f"It fails to load: {message}"
-    version = getattr(sys.modules[top], "__version__", "")
+    version = getattr(_import((top,)), "__version__", "")
     if top != "tensorflow":
-        return (
-            f"{top} {version} does not have it. Install the release that the script was made for."
-        )
-    if version.startswith("1.") or failure.parts[1] not in ("python", "core", "examples", "keras"):
-        return "TensorFlow 1.15 does not have it: the script is for another version. Replace it."
-    return f"TensorFlow {version} does not have it. Try the tf1.15 stack."
+        return f"{top} {version} lacks it. Replace it, or use the release that the script expects."
+    if version.startswith("2.") and _UNSTABLE.search(".".join(parts[1:])):
+        return f"TensorFlow {version} does not have it. Try the tf1.15 stack."
+    return "TensorFlow 1.15 does not have it: the script is for another version. Replace it."
 
 
 def _spell(parts: Tuple[str, ...]) -> str:

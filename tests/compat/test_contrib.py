@@ -3,6 +3,8 @@
 The import forms and the errors are in test_tf1_names.py.
 """
 
+import importlib.util
+import shutil
 from pathlib import Path
 
 import launching
@@ -70,8 +72,16 @@ RESULTS = {
     "summaries": [[3, "loss", 2.0]],
     "slim_training": 1.0,
     "keras_training": 0.125,
+    "staging": 7,
+    "exports": [["Const", "Identity", "Mul", "Placeholder"], 3.0, [6.0], [0, 5]],
+    "modes": ["train", "eval", "infer"],
+    "mirrored": [1, [[0, 1], [2, 3]]],
     **({"tpu_estimator": 1.0} if HAS_ESTIMATOR else {}),
 }
+NOT_INSTALLED = [
+    *([] if HAS_ESTIMATOR else ["needs Estimator"]),
+    *([] if importlib.util.find_spec("tensorboard") else ["No module named 'tensorboard'"]),
+]
 # Where a library's parameters are not TensorFlow 1.15's, and why that is harmless.
 OTHER_PARAMETERS = {
     "make_batched_features_dataset": "reader=None stands for the old default",
@@ -85,6 +95,9 @@ OTHER_PARAMETERS = {
         ["BatchConfig", "StochasticGradientDescentParameters", "inference_on_tpu"], "only for TPUs"
     ),
 }
+if importlib.util.find_spec("tf_keras"):
+    for name in ("AdagradParameters", "AdamParameters"):
+        OTHER_PARAMETERS[name] = "only for TPUs, and after TensorFlow 2.15 making one is an error"
 SPLIT = """
     import json
     import numpy as np
@@ -100,6 +113,29 @@ SPLIT = """
         session.run(tf.global_variables_initializer())
         feed = {rows: np.random.RandomState(0).randn(16, 4)}
         print(json.dumps([float(session.run([loss, step], feed)[0]) for _ in range(5)]))
+"""
+TUTORIAL = """
+    import json, tempfile
+    import contrib_inputs
+    import numpy as np
+    import tensorflow as tf
+    from tensorflow.examples.tutorials.mnist import input_data
+
+    tf.set_random_seed(1)
+    with tempfile.TemporaryDirectory() as files:
+        contrib_inputs.write_digits(files)
+        digits = input_data.read_data_sets(files, validation_size=2, source_url="file:///absent/")
+    images, labels = tf.placeholder(tf.float32, [None, 20]), tf.placeholder(tf.int32, [None])
+    table = tf.Variable(np.random.randn(10, 20), dtype=tf.float32)
+    loss = tf.reduce_mean(tf.square(tf.gather(table, labels) - images))
+    step = tf.contrib.opt.LazyAdamOptimizer(0.1).minimize(loss)
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        for _ in range(5):
+            session.run(step, dict(zip([images, labels], digits.train.next_batch(6))))
+        feed = {images: digits.test.images, labels: digits.test.labels}
+        tf.contrib.opt.ScipyOptimizerInterface(loss, options={"maxiter": 1}).minimize(session, feed)
+        print(json.dumps(session.run(table).tolist()))
 """
 
 
@@ -140,7 +176,7 @@ def test_known_result(here, case):
 
 def test_every_mapped_name_exists(here):
     errors = [found for found in here["names"].values() if isinstance(found, str)]
-    assert [error for error in errors if HAS_ESTIMATOR or "needs Estimator" not in error] == []
+    assert [error for error in errors if not any(map(error.__contains__, NOT_INSTALLED))] == []
 
 
 @pytest.mark.parametrize("model", VARIABLES)
@@ -165,6 +201,20 @@ def test_tools_give_what_tf1_gives(original, here):
     assert here["tools"] == {case: original["tools"][case] for case in here["tools"]}
 
 
+def test_optimizers_and_ops_give_what_tf1_gives(original, here):
+    for case, expected in original["numbers"].items():
+        found = here["numbers"][case]
+        assert sorted(found) == sorted(expected), case
+        for name, wanted in expected.items():
+            assert np.shape(found[name]) == np.shape(wanted), (case, name)
+            np.testing.assert_allclose(found[name], wanted, 1e-4, 1e-5, err_msg=f"{case}: {name}")
+
+
+def test_a_recomputed_gradient_is_the_plain_one(here):
+    found = here["numbers"]["recomputed_gradient"]
+    np.testing.assert_allclose(found["gradient"], found["plain"], rtol=1e-5)
+
+
 def test_parameters_begin_as_on_tf1(original, here):
     different = [
         name
@@ -181,3 +231,13 @@ def test_contrib_layers_train_on_two_ranks(forked, tmp_path):
     losses = outcome.json()
     assert losses[-1] < losses[0]
     assert outcome.report["train_steps"] == {"split": 5, "single": 0}
+
+
+def test_lazy_adam_and_scipy_give_on_two_ranks_what_one_process_does(forked, tmp_path):
+    script = launching.write(tmp_path / "train.py", TUTORIAL)
+    shutil.copy(SURVEY.with_name("contrib_inputs.py"), tmp_path)
+
+    one, two = (launching.run_forked(forked, script, ranks=ranks) for ranks in (1, 2))
+
+    np.testing.assert_allclose(two.json(), one.json(), rtol=1e-4, atol=1e-5)
+    assert two.report["train_steps"]["split"] >= 5

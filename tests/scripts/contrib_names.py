@@ -35,7 +35,11 @@ def default(value):
 def find(path):
     """Some modules were only attributes of their package, and others only importable."""
     package, _, name = f"tensorflow.contrib.{path}".rpartition(".")
-    found = getattr(importlib.import_module(package), name, None)
+    try:
+        parent = importlib.import_module(package)
+    except ModuleNotFoundError:
+        parent = find(path.rpartition(".")[0])
+    found = getattr(parent, name, None)
     if isinstance(found, types.ModuleType):
         return found
     return importlib.import_module(f"{package}.{name}")

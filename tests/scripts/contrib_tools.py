@@ -4,6 +4,7 @@ import glob
 import os
 import tempfile
 
+import contrib_inputs
 import numpy as np
 import tensorflow as tf
 from tensorflow.contrib import learn, lookup, slim
@@ -141,7 +142,7 @@ def tpu_estimator(directory):
 
 def survey(directory):
     cases = [tables, datasets, vocabulary, hyperparameters, viterbi, metrics_and_losses, stateless]
-    cases += [summaries, slim_training, keras_training]
+    cases += [summaries, slim_training, keras_training, *contrib_inputs.CASES]
     if hasattr(tf, "estimator"):
         cases.append(tpu_estimator)
     results = {}

@@ -1,4 +1,4 @@
-"""Put TF1 names back in the private modules that TensorFlow 2 moved them out of.
+"""Put TF1 names back in the private modules that TensorFlow 2 moved them out of, or removed.
 
 tf-slim still looks for them there, as do scripts that carry their own copy of a contrib file.
 These replace nothing, so they need no `patching.Target`: where one is missed, its import fails.
@@ -8,12 +8,20 @@ import functools
 import importlib
 import importlib.util
 import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any, Dict
 
 import wrapt
 
-# For each module under tensorflow.python, its lost names and their places in tf.compat.v1.
+from din_parallel.compat.contrib.sources import OWN, PRIVATE
+
+_FREEZE = {"convert_variables_to_constants": "graph_util.convert_variables_to_constants"}
+# For each module under tensorflow.python, its lost names and their places: in tf.compat.v1, or as
+# `module:name` under tensorflow.python.
 _MOVED = {
+    "framework.graph_util": _FREEZE,
+    "framework.graph_util_impl": _FREEZE,
     "framework.ops": {
         "IndexedSlices": "IndexedSlices",
         "Tensor": "Tensor",
@@ -31,11 +39,27 @@ _MOVED = {
     "ops.nn": {
         "bidirectional_dynamic_rnn": "nn.bidirectional_dynamic_rnn",
         "dynamic_rnn": "nn.dynamic_rnn",
+        "raw_rnn": "nn.raw_rnn",
         "static_rnn": "nn.static_rnn",
     },
+    "ops.random_ops": {"random_crop": "random_crop"},
     "ops.variable_scope": {"variable": "Variable"},
-    "ops.variables": {"VariableV1": "Variable"},
+    "ops.variables": {
+        "RefVariable": "ops.ref_variable:RefVariable",
+        "VariableV1": "Variable",
+        "is_variable_initialized": "is_variable_initialized",
+    },
+    "pywrap_tensorflow": {
+        "EventsWriter": "client._pywrap_events_writer:EventsWriter",
+        "NewCheckpointReader": "train.NewCheckpointReader",
+    },
     "util.nest": {"is_sequence": "nest.is_nested"},
+}
+# Scripts' own optimizers use these modules, which only forwarded or have been merged into others.
+_MOVED_MODULES = {
+    "distribute.distribution_strategy_context": "distribute.distribute_lib",
+    "training.distribution_strategy_context": "distribute.distribute_lib",
+    "training.training_ops": "ops.gen_training_ops",
 }
 _NORMALIZATION = {
     "BatchNorm": "BatchNormalization",
@@ -52,12 +76,16 @@ def restore(v1: Any) -> None:
         wrapt.register_post_import_hook(hook, f"tensorflow.python.{module}")
     hook = functools.partial(_redirect_normalization, v1)
     wrapt.register_post_import_hook(hook, "tensorflow.python.layers.normalization")
-    wrapt.register_post_import_hook(_add_training_ops, "tensorflow.python.training")
+    for old, new in _MOVED_MODULES.items():
+        _provide(f"{PRIVATE}.{old}", importlib.import_module(f"{PRIVATE}.{new}"))
+    _add_tutorials()
 
 
 def _add(v1: Any, names: Dict[str, str], module: Any) -> None:
-    for name, public in names.items():
-        vars(module).setdefault(name, functools.reduce(getattr, public.split("."), v1))
+    for name, place in names.items():
+        private, _, path = place.rpartition(":")
+        owner = importlib.import_module(f"{PRIVATE}.{private}") if private else v1
+        vars(module).setdefault(name, functools.reduce(getattr, path.split("."), owner))
 
 
 def _redirect_normalization(v1: Any, module: Any) -> None:
@@ -71,9 +99,25 @@ def _redirect_normalization(v1: Any, module: Any) -> None:
     module.__getattr__ = look_up
 
 
-def _add_training_ops(package: Any) -> None:
-    """Scripts' own optimizers call their kernels through this module, which only forwarded."""
-    name = f"{package.__name__}.training_ops"
+def _add_tutorials() -> None:
+    """Serve the MNIST reader, unless the user has copied the tutorials into TensorFlow."""
+    name = "tensorflow"
+    for part in ("examples", "tutorials", "mnist", "input_data"):
+        name += f".{part}"
+        module = ModuleType(name)
+        module.__spec__, module.__path__ = ModuleSpec(name, None), []
+        _provide(name, module)
+    vars(module).update(__all__=["read_data_sets"], __getattr__=_from_mnist)
+
+
+def _from_mnist(name: str) -> Any:
+    if name != "read_data_sets":
+        raise AttributeError(f"The tutorials' input_data has no attribute {name!r}")
+    return importlib.import_module(f"{OWN}.mnist").read_data_sets
+
+
+def _provide(name: str, module: ModuleType) -> None:
     if name not in sys.modules and not importlib.util.find_spec(name):
-        kernels = importlib.import_module("tensorflow.python.ops.gen_training_ops")
-        package.training_ops = sys.modules[name] = kernels
+        package, _, child = name.rpartition(".")
+        sys.modules[name] = module
+        setattr(sys.modules[package], child, module)

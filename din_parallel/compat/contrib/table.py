@@ -65,6 +65,36 @@ _SUMMARY = some(
     summary_writer_initializer_op""",
     all_summary_ops="all_v2_summary_ops",
 )
+_MODES = some(f"{OWN}.learn", "ModeKeys")
+_MNIST = some(
+    f"{OWN}.mnist",
+    """DEFAULT_SOURCE_URL DataSet dense_to_one_hot extract_images extract_labels load_mnist
+    read_data_sets""",
+)
+_DATASETS = {
+    "datasets": [some(_MNIST.module, "load_dataset")],
+    "datasets.base": [some(_MNIST.module, "Datasets maybe_download")],
+    "datasets.mnist": [_MNIST],
+}
+_GEOMETRY = some(
+    f"{OWN}.image",
+    """angles_to_projective_transforms compose_transforms flat_transforms_to_matrices
+    matrices_to_flat_transforms rotate transform translate translations_to_projective_transforms""",
+)
+_COLOUR = some(f"{OWN}.image", "adjust_hsv_in_yiq random_hsv_in_yiq")
+_OPTIMIZERS = {
+    "adamax": some(f"{OWN}.opt.adam", "AdaMaxOptimizer"),
+    "external_optimizer": some(f"{OWN}.opt.scipy_interface", "ScipyOptimizerInterface"),
+    "lars_optimizer": some(f"{OWN}.opt.lars", "LARSOptimizer"),
+    "lazy_adam_optimizer": some(f"{OWN}.opt.adam", "LazyAdamOptimizer"),
+    "moving_average_optimizer": some(f"{OWN}.opt.moving_average", "MovingAverageOptimizer"),
+    "nadam_optimizer": some(f"{OWN}.opt.adam", "NadamOptimizer"),
+    "weight_decay_optimizers": some(
+        f"{OWN}.opt.weight_decay",
+        """AdamWOptimizer DecoupledWeightDecayExtension MomentumWOptimizer
+        extend_with_decoupled_weight_decay""",
+    ),
+}
 
 MODULES: Dict[str, List[Source]] = {
     **recurrent_table.MODULES,
@@ -91,13 +121,15 @@ MODULES: Dict[str, List[Source]] = {
     ],
     "data.python.ops.batching": _BATCHING,
     "data.python.ops.interleave_ops": [_INTERLEAVING],
+    "distribute": [some(f"{OWN}.distribute", "MirroredStrategy")],
     "distributions": [
+        some(f"{OWN}.distributions", "MultivariateNormalDiag"),
         some(
             "tf.distributions",
             """Bernoulli Beta Categorical Dirichlet DirichletMultinomial Distribution Exponential
             FULLY_REPARAMETERIZED Gamma Laplace Multinomial NOT_REPARAMETERIZED Normal RegisterKL
             StudentT Uniform kl_divergence""",
-        )
+        ),
     ],
     "estimator": [
         some(
@@ -122,8 +154,33 @@ MODULES: Dict[str, List[Source]] = {
     "framework.python.framework.checkpoint_utils": [_CHECKPOINTS],
     "framework.python.ops": [_ARG_SCOPE, _VARIABLES],
     **each("framework.python.ops", "tf_slim.ops", "arg_scope variables"),
+    "framework.python.ops.audio_ops": [
+        some(f"{PRIVATE}.ops.gen_audio_ops", "audio_spectrogram decode_wav encode_wav mfcc")
+    ],
+    "graph_editor": [
+        some(f"{PRIVATE}.ops.op_selector", "get_backward_walk_ops"),
+        some(
+            f"{OWN}.graph_editor.select",
+            """ControlOutputs filter_ops filter_ops_from_regex filter_ts filter_ts_from_regex
+            get_forward_walk_ops make_view select_ops""",
+            sgv="make_view",
+        ),
+        some(
+            f"{OWN}.graph_editor.transform",
+            "add_control_inputs copy_with_input_replacements graph_replace reroute_ts",
+        ),
+    ],
+    "image": [_GEOMETRY],
+    "image.python.ops.distort_image_ops": [_COLOUR],
+    "image.python.ops.image_ops": [_GEOMETRY],
     # Its layers and optimizers are not those of tf.keras, even on TensorFlow 1.15.
     **each("keras", "tf.keras", "datasets preprocessing"),
+    "keras.initializers": [
+        some(
+            "tf.initializers",
+            "glorot_normal glorot_uniform he_normal he_uniform lecun_normal lecun_uniform",
+        )
+    ],
     "keras.utils": [some("tf.keras.utils", "to_categorical")],
     "layers": _LAYERS,
     "layers.python.layers": _LAYERS,
@@ -133,6 +190,13 @@ MODULES: Dict[str, List[Source]] = {
         "tf_slim.layers",
         "initializers layers normalization optimizers regularizers rev_block_lib summaries utils",
     ),
+    "learn": [_MODES],
+    **{
+        f"{package}.{name}": sources
+        for package in ("learn", "learn.python.learn")
+        for name, sources in _DATASETS.items()
+    },
+    "learn.python.learn.estimators.model_fn": [_MODES],
     "learn.preprocessing": [_VOCABULARY],
     "learn.python.learn.preprocessing": [_VOCABULARY],
     "learn.python.learn.preprocessing.categorical_vocabulary": [
@@ -149,6 +213,9 @@ MODULES: Dict[str, List[Source]] = {
     ],
     "metrics.python.ops.metric_ops": [whole("tf_slim.metrics.metric_ops")],
     "nn": [some("tf.nn", "conv1d_transpose"), some(f"{PRIVATE}.ops.nn_ops", "nth_element")],
+    "opt": list(_OPTIMIZERS.values()),
+    **{f"opt.python.training.{name}": [source] for name, source in _OPTIMIZERS.items()},
+    "predictor": [some(f"{OWN}.predictor", from_saved_model="SavedModelPredictor")],
     "signal": [
         some(
             "tf.signal",
@@ -168,6 +235,7 @@ MODULES: Dict[str, List[Source]] = {
     **each(
         "slim.python.slim.nets", "tf_slim.nets", f"{_NETS} inception_v1 inception_v2 inception_v3"
     ),
+    "staging": [some(f"{PRIVATE}.ops.data_flow_ops", "StagingArea")],
     "stateless": [
         some(
             "tf.random",
@@ -178,6 +246,10 @@ MODULES: Dict[str, List[Source]] = {
     ],
     "summary": [_SUMMARY],
     "summary.summary": [_SUMMARY],
+    "tensorboard.plugins.projector": [
+        some("tensorboard.plugins.projector", "EmbeddingInfo ProjectorConfig SpriteMetadata"),
+        some(f"{OWN}.projector", "visualize_embeddings"),
+    ],
     "tpu": [
         some(
             "tf.estimator.tpu",
@@ -204,6 +276,7 @@ MODULES: Dict[str, List[Source]] = {
     ),
     "training": [
         _HPARAMS,
+        some(f"{OWN}.buckets", "bucket_by_sequence_length"),
         some(
             "tf_slim.training.training",
             """add_gradients_summaries clip_gradient_norms clip_gradient_norms_fn create_train_op

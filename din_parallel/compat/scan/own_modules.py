@@ -19,7 +19,7 @@ class OwnModules:
 
     def find(self, name: str) -> Optional[Path]:
         """The top-level module of this name, if it is the user's own."""
-        if name in sys.builtin_module_names:
+        if name in (*sys.builtin_module_names, "din_parallel"):
             return None
         found = [path for path in (child(d, name) for d in self._directories) if path]
         # As in Python, a bare directory counts only if nothing else has the name.

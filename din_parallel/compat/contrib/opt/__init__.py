@@ -1,0 +1,1 @@
+"""The optimizers of `tf.contrib.opt`. Their successors in Keras have other slots and updates."""
