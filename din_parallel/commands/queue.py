@@ -1,7 +1,7 @@
 """Run many trainings, one a device, so that all advance together.
 
   din-parallel queue jobs.yaml --devices gpu:0,gpu:1
-  din-parallel queue status jobs.yaml --sort eval/loss
+  din-parallel queue status jobs.yaml --sort eval/accuracy --descending
 
   jobs:
     - name: din-lr{lr}
@@ -40,12 +40,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--retry-failed", action="store_true", help="give the jobs that have failed another try")
     add("--sort", metavar="TAG", help="for status: order the jobs by this scalar, least first")
+    add("--descending", action="store_true", help="with --sort: greatest first")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     *action, source = (word for word in (arguments.first, arguments.second) if word is not None)
     if action not in ([], ["status"]) or (source == "status" and not os.path.exists(source)):
         raise UsageError("write `din-parallel queue FILE` or `din-parallel queue status FILE`.")
+    if arguments.descending and arguments.sort is None:
+        raise UsageError("--descending is for `din-parallel queue status --sort TAG`.")
     trainings = sweep.read(source)
     if arguments.task is not None:
         if arguments.task >= len(trainings):
@@ -62,7 +65,8 @@ def _status(arguments: argparse.Namespace, jobs: List[JobFiles]) -> int:
     if arguments.devices or arguments.retry_failed:
         raise UsageError("--devices and --retry-failed are for running the queue, not for status.")
     values = [scalars.last_values(files.directory) for files in jobs]
-    show(board.final([JobStatus.of(files) for files in jobs], values, arguments.sort))
+    statuses = [JobStatus.of(files) for files in jobs]
+    show(board.final(statuses, values, arguments.sort, arguments.descending))
     return 0
 
 
@@ -70,21 +74,20 @@ def _run(arguments: argparse.Namespace, source: str, jobs: List[JobFiles]) -> in
     if arguments.sort:
         raise UsageError("--sort is for `din-parallel queue status`.")
     chosen = devices.choose(arguments.devices)
-    workdir = Path(source).absolute().parent
     for files in jobs:
-        _require_runnable(files, source, len(chosen), workdir)
+        _require_runnable(files, source, len(chosen))
     try:
         if arguments.retry_failed:
             for files in jobs:
                 files.forget_failures()
     except OSError as error:
         raise ToolkitError(f"cannot reset the failed jobs: {error}.") from None
-    status = Scheduler(jobs, chosen, workdir, arguments.task is not None).run()
+    status = Scheduler(jobs, chosen, arguments.task is not None).run()
     show(board.final([JobStatus.of(files) for files in jobs]))
     return status
 
 
-def _require_runnable(files: JobFiles, source: str, available: int, workdir: Path) -> None:
+def _require_runnable(files: JobFiles, source: str, available: int) -> None:
     is_running, record = files.is_running(), files.read()
     training = files.training
     where = f"{source}, line {training.line}: {training.name}"
@@ -105,6 +108,9 @@ def _require_runnable(files: JobFiles, source: str, available: int, workdir: Pat
         raise UsageError(
             f"{where} asks for {training.devices} devices, and the queue has {available}."
         )
+    if not files.owns_workdir and not os.path.isdir(files.workdir):
+        raise UsageError(f"{where} has the `workdir` {files.workdir}, which is no directory.")
     program = training.command(str(files.directory))[0]
-    if not slices.can_start(program, workdir):
-        raise UsageError(f"{where} starts {program!r}, which is no program here.")
+    if not slices.can_start(files, program):
+        place = "here" if files.workdir == training.home else f"in {files.workdir}"
+        raise UsageError(f"{where} starts {program!r}, which is no program {place}.")

@@ -23,6 +23,7 @@ def final(
     jobs: Sequence[JobStatus],
     scalars: Sequence[Mapping[str, float]] = (),
     order: Optional[str] = None,
+    descending: bool = False,
 ) -> str:
     """Return the whole table. `scalars` has an entry for each job, and `order` is a tag."""
     tags = sorted({tag for own in scalars for tag in own})
@@ -32,7 +33,8 @@ def final(
         )
     pairs = list(zip(jobs, scalars or [{}] * len(jobs)))
     if order is not None:
-        pairs.sort(key=lambda pair: _nan_last(pair[1].get(order, math.nan)))
+        sign = -1 if descending else 1
+        pairs.sort(key=lambda pair: _nan_last(sign * pair[1].get(order, math.nan)))
     rows = [
         [*_cells(job), *(f"{own[tag]:.5g}" if tag in own else "" for tag in tags)]
         for job, own in pairs

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import time
-from pathlib import Path
 from typing import Dict, Iterator, List, Sequence, Tuple
 
 from din_parallel.errors import EXIT_FAILED, ToolkitError, say
@@ -37,10 +36,10 @@ def assign(
 
 class Scheduler:
     def __init__(
-        self, jobs: Sequence[JobFiles], devices: Sequence[Device], workdir: Path, takes_all: bool
+        self, jobs: Sequence[JobFiles], devices: Sequence[Device], takes_all: bool
     ) -> None:
         self._jobs, self._devices = jobs, devices
-        self._workdir, self._takes_all = workdir, takes_all
+        self._takes_all = takes_all
         self._children: Dict[int, JobFiles] = {}
         self._stops: List[int] = []
         self._pause = max(_SHORTEST_PAUSE_SECONDS, _PAUSE_PER_JOB_SECONDS * len(jobs))
@@ -60,7 +59,7 @@ class Scheduler:
                 if all(job.state in ("done", "failed") for job in jobs):
                     return EXIT_FAILED if any(job.state == "failed" for job in jobs) else 0
                 for job, devices in assign(jobs, self._devices, self._takes_all):
-                    supervisor = slices.start(job, devices, self._workdir)
+                    supervisor = slices.start(job, devices)
                     if supervisor:
                         self._children[supervisor] = job.files
                 time.sleep(self._pause)

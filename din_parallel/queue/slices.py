@@ -10,8 +10,7 @@ import subprocess
 import sys
 import time
 import traceback
-from pathlib import Path
-from typing import List, NoReturn, Optional, Sequence, Tuple
+from typing import Dict, List, NoReturn, Optional, Sequence, Tuple
 
 from din_parallel import processes
 from din_parallel.config import SLICE
@@ -29,7 +28,7 @@ _CLEARING_SECONDS = 30
 _ECHO_SECONDS = 0.5
 
 
-def start(job: JobStatus, devices: Sequence[Device], workdir: Path) -> Optional[int]:
+def start(job: JobStatus, devices: Sequence[Device]) -> Optional[int]:
     """Return the id of the slice's supervisor, or None if another queue has been quicker."""
     files = job.files
     lock = files.lock()
@@ -50,22 +49,26 @@ def start(job: JobStatus, devices: Sequence[Device], workdir: Path) -> Optional[
             print(f"== slice {record.slices + 1}, on {place}, {time.ctime()}", file=log, flush=True)
             supervisor = os.fork()
             if supervisor == 0:
-                _Supervisor(files, record, lock).run(log.fileno(), devices, workdir)
+                _Supervisor(files, record, lock).run(log.fileno(), devices)
         return supervisor
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(lock)
 
 
-def search_path() -> str:
-    """Return PATH with the toolkit's own directory, in case its environment is not activated."""
-    return os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
+def _environment(files: JobFiles) -> Dict[str, str]:
+    """PATH gets the toolkit's own directory, in case its environment is not activated."""
+    own = files.training.environment(str(files.directory))
+    found = {"PYTHONUNBUFFERED": "1", **os.environ, "PWD": str(files.workdir), **own}
+    path = [*os.get_exec_path(found), os.path.dirname(sys.executable)]
+    return {**found, "PATH": os.pathsep.join(path)}
 
 
-def can_start(program: str, workdir: Path) -> bool:
-    return bool(
-        shutil.which(str(workdir / program) if "/" in program else program, path=search_path())
-    )
+def can_start(files: JobFiles, program: str) -> bool:
+    places = [""] if "/" in program else os.get_exec_path(_environment(files))
+    paths = (files.workdir / place / program for place in places)
+    # A path may lead out of the job's own directory, which is not made until it starts.
+    return any(shutil.which(os.path.realpath(path)) for path in paths)
 
 
 class _Supervisor:
@@ -73,27 +76,27 @@ class _Supervisor:
         self._files, self._record, self._lock = files, record, lock
         self._stops: List[int] = []
 
-    def run(self, log: int, devices: Sequence[Device], workdir: Path) -> NoReturn:
+    def run(self, log: int, devices: Sequence[Device]) -> NoReturn:
         try:
             os.setsid()
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             os.dup2(log, 1)
             os.dup2(log, 2)
             confine(devices)
-            self._run_slice(workdir)
+            self._run_slice()
             os._exit(0)
         except BaseException:
             os.write(2, traceback.format_exc().encode())
         finally:
             os._exit(EXIT_FAILED)
 
-    def _run_slice(self, workdir: Path) -> None:
+    def _run_slice(self) -> None:
         for number in STOP_SIGNALS:
             signal.signal(number, lambda heard, _: self._stops.append(heard))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         self._files.directory.mkdir(parents=True, exist_ok=True)
         self._files.steps.write_text("")
-        group, failure = self._run_command(workdir)
+        group, failure = self._run_command()
         if failure is None or not self._stops:
             self._files.write(self._outcome(failure))
         if group:
@@ -103,22 +106,24 @@ class _Supervisor:
             )
         fcntl.flock(self._lock, fcntl.LOCK_UN)
 
-    def _run_command(self, workdir: Path) -> Tuple[Optional[int], Optional[str]]:
+    def _run_command(self) -> Tuple[Optional[int], Optional[str]]:
         """Return the command's process group, and why it has failed."""
         files = self._files
         command = files.training.command(str(files.directory))
         number = str(self._record.slices + 1)
-        variables = {STEPS_FILE: str(files.steps), SLICE: number, "PATH": search_path()}
+        variables = {STEPS_FILE: str(files.steps), SLICE: number}
         try:
+            if files.owns_workdir:
+                files.workdir.mkdir(parents=True, exist_ok=True)
             process = processes.start(
                 command,
-                cwd=workdir,
-                env={"PYTHONUNBUFFERED": "1", **os.environ, **variables},
+                cwd=files.workdir,
+                env={**_environment(files), **variables},
                 # If this process is killed, the job stays locked until the command has stopped.
                 pass_fds=[self._lock],
             )
         except OSError as error:
-            return None, f"cannot start {command[0]}: {error.strerror}"
+            return None, f"cannot start {command[0]} in {files.workdir}: {error.strerror}"
         status = self._wait(process)
         if status in (-signal.SIGTERM, 128 + signal.SIGTERM) and not self._stops:
             time.sleep(_ECHO_SECONDS)

@@ -38,6 +38,9 @@ class JobFiles:
         self.training = training
         # Apart, since scripts clear their directory.
         self.directory = root / "jobs" / training.name
+        self.workdir = training.workdir(str(self.directory))
+        # Only then does the queue make it.
+        self.owns_workdir = self.directory in (self.workdir, *self.workdir.parents)
         self.log = root / "logs" / f"{training.name}.log"
         self.steps, self.record, self._lock = (
             root / "state" / f"{training.name}.{kind}" for kind in ("steps", "json", "lock")

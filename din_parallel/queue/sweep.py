@@ -1,12 +1,17 @@
 """Expands a queue file into the jobs that it describes."""
 
 import itertools
+import os
 import re
 import unicodedata
+from pathlib import Path
 from typing import Container, Dict, Iterator, List, Mapping, NamedTuple, Sequence
 
-from din_parallel.queue.document import Value
+from din_parallel.config import SLICE
+from din_parallel.launch.report_file import STEPS_FILE
+from din_parallel.queue.document import Fields, Value
 from din_parallel.queue.loading import MOST_CHARACTERS, load
+from din_parallel.queue.templates import PLAIN, VARIABLE, WITH_VARIABLES, WORD
 
 FORMAT_VERSION = 1
 MOST_JOBS = 1000
@@ -15,30 +20,47 @@ MOST_WORDS = 1_000_000
 _BEYOND_COUNTING = 10**18
 # Leaves room for a suffix, within a file system's 255.
 _LONGEST_NAME_BYTES = 200
-_KEYS = ("name", "command", "grid", "slices", "devices", "retries")
+_KEYS = ("name", "command", "workdir", "env", "grid", "slices", "devices", "retries")
 _BUILT_IN = ("dir", "name", "devices")
-_WORD = r"[^\W\d][\w-]*"
-# Other braces, as in JSON, stay as they are. `{{lr}}` gives `{lr}`.
-_PLACEHOLDER = re.compile(rf"\{{(\{{{_WORD}\}})\}}|\{{({_WORD})\}}")
+# The file's directory, unless a grid has this key.
+_HERE = "here"
+_SET_BY_THE_QUEUE = ("CUDA_VISIBLE_DEVICES", SLICE, STEPS_FILE)
 
 
 class Training(NamedTuple):
-    """Describes one job of the queue."""
+    """Describes one job of the queue. Its methods take the job's own directory."""
 
     name: str
     template: List[str]
+    workdir_template: str
+    env_templates: Dict[str, str]
     # Its point of the grid.
     values: Dict[str, str]
-    # The command with only the grid filled in. It must stay the same while the job is under way.
-    signature: List[str]
+    # The directory of the file.
+    home: Path
     slices: int
     devices: int
     retries: int
     line: int
+    # The command with only the grid filled in, after any directory and variables as `env` takes
+    # them. It must stay the same while the job is under way.
+    signature: List[str]
 
     def command(self, directory: str) -> List[str]:
-        known = {**self.values, "dir": directory, "name": self.name, "devices": str(self.devices)}
-        return [_filled(word, known) for word in self.template]
+        known = self._known(directory)
+        return [PLAIN.filled(word, known) for word in self.template]
+
+    def workdir(self, directory: str) -> Path:
+        path = WITH_VARIABLES.filled(self.workdir_template, self._known(directory), os.environ)
+        return self.home / os.path.expanduser(path)
+
+    def environment(self, directory: str) -> Dict[str, str]:
+        known, own = self._known(directory), self.env_templates
+        return {name: WITH_VARIABLES.filled(own[name], known, os.environ) for name in own}
+
+    def _known(self, directory: str) -> Dict[str, str]:
+        own = {"dir": directory, "name": self.name, "devices": str(self.devices)}
+        return {_HERE: str(self.home), **self.values, **own}
 
 
 class _Allowance:
@@ -60,7 +82,7 @@ class _Allowance:
     def take_text(
         self, entry: Value, jobs: int, templates: Sequence[str], grid: Mapping[str, List[str]]
     ) -> None:
-        used = _used(templates)
+        used = PLAIN.keys(templates)
         # Each value of a key occurs in an equal share of the jobs.
         filled = {key: sum(map(len, values)) * jobs // len(values) for key, values in grid.items()}
         self._words -= jobs * (len(templates) + len(used))
@@ -75,15 +97,16 @@ class _Allowance:
 def read(path: str) -> List[Training]:
     """Return the jobs in the file's order. Raises `UsageError`, with the line of the mistake."""
     document = Value(load(path), path, {})
-    top = document.fields("the file", ("jobs", "version", "anchors"))
+    top = document.fields("the file", ("jobs", "defaults", "version", "anchors"))
     if "version" in top and top["version"].count("version", 1) > FORMAT_VERSION:
         top["version"].fail(f"this din-parallel reads up to version {FORMAT_VERSION}: upgrade it.")
     if "jobs" not in top:
         document.fail("the file needs a list of `jobs`.")
     found: Dict[str, Training] = {}
-    allowance = _Allowance()
+    allowance, home = _Allowance(), Path(path).absolute().parent
+    defaults = top["defaults"].fields("`defaults`", _KEYS) if "defaults" in top else {}
     for entry in top["jobs"].entries("`jobs`", "`- name: ...`"):
-        for training in _expand(entry, allowance):
+        for training in _expand(entry, defaults, home, allowance):
             # Some file systems tell neither cases nor forms of an accent apart.
             key = unicodedata.normalize("NFC", training.name).casefold()
             if key in found:
@@ -94,61 +117,81 @@ def read(path: str) -> List[Training]:
     return list(found.values())
 
 
-def _expand(entry: Value, allowance: _Allowance) -> Iterator[Training]:
-    fields = entry.fields("a job", _KEYS)
+def _expand(
+    entry: Value, defaults: Fields, home: Path, allowance: _Allowance
+) -> Iterator[Training]:
+    own = entry.fields("a job", _KEYS)
+    fields = {**defaults, **own}
     for key in ("name", "command"):
         if key not in fields:
             entry.fail(f"this job has no `{key}`.")
     grid = _grid(fields["grid"]) if "grid" in fields else {}
     jobs = allowance.take_jobs(entry, grid)
     words = fields["command"].words("`command`", '[python, train.py, "--lr={lr}"]')
-    known = {*grid, *_BUILT_IN}
-    template = [_template(word, "a word of the command", known) for word in words]
-    for key in grid.keys() - _used(template):
-        fields["grid"].fail(f"the command does not use {{{key}}}, so its jobs would be the same.")
-    name = _template(fields["name"], "the name", grid)
-    named = set(_used([name]))
+    known = {*grid, *_BUILT_IN, _HERE}
+    template = [PLAIN.read(word, "a word of the command", known) for word in words]
+    workdir = (
+        WITH_VARIABLES.read(fields["workdir"], "`workdir`", known) if "workdir" in fields else "."
+    )
+    env = _environment([source["env"] for source in (defaults, own) if "env" in source], known)
+    used = {*PLAIN.keys(template), *WITH_VARIABLES.keys([workdir, *env.values()])}
+    for key in (key for key in grid if key not in used):
+        fields["grid"].fail(
+            f"the job does not use {{{key}}} in its `command`, `workdir` or `env`, so each value "
+            "of it would run the same command."
+        )
+    name = PLAIN.read(fields["name"], "the name", grid)
+    named = set(PLAIN.keys([name]))
     name += "".join(f"-{key}{{{key}}}" for key in grid if key not in named)
-    allowance.take_text(entry, jobs, [name, *template], grid)
+    settings = [workdir] * (workdir != ".") + [f"{key}={text}" for key, text in env.items()]
+    allowance.take_text(entry, jobs, [name, *template, *settings], grid)
     slices, devices, retries = (
         fields[key].count(f"`{key}`", least) if key in fields else least
         for key, least in (("slices", 1), ("devices", 1), ("retries", 0))
     )
+    signatures = []
     for point in itertools.product(*grid.values()):
         values = dict(zip(grid, point))
-        own_name = _filled(name, {key: value.replace("/", "_") for key, value in values.items()})
+        own_name = PLAIN.filled(name, {key: text.replace("/", "_") for key, text in values.items()})
         _check_name(own_name, fields["name"])
-        kept = {**values, **{key: f"{{{key}}}" for key in _BUILT_IN}}
-        signature = [_filled(word, kept) for word in template]
-        yield Training(own_name, template, values, signature, slices, devices, retries, entry.line)
+        signatures.append(_signature(template, workdir, env, values))
+        counts = slices, devices, retries, entry.line
+        yield Training(own_name, template, workdir, env, values, home, *counts, signatures[-1])
+    if jobs > 1 and all(signature == signatures[0] for signature in signatures):
+        fields["grid"].fail(f"all {jobs} jobs of this grid would run the same command.")
+
+
+def _signature(
+    command: Sequence[str], workdir: str, env: Mapping[str, str], values: Mapping[str, str]
+) -> List[str]:
+    kept = {**{key: f"{{{key}}}" for key in (*_BUILT_IN, _HERE)}, **values}
+    place = os.path.normpath(WITH_VARIABLES.filled(workdir, kept))
+    settings = [f"--chdir={place}"] * (place != ".")
+    settings += [f"{name}={WITH_VARIABLES.filled(env[name], kept)}" for name in sorted(env)]
+    return ["env"] * bool(settings) + settings + [PLAIN.filled(word, kept) for word in command]
+
+
+def _environment(mappings: Sequence[Value], known: Container[str]) -> Dict[str, str]:
+    """A later mapping adds to the earlier ones."""
+    given = {name: value for own in mappings for name, value in own.fields("`env`").items()}
+    for name, value in given.items():
+        if not re.fullmatch(VARIABLE, name):
+            value.fail(f"{name[:100]!r} cannot name a variable. Write `NAME: value`.")
+        if name in _SET_BY_THE_QUEUE:
+            value.fail(f"the queue itself sets {name}, for each slice. Leave it out.")
+    return {name: WITH_VARIABLES.read(given[name], f"`{name}`", known) for name in given}
 
 
 def _grid(grid: Value) -> Dict[str, List[str]]:
     axes = {}
     for key, axis in grid.fields("`grid`").items():
-        if key in _BUILT_IN or not re.fullmatch(_WORD, key):
+        if key in _BUILT_IN or not re.fullmatch(WORD, key):
             axis.fail(
                 f"a grid's key must be a word other than {', '.join(_BUILT_IN)}, not {key!r}."
             )
         values = axis.entries(f"`{key}`", "[0.1, 1.0]") if axis.is_list else [axis]
         axes[key] = [value.text(f"a value of `{key}`") for value in values]
     return axes
-
-
-def _template(value: Value, what: str, known: Container[str]) -> str:
-    text = value.text(what)
-    for name in _used([text]):
-        if name not in known:
-            value.fail(f"{{{name}}} is not in the grid. Write {{{{{name}}}}} for the text itself.")
-    return text
-
-
-def _used(templates: Sequence[str]) -> List[str]:
-    return [name for text in templates for _, name in _PLACEHOLDER.findall(text) if name]
-
-
-def _filled(template: str, values: Mapping[str, str]) -> str:
-    return _PLACEHOLDER.sub(lambda match: match[1] or values[match[2]], template)
 
 
 def _check_name(name: str, source: Value) -> None:
