@@ -2,7 +2,8 @@
 
 Horovod gets NCCL when TensorFlow is a CUDA build and an nvcc of the same CUDA is there. If GPUs
 need one and there is none, it is fetched with micromamba or conda. What was built is then loaded.
-Wheels are kept in $DIN_PARALLEL_CACHE (default ~/.cache/din-parallel).
+TensorFlow 2 also gets what TF1 scripts had beside it: Keras 2.2.4, and tf-keras and Estimator if
+need be. Wheels are kept in $DIN_PARALLEL_CACHE (default ~/.cache/din-parallel).
 """
 
 import argparse

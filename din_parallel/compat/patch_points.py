@@ -2,12 +2,10 @@
 
 from typing import List, Sequence, Tuple
 
-from din_parallel.compat.patching import NEWEST, Target, Version, in_core, patch
+from din_parallel.compat.patching import KERAS_3, NEWEST, Target, Version, in_core, patch
+from din_parallel.compat.standalone_keras.library import PACKAGE as KERAS_2_2
 
 __all__ = ["patch"]
-
-# From this version on, TensorFlow has no Estimator, and its `keras` has no graph mode.
-_KERAS_3 = (2, 16)
 
 
 def _core(modules: Sequence[str], *attributes: str, since: Version = ()) -> List[Target]:
@@ -22,18 +20,35 @@ def _keras(*places: str, in_keras_too: Sequence[str] = ()) -> List[Target]:
 
     return [
         Target(in_core(*under("keras")), before=(2, 6)),
-        Target((*under("keras.src", "keras"), *in_keras_too), (2, 6), _KERAS_3, "keras"),
+        Target((*under("keras.src", "keras"), *in_keras_too), (2, 6), KERAS_3, "keras"),
         Target(under("tf_keras.src"), package="tf_keras"),
     ]
 
 
+def _standalone_keras(*places: str) -> List[Target]:
+    """On TensorFlow 1 it is the package `keras`, and on 2 the toolkit's copy of that."""
+    return [
+        Target(tuple(f"{package}.{place}" for place in places), (), before, package)
+        for package, before in [("keras", (2, 0)), (KERAS_2_2, NEWEST)]
+    ]
+
+
 def _keras_model(method: str) -> List[Target]:
-    return _keras(f"engine.training:Model.{method}", f"engine.network:Network.{method}")
+    places = f"engine.training:Model.{method}", f"engine.network:Network.{method}"
+    return [*_keras(*places), *_standalone_keras(*places, f"engine.topology:Container.{method}")]
 
 
 def _keras_saving(function: str) -> List[Target]:
     in_2_11 = [f"keras.saving.legacy.save:{function}"]
-    return _keras(f"saving.saving_api:{function}", f"saving.save:{function}", in_keras_too=in_2_11)
+    return [
+        *_keras(f"saving.saving_api:{function}", f"saving.save:{function}", in_keras_too=in_2_11),
+        *_standalone_keras(f"engine.saving:{function}", f"models:{function}"),
+    ]
+
+
+def _keras_logger(method: str) -> List[Target]:
+    place = f"callbacks:CSVLogger.{method}"
+    return [*_keras(place), *_standalone_keras(place)]
 
 
 def _keras_optimizer(method: str) -> List[Target]:
@@ -43,7 +58,7 @@ def _keras_optimizer(method: str) -> List[Target]:
 
 def _estimator(*places: str) -> List[Target]:
     package = "tensorflow_estimator"
-    return [Target((f"{package}.python.estimator.{p}",), (), _KERAS_3, package) for p in places]
+    return [Target((f"{package}.python.estimator.{p}",), package=package) for p in places]
 
 
 _MANAGEMENT = ["checkpoint.checkpoint_management", "training.checkpoint_management"]
@@ -101,9 +116,9 @@ FILE_LOADERS = [
     *((target, 0) for target in _keras_saving("load_model")),
 ]
 LOGGERS = [
-    *_keras("callbacks:CSVLogger.on_train_begin"),
-    *_keras("callbacks:CSVLogger.on_epoch_end"),
-    *_keras("callbacks:CSVLogger.on_train_end"),
+    *_keras_logger("on_train_begin"),
+    *_keras_logger("on_epoch_end"),
+    *_keras_logger("on_train_end"),
     *_core(_HOOKS, "ProfilerHook._save"),
     *(Target((f"{module}:visualize_embeddings",), package=module) for module in _PROJECTORS),
 ]
@@ -118,6 +133,6 @@ KERAS_STEP_COUNTER = _keras(
 # The modules that build a recurrent cell in a scope of its own.
 KERAS_CELL_BACKENDS = [
     Target((f"{package}.{module}:backend",), (), before, package)
-    for package, before in [("keras.src.layers.rnn", _KERAS_3), ("tf_keras.src.layers.rnn", NEWEST)]
+    for package, before in [("keras.src.layers.rnn", KERAS_3), ("tf_keras.src.layers.rnn", NEWEST)]
     for module in ("base_rnn", "stacked_rnn_cells")
 ]

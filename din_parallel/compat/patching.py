@@ -20,6 +20,8 @@ from din_parallel.errors import ToolkitError, exit_with
 
 Version = Tuple[int, ...]
 NEWEST: Version = (sys.maxsize,)
+# From this version on, TensorFlow brings no Estimator, and its `keras` has no graph mode.
+KERAS_3: Version = (2, 16)
 
 _installed: Set[Tuple[Any, str, Any]] = set()
 

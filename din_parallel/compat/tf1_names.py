@@ -20,14 +20,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable, List, Mapping, Optional, Sequence, Tuple
 
-from din_parallel.compat import old_python, quick_import
+from din_parallel.compat import last_estimator, old_python, quick_import
 from din_parallel.compat.contrib import keras_cells, missing, private_names
 from din_parallel.compat.contrib import modules as contrib
-from din_parallel.compat.patching import Target, patch, when_imported
+from din_parallel.compat.patching import KERAS_3, Target, patch, tensorflow_version, when_imported
+from din_parallel.compat.standalone_keras import choice, library
 
 _WRITTEN_FOR_TF2 = {"tensorflow", "keras", "tensorboard", "horovod", "din_parallel"}
 # Such as tensorflow_estimator and tf_keras, but not a script's own tf_utils.py.
-_INSTALLED_COMPANIONS = ("tensorflow_", "tensorboard_", "tf_", "keras_")
+_INSTALLED_COMPANIONS = ("tensorflow_", "tensorboard_", "tf_")
+# Pickle imports the classes of tf.keras by these paths, which Keras 2.2 does not have.
+_KERAS_INTERNALS = ("src", "api", "_tf_keras")
 _ESTIMATOR = re.compile(r"tensorflow\.(compat\.v[12]\.|python\.)?estimator\b")
 _SPAWN_DATA = Target(
     ("multiprocessing.spawn:get_preparation_data",), package="multiprocessing.spawn"
@@ -85,6 +88,8 @@ def _import(
     level: int = 0,
 ) -> ModuleType:
     try:
+        if not level and _is_keras(name):
+            name = _keras_name(name, globals or _callers_globals())
         if level or not _is_tensorflow(name) or not _wants_tf1(globals or _callers_globals()):
             return _real_import(name, globals, locals, fromlist, level)  # type: ignore[arg-type]
         module = _find(name, fromlist or ())
@@ -96,6 +101,8 @@ def _import(
 
 def _import_module(name: str, package: Optional[str] = None) -> ModuleType:
     try:
+        if _is_keras(name):
+            name = _keras_name(name, _callers_globals())
         if _is_tensorflow(name) and _wants_tf1(_callers_globals()):
             return _find(name, ())
         return _real_import_module(name, package)
@@ -108,15 +115,47 @@ def _is_tensorflow(name: str) -> bool:
     return str(name).partition(".")[0] == "tensorflow"
 
 
+def _is_keras(name: str) -> bool:
+    return str(name).partition(".")[0] in ("keras", library.PACKAGE)
+
+
+def _keras_name(name: str, importer: Mapping[str, Any]) -> str:
+    """The real name of the module that this importer means."""
+    top, *rest = name.split(".")
+    if top == library.PACKAGE:  # As in a pickle.
+        library.load()
+        return name
+    # Horovod has this package for the standalone Keras, and another for tf.keras.
+    follows_script = str(importer.get("__name__")).startswith("horovod.keras")
+    if set(rest[:1]) & set(_KERAS_INTERNALS) or not (follows_script or _is_of_script(importer)):
+        return name
+    return ".".join([choice.package(importer.get("__file__")), *rest])
+
+
 def _callers_globals() -> Mapping[str, Any]:
     hook = sys._getframe(1)
     return hook.f_back.f_globals if hook.f_back else {}
 
 
 def _wants_tf1(importer: Mapping[str, Any]) -> bool:
+    if not _is_of_script(importer):
+        return False
+    # A library such as keras_contrib is as old as the Keras that it extends.
+    extends_keras = (
+        _is_installed(importer, "keras_") and library.PACKAGE not in importer["__name__"]
+    )
+    return not extends_keras or choice.package() == library.PACKAGE
+
+
+def _is_installed(importer: Mapping[str, Any], *prefixes: str) -> bool:
+    folders = {"site-packages", "dist-packages"} & set(Path(str(importer.get("__file__"))).parts)
+    return bool(folders) and str(importer.get("__name__")).partition(".")[0].startswith(prefixes)
+
+
+def _is_of_script(importer: Mapping[str, Any]) -> bool:
+    """Whether this is the script or a library of its own, and no part of the stack."""
     package = str(importer.get("__name__")).partition(".")[0]
-    installed = {"site-packages", "dist-packages"} & set(Path(str(importer.get("__file__"))).parts)
-    if package in _WRITTEN_FOR_TF2 or (installed and package.startswith(_INSTALLED_COMPANIONS)):
+    if package in _WRITTEN_FOR_TF2 or _is_installed(importer, *_INSTALLED_COMPANIONS):
         return False
     # A library that TensorFlow itself imports finds it half built.
     return not getattr(_real_import("tensorflow").__spec__, "_initializing", False)
@@ -130,6 +169,8 @@ def _find(name: str, fromlist: Sequence[str]) -> ModuleType:
     for wanted in (name, *(f"{name}.{item}" for item in fromlist)):
         if _ESTIMATOR.match(wanted) and not missing.has_estimator():
             raise ModuleNotFoundError(missing.estimator(wanted), name=name)
+    if name.startswith("tensorflow.python.estimator") and tensorflow_version() >= KERAS_3:
+        return _real_import(last_estimator.real_name(name), fromlist=[*fromlist, "__name__"])
     public: Any = _tensorflow_1
     if not parts or hasattr(sys.modules["tensorflow"].compat.v1, parts[0]):
         for part in parts:
@@ -172,6 +213,8 @@ def _make_like_tf1(tensorflow: Any) -> None:
     keras_cells.keep_variable_names()
     if not missing.has_estimator():
         _explain_estimator(tensorflow.compat.v1)
+    elif tensorflow_version() >= KERAS_3:
+        last_estimator.restore(tensorflow)
 
 
 def _explain_estimator(v1: Any) -> None:

@@ -1,12 +1,11 @@
 """Check each part that training needs, in the order in which they depend on each other."""
 
-import importlib.util
 import os
 from typing import Callable, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from din_parallel import processes
 from din_parallel.errors import ToolkitError
-from din_parallel.install import probing, rank_checks, toolchain
+from din_parallel.install import probing, rank_checks, tf1_libraries, toolchain
 from din_parallel.launch import mpirun, programs
 from din_parallel.launch.hosts import Host
 from din_parallel.runtime import gpus, probes, world
@@ -108,9 +107,10 @@ def _in_turn(details: Iterator[str]) -> Iterator[Finding]:
 
 def _tensorflow(timeout: float) -> str:
     build = toolchain.find_tensorflow(timeout)
-    if build.release >= (2, 16) and not importlib.util.find_spec("tf_keras"):
+    absent = " and ".join(tf1_libraries.absent(build.release))
+    if absent:
         raise ToolkitError(
-            f"TensorFlow {build.version} needs tf-keras for TF1 layers. Run `din-parallel setup`."
+            f"TensorFlow {build.version} needs {absent} for TF1 scripts. Run `din-parallel setup`."
         )
     return f"{build.version}, built {f'with CUDA {build.cuda}' if build.cuda else 'without CUDA'}"
 

@@ -1,6 +1,7 @@
 """Compile Horovod and mpi4py into cached wheels, and install them."""
 
 import fcntl
+import functools
 import os
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ from typing import Dict, List, Mapping, Optional, Sequence
 
 from din_parallel.errors import ToolkitError
 from din_parallel.files import cache_directory
-from din_parallel.install import patches, probing
+from din_parallel.install import patches, probing, tf1_libraries
 from din_parallel.install.cuda import reveal_cusolver
 from din_parallel.install.toolchain import Toolchain
 from din_parallel.runtime.probes import OF_EVERY_NCCL
@@ -50,10 +51,7 @@ def install(toolchain: Toolchain, rebuild: bool = False) -> None:
         built = [str(wheel) for wheel in sorted(wheels.glob("*.whl"))]
         _pip("Installing Horovod's dependencies", ["install", *_HOROVOD_NEEDS], log)
         _pip("Installing the wheels", ["install", "--force-reinstall", "--no-deps", *built], log)
-        if toolchain.tensorflow.release >= (2, 16):
-            # Its dependency on `tensorflow` would be installed on top of `tensorflow-cpu`.
-            keras = "tf-keras~={}.{}.0".format(*toolchain.tensorflow.release)
-            _pip("Installing tf-keras, for TF1 layers", ["install", "--no-deps", keras], log)
+        tf1_libraries.install(toolchain.tensorflow.release, functools.partial(_pip, log=log))
         probe = "horovod"
         if toolchain.cuda:
             reveal_cusolver(toolchain.tensorflow.packages)

@@ -20,9 +20,9 @@ EVERY_TARGET = """
     tf1_names.install()
     for target in declared:
         patching.when_imported(target, lambda *_, target=target: found.add(target))
-    import tensorflow as tf
+    import keras, tensorflow as tf
 
-    tf.keras.layers, hasattr(tf, "estimator") and tf.estimator.Estimator
+    tf.keras.layers, tf.estimator.Estimator
     if importlib.util.find_spec("tensorboard"):
         importlib.import_module("tensorboard.plugins.projector")
     version = patching.tensorflow_version()
@@ -47,8 +47,8 @@ def test_every_target_that_this_stack_should_have_is_found(tmp_path):
     missing, packages, keras = launching.python(write(tmp_path / "a.py", EVERY_TARGET)).json()
 
     assert missing == []
-    assert {"tensorflow", keras.split(".")[0]} <= set(packages)
-    assert ("tensorflow_estimator" in packages) == launching.HAS_ESTIMATOR
+    assert {"tensorflow", "tensorflow_estimator", keras.split(".")[0]} <= set(packages)
+    assert ("keras" if launching.ON_TF1 else "keras_2_2") in packages
     assert ("tensorboard.plugins.projector" in packages) == bool(find_spec("tensorboard"))
 
 

@@ -1,7 +1,5 @@
 """Every way to import TensorFlow gives TF1. On TensorFlow 1 itself, this checks the tests."""
 
-import importlib.util
-
 import launching
 import pytest
 from launching import DIN_PARALLEL, write
@@ -47,6 +45,31 @@ CASES = {
     "private_nest": "from tensorflow.python.util import nest; ok = nest.is_sequence([])",
     "private_kernels": "from tensorflow.python.training.training_ops import apply_adam as ok",
     "private_norm": "from tensorflow.python.layers.normalization import BatchNormalization as ok",
+    "estimator": "import tensorflow as tf; ok = tf.estimator.inputs.numpy_input_fn",
+    "estimator_v1": "import tensorflow.compat.v1 as tf; ok = tf.estimator.tpu.TPUEstimator",
+    "estimator_top": "from tensorflow import estimator; ok = estimator.inputs",
+    "estimator_from": "from tensorflow.estimator import ModeKeys as ok",
+    "estimator_v1_from": "from tensorflow.compat.v1.estimator import ModeKeys as ok",
+    "estimator_deep": "from tensorflow.python.estimator.model_fn import EstimatorSpec as ok",
+    "estimator_module": "from tensorflow.python.estimator.canned import head; ok = head.LossSpec",
+    "estimator_package": "from tensorflow.python import estimator as ok",
+    "estimator_own": "from tensorflow_estimator import estimator; ok = estimator.Estimator",
+    "keras_2_2_top": "import keras; ok = keras.__version__ == '2.2.4'",
+    "keras_2_2_as": "import keras.backend.tensorflow_backend as K; ok = K.set_session",
+    "keras_2_2_binds": "import keras.layers.core; ok = keras.engine.Layer",
+    "keras_2_2_all": "from keras.layers import *; ok = Recurrent",
+    "keras_2_2_unloaded": "from keras.utils import test_utils as ok",
+    "keras_2_2_by_importlib": "import importlib; ok = importlib.import_module('keras.legacy')",
+    "keras_2_2_applications": """
+        import numpy as np
+        from keras.applications.mobilenet import preprocess_input
+        ok = preprocess_input(np.zeros((1, 1, 3))).max() == -1
+    """,
+    "keras_2_2_beside_tf_keras": """
+        import keras, pickle, tensorflow as tf
+        penalty = pickle.loads(pickle.dumps(tf.keras.regularizers.L1L2(0.5)))
+        ok = type(penalty) is tf.keras.regularizers.L1L2 is not keras.regularizers.L1L2
+    """,
     "contrib": "import tensorflow as tf; ok = tf.contrib.layers.xavier_initializer()",
     "contrib_as": "import tensorflow.contrib.slim as slim; ok = slim.learning.train",
     "contrib_binds": "import tensorflow.contrib.rnn; ok = tensorflow.contrib.rnn.GRUCell",
@@ -90,35 +113,25 @@ def failure(statement, error, message):
 
 
 NO_EQUIVALENT = "tf.contrib.{} has no equivalent on TensorFlow 2.* tf1.15 stack"
-NO_ESTIMATOR = "{} needs Estimator, .* tf2.15 or tf1.15 stack"
 if not launching.ON_TF1:
     CASES["unmapped"] = failure(
-        "tf.contrib.rnn.NASCell", "AttributeError", NO_EQUIVALENT.format("rnn.NASCell")
+        "tf.contrib.rnn.AbsentCell", "AttributeError", NO_EQUIVALENT.format("rnn.AbsentCell")
     )
     CASES["unmapped_in_slim"] = failure(
-        "from tensorflow.contrib.layers.python.layers import bow_encoder",
+        "from tensorflow.contrib.layers.python.layers import absent_layer",
         "ImportError",
-        NO_EQUIVALENT.format("layers.python.layers.bow_encoder"),
+        NO_EQUIVALENT.format("layers.python.layers.absent_layer"),
     )
     CASES["unmapped_package"] = failure(
-        "from tensorflow.contrib.cudnn_rnn import CudnnLSTM",
+        "from tensorflow.contrib.kafka import KafkaDataset",
         "ImportError",
-        NO_EQUIVALENT.format("cudnn_rnn.CudnnLSTM"),
+        NO_EQUIVALENT.format("kafka.KafkaDataset"),
     )
     CASES["without_slim"] = failure(
         "with unittest.mock.patch.dict(sys.modules, tf_slim=None): tf.contrib.slim.maxout",
         "AttributeError",
         "tf.contrib.slim.maxout needs tf-slim.* pip install tf-slim",
     )
-if not launching.ON_TF1 and not importlib.util.find_spec("tensorflow_estimator"):
-    for case, statement, error, name in [
-        ("estimator", "tf.estimator", "AttributeError", "tf.estimator"),
-        ("estimator_v1", "tf.compat.v1.estimator", "AttributeError", "tf.estimator"),
-        ("estimator_tpu", "tf.contrib.tpu.RunConfig", "AttributeError", "tpu.RunConfig"),
-        ("estimator_from", "from tensorflow import estimator", "ImportError", "flow.estimator"),
-        ("estimator_private", "import tensorflow.python.estimator.util", "ImportError", "util"),
-    ]:
-        CASES[case] = failure(statement, error, NO_ESTIMATOR.format(name))
 DRIVER = """
     import importlib, json, sys, traceback
     results = {"early": "tensorflow" in sys.modules}

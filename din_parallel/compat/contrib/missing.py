@@ -3,12 +3,12 @@
 import importlib.util
 import sys
 
-from din_parallel.compat.patching import tensorflow_version
+from din_parallel.compat import last_estimator
+from din_parallel.compat.patching import KERAS_3, tensorflow_version
 
 
 def has_estimator() -> bool:
-    # An upgrade of TensorFlow leaves the old tensorflow-estimator behind, where it cannot work.
-    return tensorflow_version() < (2, 16)
+    return tensorflow_version() < KERAS_3 or last_estimator.is_installed()
 
 
 def contrib(name: str) -> str:
@@ -24,8 +24,8 @@ def older_contrib(name: str) -> str:
 
 def estimator(name: str) -> str:
     return (
-        f"{name} needs Estimator, which TensorFlow {_version()} does not have. "
-        "Run this script on the tf2.15 or tf1.15 stack."
+        f"{name} needs Estimator, which TensorFlow {_version()} does not bring. "
+        "Run `din-parallel setup`."
     )
 
 
@@ -34,7 +34,7 @@ def slim(name: str) -> str:
 
 
 def broken(name: str, module: str, error: Exception) -> str:
-    if not has_estimator() and not importlib.util.find_spec("tf_keras"):
+    if tensorflow_version() >= KERAS_3 and not importlib.util.find_spec("tf_keras"):
         return f"{name} needs tf-keras on TensorFlow {_version()}. Run `din-parallel setup`."
     return (
         f"{name} needs {module}, which fails to load on TensorFlow {_version()}: {error}. "
