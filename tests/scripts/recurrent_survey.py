@@ -1,9 +1,9 @@
-"""Run every recurrent model in one process, and print JSON: `recurrent_survey.py save|restore DIR`."""
+"""Run every recurrent model, and print JSON: `recurrent_survey.py save|restore DIR`."""
 
+import gc
 import json
 import os
 import sys
-import zlib
 
 import numpy as np
 import recurrent_cells
@@ -26,18 +26,20 @@ def exercise(model, checkpoint, restore):
         loss = tf.add_n([tf.reduce_mean(tf.sin(o + 1)) for o in outputs if o.dtype.is_floating])
         # With momentum, a row of a table moves if it is only looked up.
         step = tf.train.MomentumOptimizer(0.1, 0.9).minimize(loss)
+    start = tf.global_variables_initializer()
     saver = tf.train.Saver(tf.global_variables())
-    config = tf.ConfigProto()
+    config = tf.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=-1)
+    config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
     config.graph_options.rewrite_options.disable_meta_optimizer = True  # It takes most of the time.
     with tf.Session(config=config) as session:
-        session.run(tf.global_variables_initializer())
+        session.run(start)
         initial = session.run(variables)
         if restore:
             saver.restore(session, checkpoint)
         else:
-            for variable in tf.global_variables():
-                random = np.random.RandomState(zlib.crc32(variable.op.name.encode()))
-                variable.load(random.normal(0, 0.7, variable.shape.as_list()), session)
+            random, everything = np.random.RandomState(0), tf.global_variables()
+            drawn = {v.initial_value: random.normal(0, 0.7, v.shape.as_list()) for v in everything}
+            session.run(start, drawn)
             saver.save(session, checkpoint, write_meta_graph=False)
         values = session.run(outputs)
         session.run(step)
@@ -61,4 +63,5 @@ def survey(action, directory):
 
 
 if __name__ == "__main__":
+    gc.disable()  # A growing graph sets off many collections, and each walks all of TensorFlow.
     print(json.dumps(dict(survey(*sys.argv[1:]))))

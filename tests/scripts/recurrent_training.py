@@ -5,12 +5,12 @@ import sys
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.contrib import cudnn_rnn, legacy_seq2seq, rnn, seq2seq
+from tensorflow.contrib import cudnn_rnn, rnn, seq2seq
 
 WORDS, UNITS, STEPS = 12, 16, 5
 
 
-def translation(words, lengths, table, helper=None):
+def translation(words, lengths, table):
     memory, state = tf.nn.dynamic_rnn(
         rnn.LSTMBlockCell(UNITS), tf.gather(table, words), lengths, dtype=tf.float32
     )
@@ -26,7 +26,7 @@ def translation(words, lengths, table, helper=None):
 
     with tf.variable_scope("model"):
         cell, start = attending(memory, lengths, state)
-        helper = helper or seq2seq.TrainingHelper(tf.gather(table, words), lengths)
+        helper = seq2seq.TrainingHelper(tf.gather(table, words), lengths)
         decoder = seq2seq.BasicDecoder(cell, helper, start, layer)
         logits = seq2seq.dynamic_decode(decoder, impute_finished=True)[0].rnn_output
     with tf.variable_scope("model", reuse=True):
@@ -34,29 +34,6 @@ def translation(words, lengths, table, helper=None):
         decoder = seq2seq.BeamSearchDecoder(cell, table, words[:, 0], 0, start, 2, layer)
         guesses = seq2seq.dynamic_decode(decoder, maximum_iterations=4)[0].predicted_ids
     return logits, guesses
-
-
-def scheduled(words, lengths, table):
-    helper = seq2seq.ScheduledEmbeddingTrainingHelper(
-        tf.gather(table, words), lengths, table, 0.5, seed=1, scheduling_seed=2
-    )
-    return translation(words, lengths, table, helper)
-
-
-def monotonic(words, lengths, table):
-    vectors = tf.gather(table, words)
-    mechanism = seq2seq.BahdanauMonotonicAttention(UNITS, vectors, lengths)
-    cell = seq2seq.AttentionWrapper(rnn.GRUBlockCell(UNITS), mechanism, WORDS)
-    start = cell.zero_state(tf.size(lengths), tf.float32)
-    helpers = (
-        seq2seq.TrainingHelper(vectors, lengths),
-        seq2seq.GreedyEmbeddingHelper(table, words[:, 0], 0),
-    )
-    taught, free = (
-        seq2seq.dynamic_decode(seq2seq.BasicDecoder(cell, h, start), maximum_iterations=STEPS)[0]
-        for h in helpers
-    )
-    return taught.rnn_output, free.sample_id
 
 
 def _tagged(by_time, final):
@@ -75,14 +52,6 @@ def cudnn(words, lengths, table):
     outputs, (last, _) = layer(tf.gather(table, tf.transpose(words)), sequence_lengths=lengths)
     outputs, _ = cudnn_rnn.CudnnGRU(1, UNITS)(outputs, (last[-1:],))
     return _tagged(outputs, last[0])
-
-
-def unrolled(words, lengths, table):
-    steps = tf.unstack(words, axis=1)
-    logits, _ = legacy_seq2seq.embedding_attention_seq2seq(
-        steps[:3], steps, rnn.BasicRNNCell(UNITS), WORDS, WORDS, 8
-    )
-    return tf.stack(logits, 1), tf.argmax(logits[-1], 1)
 
 
 def train(model):

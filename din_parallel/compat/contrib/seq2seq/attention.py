@@ -188,7 +188,8 @@ def bahdanau_score(
     hidden, direction = keys + tf.expand_dims(processed_query, 1), attention_v
     if attention_g is not None and attention_b is not None:
         hidden += attention_b
-        direction = direction * (attention_g * tf.rsqrt(tf.reduce_sum(tf.square(direction))))
+        # A power's gradient is a plain product, which a rank can apply to its own term of a sum.
+        direction = direction * (attention_g * tf.reduce_sum(tf.square(direction)) ** -0.5)
     return tf.reduce_sum(tf.tanh(hidden) * direction, 2)
 
 
