@@ -43,7 +43,7 @@ class _Key(NamedTuple):
 
 
 class _Latest:
-    """Says where a resource's true value is: in the node of a session, or here once that is closed."""
+    """A resource's true value is in the node of a session, or here once that is closed."""
 
     def __init__(self, session: "ServerSession", node: str, is_queue: bool = False) -> None:
         self.session: Optional[ServerSession] = session

@@ -16,6 +16,7 @@ from din_parallel.engine.replica import Replica
 from din_parallel.engine.route import Route
 from din_parallel.engine.threads import Threads
 from din_parallel.graph.subgraph import Subgraph
+from din_parallel.input import strategies
 from din_parallel.notices import Notices
 from din_parallel.runtime.tuning import Tuning
 
@@ -77,7 +78,7 @@ class Session(StandIn):
                 found = self._constants.admit(new)
                 graph_def = self._definition_of(new)
                 moved = large_constants.move_out(found, graph_def, self._replica)
-                for edit in (*self.edits, self.executor.prepare_graph):
+                for edit in (strategies.keep_on_host, *self.edits, self.executor.prepare_graph):
                     edit(graph_def)
                 self._replica.add_script(graph_def, self.config)
                 self._replica.variables.restore(moved)

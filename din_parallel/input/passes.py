@@ -110,6 +110,7 @@ class Pass:
         group, stats, pipeline = self._group, self._sharding.stats, self.pipeline
         taken = self.own_count
         if group.size > 1:
+            self._refuse_several_devices(reader)
             taken = max(group.allgather(TOPIC, self.own_count))
             is_sharded = self._shards or self._agree_on_shards(reader, taken > 0)
             is_dealt = not is_sharded and self._agree_on_stream(reader, taken)
@@ -157,6 +158,7 @@ class Pass:
             self._checks.require_one_stream(reader, self._peers, self._starter.checksums())
 
     def describe(self, reader: str, run: int) -> list[str]:
+        self._refuse_several_devices(reader)
         if not self._sharding.automatic:
             return [f"'{reader}' is dealt by batch, unless the script shards it."]
         self._refuse_file_cache(reader)
@@ -254,6 +256,12 @@ class Pass:
         if run > 1:
             return cut_at_end(self.pipeline, "a step reads several batches of one iterator")
         return self._cut
+
+    def _refuse_several_devices(self, reader: str) -> None:
+        if self.pipeline.is_one_of_several_devices:
+            problem = "gets its batches from a distribution strategy that has several devices"
+            advice = "Each rank has one, so name none, as in `MirroredStrategy()`."
+            raise Unsplittable(reader, problem, f"{advice} {USE_SPLIT_MODE}")
 
     def _refuse_file_cache(self, reader: str) -> None:
         for dataset in self.pipeline.datasets:

@@ -12,6 +12,7 @@ from din_parallel.graph.builder import set_attr
 from din_parallel.graph.effects import is_data
 from din_parallel.graph.ops import rule_of
 from din_parallel.graph.subgraph import producer_name
+from din_parallel.input.strategies import passed_on_by, serves_a_device
 from din_parallel.input.traits import Trait, kind_of, traits_of
 
 T = TypeVar("T", bound=Hashable)
@@ -128,6 +129,12 @@ class Pipeline:
     def has_adapter_shard(self) -> bool:
         return self.has_scope(SHARD_SCOPE) or self.has_scope(EVALUATION_SHARD_SCOPE)
 
+    @property
+    def is_one_of_several_devices(self) -> bool:
+        """Whether a distribution strategy deals another pipeline's batches to this and others."""
+        names = (dataset.name for dataset in self.datasets if dataset.name not in self._inlined)
+        return any(serves_a_device(self.graph.get_operation_by_name(name)) for name in names)
+
     def contains(self, traits: Trait) -> bool:
         return any(dataset.contains(traits) for dataset in self.datasets)
 
@@ -159,24 +166,13 @@ class Pipeline:
     def _dataset(self, tensor: str) -> Dataset:
         while rule_of(self._op(producer_name(tensor))).identity:
             tensor = _tensor(self.node(producer_name(tensor)).input[0])
-        served = self._served_by_strategy(producer_name(tensor))
-        if served:
-            return self._dataset(served)
+        if producer_name(tensor) not in self._inlined:
+            source = passed_on_by(self.graph.get_operation_by_name(producer_name(tensor)))
+            if source is not None:
+                return self._dataset(source.name)
         if tensor not in self._datasets:
             self._datasets[tensor] = Dataset(tensor, self.node(producer_name(tensor)), self.graph)
         return self._datasets[tensor]
-
-    def _served_by_strategy(self, name: str) -> str | None:
-        """Return the script's dataset, if this one only brings all of that to the one device."""
-        if name in self._inlined:
-            return None
-        operation = self.graph.get_operation_by_name(name)
-        # The script's datasets have no kernels for a GPU.
-        for start in (t.op for t in operation.inputs if "GPU" not in operation.device.upper()):
-            if traits_of(start.type) & Trait.SERVES_DEVICES:
-                dataset, iterator = start.inputs[:2]
-                return dataset.name if len(iterator.op.get_attr("devices")) == 1 else None
-        return None
 
     def _connect(self, dataset: Dataset) -> list[Dataset]:
         others = []

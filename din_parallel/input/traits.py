@@ -48,8 +48,12 @@ class Trait(enum.Flag):
     TO_HANDLE = enum.auto()
     FROM_HANDLE = enum.auto()
     OTHER_READ = enum.auto()
-    # It starts the iterator from which a distribution strategy's devices take their batches.
-    SERVES_DEVICES = enum.auto()
+
+    # What a distribution strategy adds.
+    SERVES_DEVICES = enum.auto()  # It starts the iterator from which each device takes its batches.
+    AMONG_REPLICAS = enum.auto()  # It divides a dataset among as many as its second input says.
+    TO_GRAPH = enum.auto()
+    FROM_GRAPH = enum.auto()
 
 
 _DATASETS = {
@@ -90,6 +94,9 @@ _OTHERS = {
     "IteratorGetNext IteratorGetNextSync": Trait.NEXT,
     "MakeIterator": Trait.INITIALISES,
     "MultiDeviceIteratorInit": Trait.SERVES_DEVICES,
+    "AutoShardDataset RebatchDataset": Trait.AMONG_REPLICAS,
+    "DatasetToGraph": Trait.TO_GRAPH,
+    "DatasetFromGraph": Trait.FROM_GRAPH,
     "OneShotIterator": Trait.ONE_SHOT,
     "DeserializeIterator": Trait.RESTORES,
     "IteratorToStringHandle": Trait.TO_HANDLE,

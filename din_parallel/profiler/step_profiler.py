@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, List, Opt
 
 import wrapt
 
-from din_parallel.compat import marks, seam
+from din_parallel.compat import horovod_names, marks, seam
 from din_parallel.config import Measure
 from din_parallel.profiler import machine, protocol
 from din_parallel.runtime import gpus, tuning
@@ -64,6 +64,7 @@ class StepProfiler:
         marks.install()
         seam.layers.append(self._open)
         if report is None:
+            horovod_names.install()
             seam.on_import("client.session", lambda module: seam.install(module, seam.Untouched))
 
     def close(self) -> None:

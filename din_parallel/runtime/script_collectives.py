@@ -31,8 +31,8 @@ def install(horovod: Any, ranks: "Ranks") -> None:
     else:
         for name in ("allreduce", "grouped_allreduce"):
             setattr(horovod, name, gradients.of_script(getattr(horovod, name)))
-    if not hasattr(horovod, "BroadcastGlobalVariablesHook"):
-        horovod.BroadcastGlobalVariablesHook = _broadcast_hook(horovod)
+        # Its variables would have the rank in their names, and replicas know theirs by name.
+        horovod.LocalGradientAggregationHelper.rank = property(lambda _: 0, lambda *_: None)
 
 
 class _Ops:
@@ -184,20 +184,3 @@ def _are_gradients(given: Any) -> bool:
                     return False
                 pending += operation.inputs
     return not seen.isdisjoint(known)
-
-
-def _broadcast_hook(horovod: Any) -> type:
-    """Horovod leaves its own out where TensorFlow has no Estimator."""
-
-    class BroadcastGlobalVariablesHook(tf.train.SessionRunHook):
-        def __init__(self, root_rank: int, device: str = "") -> None:
-            self._root_rank, self._device = root_rank, device
-
-        def begin(self) -> None:
-            with tf.device(self._device):
-                self._broadcast = horovod.broadcast_global_variables(self._root_rank)
-
-        def after_create_session(self, session: tf.Session, coord: Any) -> None:
-            session.run(self._broadcast)
-
-    return BroadcastGlobalVariablesHook

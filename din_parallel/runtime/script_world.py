@@ -10,6 +10,7 @@ from typing import Any, Callable, Dict, List, NamedTuple, NoReturn, Sequence
 
 import wrapt
 
+from din_parallel.compat import horovod_names
 from din_parallel.compat.patching import Target, when_imported
 
 _PACKAGE = "horovod.tensorflow"
@@ -87,6 +88,7 @@ def show_horovod(ranks: Ranks) -> None:
             vars(basics).update(processes.methods())
             script_collectives.install(horovod, ranks)
 
+    horovod_names.install()
     when_imported(HOROVOD, replace)
 
 

@@ -96,7 +96,7 @@ class Stepper:
         is_ready = self._shards.prepare(body, plan, ranks, writes)
         if planning.notice_resizing(self._sync.shapes) or not is_ready:
             return self._step(planning, request)
-        if self._mode.verification and _is_step(body, rows):
+        if self._mode.verification and body.is_step(feeds):
             return self._verify(self._mode.verification, planning, plan, request)
         if plan.name in planning.on_trial:
             with self._report.timing("planning"):
@@ -154,7 +154,7 @@ class Stepper:
 
         def answer(values: List[Any], rows_by_rank: Sequence[int]) -> None:
             assert coordinator
-            self._count(body, plan, list(rows_by_rank))
+            self._count(True, plan, list(rows_by_rank))
             counted.append(True)
             self._report.returned_early += 1
             coordinator.answer_early(Attempt(values))
@@ -173,15 +173,15 @@ class Stepper:
             self._shards.policy.steps += body.trains
             self._report.dealt_as_records += bool(request.dealt and body.trains)
             if not counted:
-                self._count(body, plan, list(result.rows_by_rank))
+                self._count(body.is_step(request.feeds), plan, list(result.rows_by_rank))
         return result
 
-    def _count(self, body: Route, plan: Plan, rows_by_rank: List[int]) -> None:
-        rows, ranks = sum(rows_by_rank), len(rows_by_rank)
-        self._report.count_split(_is_step(body, rows), rows_by_rank)
+    def _count(self, is_step: bool, plan: Plan, rows_by_rank: List[int]) -> None:
+        self._report.count_split(is_step, rows_by_rank)
         self._report.sharded_variables.update(plan.shards)
-        if not _is_step(body, rows):
+        if not is_step:
             return
+        rows, ranks = sum(rows_by_rank), len(rows_by_rank)
         work = plan.work.for_rows(rows)
         self._report.count_operations(work.divided * (rows > 1), work.total)
         if work.share < POOR_SHARE and rows >= self._most_rows:
@@ -270,11 +270,6 @@ class Stepper:
             return self._run(planning.body, plan, request, returns_early=False)
 
         return self._verified[plan.name].take(request.feeds, run_split)
-
-
-def _is_step(body: Route, rows: int) -> bool:
-    """As `Route.is_step`, once a plan has told the rows."""
-    return body.trains or (body.gives_gradients and rows > 1)
 
 
 def _unloadable(route: Route, rank: int, message: str) -> Unsplittable:
