@@ -114,6 +114,14 @@ def lstm_cell(x):
     return [tf.stop_gradient(y) for y in (h, *gradients)]
 
 
+def gru_cell(x):
+    given = {"x": flat(x), "h_prev": x[:, 1, :, 1], "b_ru": constant(8), "b_c": constant(4)}
+    given.update(w_ru=constant(36, 8), w_c=constant(36, 4))
+    made = raw.GRUBlockCell(**given)._asdict()
+    h = made.pop("h")
+    return [tf.stop_gradient(y) for y in (h, *raw.GRUBlockCellGrad(d_h=h, **given, **made))]
+
+
 def convolution_3d(x):
     kernel = constant(2, 2, 1, 1, 3)
     y = tf.nn.conv3d(x[..., None], kernel, [1] * 5, "VALID")
@@ -254,6 +262,7 @@ ON_ROWS = {
     "Gather": lambda x: raw.Gather(params=constant(4, 3), indices=ids(x)),
     "GatherNd": lambda x: tf.gather_nd(constant(4, 4, 3), ids(x)),
     "GatherV2": lambda x: [tf.gather(x, [3, 0], axis=1), tf.gather(x, [1, 0, 1])],
+    "GRUBlockCell": gru_cell,
     "IdentityN": lambda x: tf.identity_n([x, tf.reduce_sum(x), constant(2)]),
     "InTopK": lambda x: raw.InTopK(predictions=flat(x), targets=ids(x[:, 0, 0, 0]), k=9),
     "LogSoftmax": along_each_axis(tf.nn.log_softmax),

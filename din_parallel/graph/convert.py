@@ -7,12 +7,13 @@ from typing import Callable, NamedTuple, Optional
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import dims
+from din_parallel.graph import appending, dims
 from din_parallel.graph.builder import Builder, Output
 from din_parallel.graph.dims import Dim
 from din_parallel.graph.exchange import Exchange
 from din_parallel.graph.layouts import (
     WHOLE,
+    Appended,
     Layout,
     Owned,
     Partial,
@@ -108,6 +109,16 @@ class Converter:
         if isinstance(have, Partial):
             payload = self.payload(tensor)
             whole = self._exchange.reduce(own, have.reduction, guard, payload, have.of_all)
+        elif isinstance(have, Appended):
+            assert shape is not None
+            build, start = self._builder, self.get(have.start, WHOLE)
+            first, last = self.local_for(have.rows).bounds(self.number(have.length))
+            turns = appending.by_turn(build, own, start, build.op("Sub", last, first))
+            payload = self.payload(tensor, (dims.TYPICAL_SIZE, have.length, *shape[1:]))
+            turns = self._exchange.join(
+                turns, 1, len(shape) + 1, guard, payload._replace(exact=False)
+            )
+            whole = appending.end_to_end(build, start, turns)
         else:
             assert isinstance(have, Rows) and shape is not None
             whole = self._exchange.join(own, have.axis, len(shape), guard, self.payload(tensor))
@@ -128,7 +139,7 @@ class Converter:
             return self._local.own_sizes(whole, want, self._rank(tensor))
         if isinstance(want, Rows):
             return self.own_rows(whole, tensor, want)
-        return self._local.own_term(whole)
+        return whole if isinstance(want, Appended) else self._local.own_term(whole)
 
     def _make_owned(self, tensor: str, want: Owned) -> Output:
         assert self.shards

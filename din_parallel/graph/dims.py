@@ -144,6 +144,15 @@ def fraction(top: Dim, bottom: Dim) -> Fraction | None:
     return Fraction(_as_product(result).coefficient)
 
 
+def differing_symbols(a: Dim, b: Dim) -> list[str]:
+    """The two that must be equal for these to be, if nothing else sets them apart."""
+    result = ratio(a, b)
+    if not isinstance(result, Product) or result.coefficient != 1:
+        return []
+    names = symbols_in(result)
+    return names if len(names) == 2 and sorted(n for _, n in result.powers) == [-1, 1] else []
+
+
 def is_negative(dim: Dim) -> bool:
     """Whether it is below zero when its symbols are sizes."""
     return _as_product(dim).coefficient < 0

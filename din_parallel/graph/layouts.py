@@ -28,6 +28,16 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class Appended:
+    """Each rank has all of the tensor `start`, and then its own rows of each turn of a loop."""
+
+    start: str
+    # What a turn adds, and how long all of that is.
+    rows: Rows
+    length: Dim
+
+
+@dataclass(frozen=True)
 class Partial:
     """Each rank has a term of the full shape. The op named by `reduction` combines them."""
 
@@ -88,7 +98,7 @@ class Sizes:
     local: tuple[Scale | None, ...]
 
 
-Layout = Union[Whole, Rows, Owned, Partial, Sizes]
+Layout = Union[Whole, Rows, Appended, Owned, Partial, Sizes]
 WHOLE = Whole()
 SUMMED = Partial()
 

@@ -134,6 +134,7 @@ register("Range", counts=True)
 register("Size", counts_elements=True)
 register("Slice", slices=True)
 register("SplitV", splits=True)
+register("SparseSoftmaxCrossEntropyWithLogits", pairs_rows=True)
 register("Less", less_than=True)
 for _reduction in ("All", "Any", "Max", "Mean", "Min", "Prod", "Sum"):
     register(_reduction, reduces=_reduction)

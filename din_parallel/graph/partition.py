@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Iterator
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import dims, propagation
+from din_parallel.graph import appending, dims, propagation
 from din_parallel.graph.batch import Batch
 from din_parallel.graph.effects import varying_tensors
 from din_parallel.graph.flow import Block, Flow
 from din_parallel.graph.layouts import (
     SUMMED,
     WHOLE,
+    Appended,
     Layout,
     Partial,
     Rows,
@@ -134,11 +135,17 @@ class Partition:
         tensors = [merge.outputs[0], step]
         current = self.layouts[tensors[0]]
         shapes = [self.shapes[tensor] for tensor in (*self.flow.forward_inputs(merge), step)]
-        wanted = propagation.common_layout([self.layouts[tensor] for tensor in tensors], shapes)
+        wanted = self.layouts[step]
+        if not isinstance(wanted, Appended) or wanted.start != self._first_value(merge):
+            wanted = propagation.common_layout([self.layouts[tensor] for tensor in tensors], shapes)
         if wanted == current or self._loop_variables.get(merge.name) == WHOLE:
             return False
         self._loop_variables[merge.name] = wanted
         return True
+
+    def _first_value(self, merge: Node) -> str:
+        (entered,) = self.flow.forward_inputs(merge)
+        return self.subgraph.nodes[producer_name(entered)].inputs[0]
 
     def _decide(self, node: Node, loop: str | None) -> None:
         pinned = node.name in self._pinned or f"{loop} (loop)" in self._pinned
@@ -149,7 +156,7 @@ class Partition:
         elif node.rule.rng_op:
             decision = self._random(node)
         else:
-            decision = self._on_loop_variable(node) or propagation.decide(self._site(node, loop))
+            decision = self._on_loop_variable(node) or self._by_rule(self._site(node, loop))
         self.decisions[node.name] = decision
         for tensor, layout in zip(node.outputs, decision.outputs):
             if tensor not in self.subgraph.feeds:
@@ -163,13 +170,24 @@ class Partition:
             if layout.order not in known:
                 known.append(layout.order)
 
+    def _by_rule(self, site: Site) -> Decision:
+        may_append = site.in_loop and site.node.rule.concatenates
+        decision = appending.decide(self.subgraph, self.flow, site) if may_append else None
+        return decision or propagation.decide(site)
+
+    def _offered(self, node: Node, tensor: str) -> Layout:
+        """Rows that a loop has appended are gathered for any op that does not just pass them on."""
+        layout, rule = self.layouts[tensor], node.rule
+        passes_on = rule.switches or rule.exits
+        return WHOLE if isinstance(layout, Appended) and not passes_on else layout
+
     def _site(self, node: Node, loop: str | None) -> Site:
         return Site(
             node,
             self.shapes.signatures[node.name],
             self.shapes.inputs(node),
             [self.shapes[tensor] for tensor in node.outputs],
-            [self.layouts[tensor] for tensor in node.inputs],
+            [self._offered(node, tensor) for tensor in node.inputs],
             self.batch.size,
             self.shapes.feed_sizes,
             loop is not None,
@@ -234,7 +252,7 @@ class Partition:
         key = f"{forward_cell(cell)} (cell)"
         index = node.rule.stores
         stacked = node.rule.stacked
-        offered = WHOLE if index is None or pinned else self.layouts[node.inputs[index]]
+        offered = WHOLE if index is None or pinned else self._offered(node, node.inputs[index])
         if key in self._pinned:
             self.cells[cell] = WHOLE
         layout = self.cells.setdefault(cell, self._storable(node, cell, offered))
@@ -283,8 +301,10 @@ class Partition:
             return
         if isinstance(want, Rows) and not self._can_locate(want):
             yield from want.origins
+        if isinstance(want, Appended) and tensor != want.start:
+            yield from (f"{loop} (loop)" for loop in self.flow.frame(tensor))
         producer = self.subgraph.producer(tensor)
-        if producer is None or not isinstance(have, (Rows, Partial)):
+        if producer is None or not isinstance(have, (Rows, Appended, Partial)):
             return
         frame = self.flow.frame(tensor)
         travels = can_send(self.subgraph.dtype(tensor))

@@ -25,6 +25,7 @@ class Rule(NamedTuple):
     # Handlers. The module that calls each says what it is given.
     signature: Callable[..., Any] | None = None  # `signatures`: which axes belong together.
     value: Callable[..., Any] | None = None  # `values`: its result on small integer tensors.
+    on_floats: Callable[..., Any] | None = None  # `rounding`: NumPy's function for it.
     infer: Callable[..., Any] | None = None  # `shapes`: its results, if neither of those tells.
     spans: Callable[..., Any] | None = None  # `cuts`: the part of an axis that each result is.
     layout: Callable[..., Any] | None = None  # `propagation`: layouts that no signature gives.
@@ -49,6 +50,7 @@ class Rule(NamedTuple):
     normalises: bool = False  # An optimizer made of such ops may undo the size of a gradient.
     sums: bool = False
     sums_segments: bool = False  # It adds each row of input 0 to the row that input 1 names.
+    pairs_rows: bool = False  # It fails unless its two inputs have as many rows.
     less_than: bool = False
     reduces: str | None = None  # It takes a "Sum", "Mean", "Max" and so on over some axes.
     extreme: str | None = None  # It is the elementwise form of that reduction.

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import dims, ops, ragged, values
+from din_parallel.graph import dims, ops, ragged, rounding, values
 from din_parallel.graph.batch import Batch, Feeds, sizes_of
 from din_parallel.graph.dims import Dim, OpenShape, Shape
 from din_parallel.graph.flow import Block, Flow
@@ -44,10 +44,14 @@ class Shapes:
         # Those, and guesses at other sizes.
         self._known = dict(self._examples)
         self._estimates: dict[Shape, float] = {}
-        for name in subgraph.feeds:
-            self._read_feed(name, feeds, batch)
-        for block in flow.blocks:
-            self._infer_block(block)
+        # For a symbol, an earlier one that some op needs it to equal.
+        self._equals: dict[Dim, Dim] = {}
+        self._infer_all(feeds)
+        self._equals = dict(self._find_equals())
+        if self._equals:
+            for found in (self._infos, self._contents, self._lengths, self.ones):
+                found.clear()
+            self._infer_all(feeds)
 
     def __getitem__(self, tensor: str) -> Info:
         return self._infos[tensor]
@@ -80,6 +84,31 @@ class Shapes:
     def is_exact(self, sizes: Sequence[Dim]) -> bool:
         """Whether the feeds at hand settle the estimate."""
         return dims.evaluated(dims.product(sizes), self._examples) is not None
+
+    def _infer_all(self, feeds: Feeds) -> None:
+        for name in self._subgraph.feeds:
+            self._read_feed(name, feeds, self._batch)
+        for block in self._flow.blocks:
+            self._infer_block(block)
+
+    def _find_equals(self) -> Iterator[tuple[Dim, Dim]]:
+        """A decoder's turns and its labels' have two names, until a loss pairs them off."""
+        flow, places = self._flow, {tensor: place for place, tensor in enumerate(self._infos)}
+
+        def place(name: str) -> int | None:
+            tensor = dims.source_of(name)[0]
+            return None if flow.frame(tensor) or flow.guard(tensor) else places.get(tensor)
+
+        for node in self._subgraph:
+            signature = self.signatures[node.name]
+            if not signature or not node.rule.pairs_rows:
+                continue
+            if flow.frame(node.name) or flow.guard(node.name):
+                continue
+            names = dims.differing_symbols(*((x.shape or [0])[0] for x in self.inputs(node)))
+            if names and None not in map(place, names):
+                later, earlier = sorted(names, key=lambda name: -(place(name) or 0))
+                yield dims.symbol(later), dims.symbol(earlier)
 
     def _read_feed(self, name: str, feeds: Feeds, batch: Batch) -> None:
         if name not in batch.ranks:
@@ -174,6 +203,13 @@ class Shapes:
         if ones:
             axes = [axis for axis, is_one in enumerate(ones) if is_one]
             self.signatures[node.name] = squeezing(inputs[0], axes)
+
+    @ops.handles("infer", "Cast")
+    def _cast(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
+        if not node.attr("SrcT").is_floating or node.attr("DstT") not in _INDEX_TYPES:
+            return []
+        value = rounding.truncated(self._subgraph, self, node.inputs[0])
+        return [] if value is None else [Info((), (value,))]
 
     @ops.handles("infer", "Range")
     def _range(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
@@ -288,6 +324,8 @@ class Shapes:
             count = dims.product(shape)
             if isinstance(count, int) and 0 <= count <= values.MOST_ELEMENTS:
                 value = _named(f"{tensor} element", info.value or (None,) * count)
+        if self._equals:
+            shape, value = (x and tuple(self._equals.get(n, n) for n in x) for x in (shape, value))
         self._infos[tensor] = info._replace(shape=shape, value=value)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from fractions import Fraction
-from typing import Callable, Dict, Iterator, Mapping, Sequence, Tuple
+from typing import Callable, Collection, Dict, Iterator, Mapping, Sequence, Tuple
 
 from din_parallel.graph import dims, orders
 from din_parallel.graph.batch import Batch, Feeds
@@ -42,10 +42,13 @@ def tower_batches(
     # Towers may have feeds of their own, as may the labelled and the unlabelled examples.
     with_rows = {feeds[name].shape[at] for name, at in others.items() if feeds[name].ndim > 1}
     like = {n for n in with_rows if not _is_sliver(*sorted([n, plain.baked_rows]))}
+    # The size of a tower may be fed.
+    scalars = (feeds[name] for name, rank in plain.ranks.items() if not rank)
+    counts = {int(x) for x in scalars if x.dtype.kind == "i" and 1 < x < plain.baked_rows}
     for fed in [{plain.baked_rows}, {plain.baked_rows, *like}][: 1 + bool(like)]:
         lengths: Lengths = {length: (length,) for length in fed}
         for _ in range(_MOST_NESTED):
-            partition = partition_of(_batch(plain, others, feeds, lengths))
+            partition = partition_of(_batch(plain, others, feeds, lengths, counts))
             before, lengths = lengths, _with_cuts(partition, lengths)
             if lengths == before:
                 break
@@ -57,8 +60,14 @@ def tower_batches(
 
 
 def _batch(
-    plain: Batch, others: Mapping[str, int], feeds: Feeds, lengths: Lengths, baked: bool = True
+    plain: Batch,
+    others: Mapping[str, int],
+    feeds: Feeds,
+    lengths: Lengths,
+    sizes: Collection[int] = (),
+    baked: bool = True,
 ) -> Batch:
+    """Fed counts are followed if they are as large as a tower, a feed, or one of `sizes`."""
     # A feed that is as long as one tower belongs to it.
     known = {**{part: (part,) for parts in lengths.values() for part in parts}, **lengths}
     rows = min(known)
@@ -68,7 +77,8 @@ def _batch(
         is_count = value.dtype.kind == "i" and (axis is None or name in plain.counts)
         if axis is None and not is_count:
             continue
-        parts = known.get(int(value.flat[0]) if is_count else value.shape[axis or 0])
+        length = int(value.flat[0]) if is_count else value.shape[axis or 0]
+        parts = known.get(length, (length,) if is_count and length in sizes else None)
         if parts == (rows,) and is_count:
             counts.append(name)
         elif parts == (rows,):

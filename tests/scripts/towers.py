@@ -3,7 +3,7 @@
 import harness
 import numpy as np
 import tensorflow.compat.v1 as tf
-from harness import case, floats, integers, main, normal, random, squared, weights
+from harness import case, floats, integers, normal, random, squared, weights
 
 STEPS = 6
 WIDTH, HIDDEN = 20, 36
@@ -104,6 +104,24 @@ def bounds_that_are_rounded_up():
         return [x[i * each : tf.minimum((i + 1) * each, tf.shape(x)[0])] for i in range(3)]
 
     return regression(cut, [18, 16])
+
+
+@case
+def bounds_by_way_of_floats():
+    def cut(x):
+        rows = tf.shape(x)[0]
+        first = tf.cast(tf.round(tf.cast(rows, tf.float32) * 0.25), tf.int32)
+        half = tf.cast(rows / 2, tf.int32)
+        return x[:first], x[first:half], x[half:]
+
+    return regression(cut, [16, 24, 19])
+
+
+@case
+def bounds_that_are_fed():
+    x, each, net = floats(None, WIDTH), integers(), network()
+    losses = [squared(net(x[i * each : (i + 1) * each]) - 1) for i in range(2)]
+    return train(averaged(losses), losses, lambda n: {x: normal(2 * n, WIDTH), each: n}, [8, 5])
 
 
 @case
@@ -330,7 +348,3 @@ def names_beside_the_rows():
     marked = tf.as_string(tf.argmax(net(x), 1))
     feeds = lambda n: {x: normal(n, WIDTH), names: np.arange(n).astype(bytes)}  # noqa: E731
     return train(averaged(losses), [tf.split(names, 2)[1], marked], feeds, [14])
-
-
-if __name__ == "__main__":
-    main()

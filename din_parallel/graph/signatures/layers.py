@@ -115,6 +115,16 @@ def _lstm(inputs_are: str, results_are: str) -> Callable:
     return rule
 
 
+@signature_for("GRUBlockCell GRUBlockCellGrad", heavy=True)
+def _gru(node: Node, x: Info, state: Info, gates: Info, candidate: Info, *rest: Info) -> Signature:
+    """After the biases, the gradient is given four tensors like the state."""
+    inputs, hidden = _rows(shape_of(x)), _rows(shape_of(state))
+    is_gradient = len(rest) > 2
+    results = [inputs, hidden, hidden, ["n", shape_of(gates)[1]]] if is_gradient else [hidden] * 4
+    operands = [inputs, hidden, (), (), (), (), *[hidden] * (len(rest) - 2)]
+    return Signature(operands, results, work=[shape_of(x)[0], 3, *shape_of(candidate)])
+
+
 def _work(node: Node, images: Shape, kernel: Shape) -> list[Dim]:
     """Multiplications of a convolution whose input has the shape `images`."""
     sizes = list(images)
