@@ -30,7 +30,6 @@ HOROVODRUN = [
     "launch.run_commandline()",
 ]
 ON_TF1 = importlib.util.find_spec("tensorflow_core") is not None
-HAS_ESTIMATOR = importlib.util.find_spec("tensorflow_estimator") is not None
 
 # Marks a launch's processes, which mpirun scatters over sessions and process groups.
 MARK = "DIN_PARALLEL_TEST_LAUNCH"

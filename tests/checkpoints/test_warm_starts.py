@@ -54,8 +54,6 @@ def assert_same(outcome, expected):
     ],
 )
 def test_script_that_counts_by_its_step_ends_as_an_unbroken_one(train, case):
-    if case == "estimator" and not launching.HAS_ESTIMATOR:
-        pytest.skip("stack: this TensorFlow has no Estimator")
     train(case, 4).succeeded()
 
     resumed = train(case, 8)

@@ -10,7 +10,6 @@ from pathlib import Path
 import launching
 import numpy as np
 import pytest
-from launching import HAS_ESTIMATOR
 
 pytestmark = pytest.mark.every_stack
 
@@ -76,10 +75,9 @@ RESULTS = {
     "exports": [["Const", "Identity", "Mul", "Placeholder"], 3.0, [6.0], [0, 5]],
     "modes": ["train", "eval", "infer"],
     "mirrored": [1, [[0, 1], [2, 3]]],
-    **({"tpu_estimator": 1.0} if HAS_ESTIMATOR else {}),
+    "tpu_estimator": 1.0,
 }
 NOT_INSTALLED = [
-    *([] if HAS_ESTIMATOR else ["needs Estimator"]),
     *([] if importlib.util.find_spec("tensorboard") else ["No module named 'tensorboard'"]),
 ]
 # Where a library's parameters are not TensorFlow 1.15's, and why that is harmless.

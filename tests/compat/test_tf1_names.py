@@ -1,5 +1,7 @@
 """Every way to import TensorFlow gives TF1. On TensorFlow 1 itself, this checks the tests."""
 
+import importlib.util
+
 import launching
 import pytest
 from launching import DIN_PARALLEL, write
@@ -132,6 +134,15 @@ if not launching.ON_TF1:
         "AttributeError",
         "tf.contrib.slim.maxout needs tf-slim.* pip install tf-slim",
     )
+BRINGS_ESTIMATOR = not importlib.util.find_spec("tf_keras")
+if not BRINGS_ESTIMATOR:
+    CASES["estimator_on_a_cluster"] = """
+        import json, os, pytest, tensorflow as tf, unittest.mock
+        cluster = {"cluster": {"chief": ["a:1"], "worker": ["b:1"]}, "task": {"type": "chief"}}
+        with unittest.mock.patch.dict(os.environ, TF_CONFIG=json.dumps(cluster)):
+            with pytest.raises(Exception, match="Remove TF_CONFIG") as ok:
+                tf.estimator.RunConfig(train_distribute=tf.distribute.OneDeviceStrategy("/cpu:0"))
+    """
 DRIVER = """
     import importlib, json, sys, traceback
     results = {"early": "tensorflow" in sys.modules}
@@ -160,3 +171,16 @@ def test_import_form(results, case):
 
 def test_tensorflow_waits_for_the_script_to_import_it(results):
     assert results["early"] is False
+
+
+@pytest.mark.skipif(BRINGS_ESTIMATOR, reason="stack: this TensorFlow brings Estimator")
+def test_estimator_of_another_release_is_not_used(tmp_path):
+    metadata = "Name: tensorflow_estimator\nVersion: 2.14.0"
+    write(tmp_path / "tensorflow_estimator-2.14.0.dist-info/METADATA", metadata)
+    script = write(tmp_path / "a.py", "import tensorflow as tf; tf.estimator")
+
+    outcome = launching.plain(script)
+
+    assert outcome.status == 1
+    assert "tf.estimator needs Estimator" in outcome.stderr
+    assert "din-parallel setup" in outcome.stderr

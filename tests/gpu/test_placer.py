@@ -11,7 +11,6 @@ import launching
 import pytest
 import tensorflow as tf
 from conformance import SCRIPTS, case_names
-from launching import HAS_ESTIMATOR
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parents[1] / "benchmarks"))
@@ -19,13 +18,11 @@ sys.path.append(str(HERE.parents[1] / "benchmarks"))
 import zoo  # noqa: E402
 
 _TIMEOUT = 1500
-_NEEDING_ESTIMATOR = ("estimator", "feature_columns")
 
 
 def cases(script, *sources, options=(), without=()):
     names = [name for source in sources or [script] for name in case_names(source)]
-    left_out = (*without, *(() if HAS_ESTIMATOR else _NEEDING_ESTIMATOR))
-    kept = [name for name in names if not any(word in name for word in left_out)]
+    kept = [name for name in names if not any(word in name for word in without)]
     return options, [SCRIPTS / script, "RANK.pickle", *kept]
 
 

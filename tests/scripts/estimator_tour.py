@@ -31,9 +31,9 @@ def variables(estimator):
 
 def recurrent(features, labels, mode, params):
     with tf.variable_scope("model", initializer=fixed):
-        _, state = tf.nn.dynamic_rnn(tf.nn.rnn_cell.GRUCell(4), features["x"], dtype=tf.float32)
-        hidden = tf.layers.batch_normalization(state, training=mode == tf.estimator.ModeKeys.TRAIN)
-        logits = tf.layers.dense(hidden, 2, kernel_initializer=fixed)
+        x = tf.layers.batch_normalization(features["x"], training=mode == "train")
+        _, state = tf.nn.dynamic_rnn(tf.nn.rnn_cell.GRUCell(4), x, dtype=tf.float32)
+        logits = tf.layers.dense(state, 2, kernel_initializer=fixed)
     spec = tf.contrib.tpu.TPUEstimatorSpec if "use_tpu" in params else tf.estimator.EstimatorSpec
     if mode == tf.estimator.ModeKeys.PREDICT:
         return spec(mode, {"logits": logits})

@@ -1,6 +1,5 @@
 """The profiler on real ranks, under Keras and Estimator."""
 
-import launching
 import pytest
 from benching import SCRIPT, contents, earlier_results, expected_losses, timed
 
@@ -19,8 +18,6 @@ from din_parallel.launch.hosts import Host
     ],
 )
 def test_frameworks_with_wired_input(tmp_path, framework, kind, ranks, rows):
-    if framework == "estimator" and not launching.HAS_ESTIMATOR:
-        pytest.skip("stack: this TensorFlow has no Estimator")
     model = tmp_path / "model"
     earlier = contents(earlier_results(model)) if framework == "keras" else {}
     hosts = [Host("localhost", ranks)]

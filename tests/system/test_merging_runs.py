@@ -23,8 +23,7 @@ def test_a_faster_rank_takes_more_and_the_report_says_so(tmp_path):
 
 
 def test_estimator_keras_and_monitored_sessions_agree_on_all_ranks(tmp_path):
-    cases = ["monitored_session_resumes", "keras_whole_passes"]
-    cases += ["estimator_evaluates_and_exports"] * launching.HAS_ESTIMATOR
+    cases = ["monitored_session_resumes", "keras_whole_passes", "estimator_evaluates_and_exports"]
     environment = {"BATCH": 6}
     options = ["--merge-every=4", "--shares=2,1"]
     first, second = run_replicas(

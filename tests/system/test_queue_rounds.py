@@ -29,7 +29,6 @@ def test_queue_that_is_killed_again_and_again_runs_each_slice_once(tmp_path):
         assert running <= 2
 
 
-@pytest.mark.skipif(not launching.HAS_ESTIMATOR, reason="stack: this TensorFlow has no Estimator")
 def test_sweep_goes_on_from_checkpoints_ends_at_max_steps_and_is_ranked(tmp_path):
     launching.write(
         tmp_path / "train.py",

@@ -15,9 +15,6 @@ from queueing import prepare
 from resuming import SAVING, SCRIPT, assert_close, outputs, replayed
 
 REPLICAS = ["-np", 2, "--mode=replicate"]
-needs_estimator = pytest.mark.skipif(
-    not launching.HAS_ESTIMATOR, reason="stack: this TensorFlow has no Estimator"
-)
 
 
 def run(directory, options, *words, **variables):
@@ -31,7 +28,6 @@ def plain(directory, *words, **variables):
     return launching.plain(SCRIPT, *words, cwd=directory, env=variables)
 
 
-@needs_estimator
 @pytest.mark.every_stack
 def test_estimator_resumes_without_its_own_restore_and_then_trains_longer(tmp_path):
     here, options = tmp_path / "here", ["-np", 2, *SAVING]
@@ -51,7 +47,7 @@ def test_estimator_resumes_without_its_own_restore_and_then_trains_longer(tmp_pa
         ("passes", ["--accumulate=2"]),
         ("handles", []),
         ("passes", ["--merge-every=2", "--shares=equal"]),
-        pytest.param("estimator", [], marks=needs_estimator),
+        ("estimator", []),
     ],
 )
 def test_replicas_end_as_an_unbroken_run_of_replicas(tmp_path, case, options):

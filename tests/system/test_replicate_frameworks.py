@@ -9,25 +9,16 @@ import launching
 import numpy as np
 import pytest
 from conformance import Results, assert_same, case_names, marked
-from launching import HAS_ESTIMATOR
 from replicas import run_replicas, selected
 
 SCRIPT = "replicated_frameworks.py"
 BATCH = 12
-CASES = [name for name in case_names(SCRIPT) if HAS_ESTIMATOR or "estimator" not in name]
+CASES = case_names(SCRIPT)
 # Their results depend on the clock.
 TIMED = ["timers", "supervisor", "estimator_stops_early"]
 EXACT = [name for name in CASES if name not in TIMED]
-ON_ONE_HOST = [
-    name
-    for name in (
-        "monitored_session_resumes",
-        "estimator_evaluates_and_exports",
-        "keras_whole_passes",
-    )
-    if name in CASES
-]
-ON_EVERY_STACK = {"estimator_resumes", "keras_whole_passes", "monitored_session_resumes"} & {*CASES}
+ON_ONE_HOST = ["monitored_session_resumes", "estimator_evaluates_and_exports", "keras_whole_passes"]
+ON_EVERY_STACK = {"estimator_resumes", "keras_whole_passes", "monitored_session_resumes"}
 
 
 class Job(NamedTuple):
@@ -104,7 +95,6 @@ def test_a_supervisors_threads_hold_nobody_up(job):
     assert_same(*(rank.value("supervisor") for rank in job.ranks))
 
 
-@pytest.mark.skipif(not HAS_ESTIMATOR, reason="stack: this TensorFlow has no Estimator")
 def test_all_ranks_stop_early_together(job):
     first, second = (rank.value("estimator_stops_early") for rank in job.ranks)
 
@@ -150,9 +140,9 @@ def test_outputs_load_without_horovod(job, plain, tmp_path):
     script = launching.write(
         tmp_path / "load.py",
         """
-        import json, os, pathlib, sys
+        import importlib.util, json, os, pathlib, sys
         sys.modules["horovod"] = sys.modules["din_parallel"] = None
-        os.environ["TF_USE_LEGACY_KERAS"] = str(int(sys.argv[1] == "False"))
+        os.environ["TF_USE_LEGACY_KERAS"] = str(int(bool(importlib.util.find_spec("tf_keras"))))
         import tensorflow.compat.v1 as tf
 
         def load(path):
@@ -170,13 +160,13 @@ def test_outputs_load_without_horovod(job, plain, tmp_path):
             paths = (p for pattern in patterns for p in sorted(pathlib.Path(host).glob(pattern)))
             return [[value.tolist() for value in load(path)] for path in paths]
 
-        print(json.dumps([load_all(host) for host in sys.argv[2:]]))
+        print(json.dumps([load_all(host) for host in sys.argv[1:]]))
         """,
     )
 
     ours, theirs = launching.python(
-        script, HAS_ESTIMATOR, job.directory / "rank0", plain.directory / "rank0"
+        script, job.directory / "rank0", plain.directory / "rank0"
     ).json()
 
-    assert len(ours) == (6 if HAS_ESTIMATOR else 2)
+    assert len(ours) == 6
     assert_same(ours, theirs)

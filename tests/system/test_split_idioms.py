@@ -6,14 +6,8 @@ tests/graph/test_conformance.py has all the models, on simulated ranks.
 import numpy as np
 import pytest
 from conformance import OVER_HOROVOD, assert_same, case_names, marked, run_cases
-from launching import HAS_ESTIMATOR
 
-INPUTS_AND_APIS = [
-    name
-    for script in ("inputs.py", "apis.py")
-    for name in case_names(script)
-    if HAS_ESTIMATOR or "estimator" not in name
-]
+INPUTS_AND_APIS = [name for script in ("inputs.py", "apis.py") for name in case_names(script)]
 # One or two for each thing that a plan asks of Horovod.
 MODELS = [
     "baked_constant",

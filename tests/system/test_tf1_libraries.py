@@ -1,5 +1,6 @@
 """Keras 2.2.4 and Estimator on real ranks of this stack, against plain TensorFlow 1.15."""
 
+import importlib.util
 import pickle
 from pathlib import Path
 
@@ -50,7 +51,7 @@ def split_keras(request, original_keras, saved, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def estimators(tmp_path_factory):
-    if launching.ON_TF1:
+    if not importlib.util.find_spec("tf_keras"):
         pytest.skip("stack: this one has its own Estimator")
     return [run(ESTIMATOR, tmp_path_factory.mktemp("tour"), []) for run in (on_ranks, on_tf1)]
 

@@ -51,7 +51,7 @@ def _keep_bytes(package: str, h5py: Any) -> None:
         value = read(attributes, name)
         if not keras_asks():
             return value
-        if isinstance(value, np.ndarray) and value.dtype == object:
+        if isinstance(value, np.ndarray) and (value.dtype == object or not value.size):
             return np.array([_encoded(item) for item in value], "S")
         return _encoded(value)
 

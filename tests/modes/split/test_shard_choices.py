@@ -87,7 +87,6 @@ def test_a_variable_that_is_read_whole_after_every_step_stops_being_sharded(fork
 
 
 @pytest.mark.every_stack
-@pytest.mark.skipif(not launching.HAS_ESTIMATOR, reason="stack: it has no Estimator")
 def test_an_estimator_for_a_factorization_machine_is_divided(tmp_path):
     script = write(tmp_path / "train.py", FACTORIZATION_MACHINE)
 

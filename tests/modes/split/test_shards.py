@@ -1,6 +1,5 @@
 """Sharded variables on real ranks, against one process."""
 
-import launching
 import pytest
 from conformance import OVER_HOROVOD, assert_same, case_names, run_cases
 
@@ -17,12 +16,7 @@ MODELS = [
     "shared_resource_table_with_descent",
     "shared_table_with_skewed_ids",
 ]
-# TensorFlow has dropped the layers that make tensors of feature columns.
-CASES = [
-    name
-    for name in (*case_names("sharded_sessions.py"), *MODELS)
-    if name != "feature_columns" or launching.HAS_ESTIMATOR
-]
+CASES = [*case_names("sharded_sessions.py"), *MODELS]
 WAYS = {"shared memory": ("2,1,1", None), "Horovod": ("equal", OVER_HOROVOD)}
 
 
@@ -56,7 +50,6 @@ def test_an_id_out_of_range_is_told_with_the_whole_tables_size_and_the_scripts_o
     assert errors[7] == ("InvalidArgumentError", "= 24 is not in [0, 23)", "lookup")
 
 
-@pytest.mark.skipif(not launching.HAS_ESTIMATOR, reason="stack: it has no feature columns")
 def test_feature_columns_are_divided_with_no_option(plain, tmp_path):
     results = run_cases("sharded_sessions.py", tmp_path, 2, ["feature_columns"])
 
