@@ -38,7 +38,7 @@ class Script:
         else:
             return
         self.status = self._explain(ending)
-        if self._explains and self.failure and not isinstance(ending, ToolkitError):
+        if self._explains and self.status and not isinstance(ending, (ToolkitError, Refusal)):
             tell_missing_names(self._main.file)
 
     def wind_down(self) -> None:
