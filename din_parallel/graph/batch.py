@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, Iterator, Mapping, NamedTuple
+import itertools
+from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -134,6 +135,15 @@ class Batch(NamedTuple):
                 offset += length
             found[name] = parts[0] if len(parts) == 1 else np.concatenate(parts, along)
         return found
+
+    def examples(self, rows_by_rank: Sequence[int]) -> list[int]:
+        """How many rows each rank has of the longest feed, given those that it has of the batch."""
+        feeds = (lengths for _, axis, lengths in self.towers if axis is not None)
+        unit = self.baked_rows or 1
+        lengths = max(feeds, key=sum, default=(unit,))
+        rows = itertools.accumulate([0, *rows_by_rank])
+        ends = [sum(length * row // unit for length in lengths) for row in rows]
+        return [stop - start for start, stop in zip(ends, ends[1:])]
 
     def head(self, feeds: Feeds, count: int) -> Feeds:
         """The feeds that a batch of only the first rows would have."""

@@ -122,7 +122,7 @@ def _stay_partial(site: Site) -> Decision | None:
         return Decision([SUMMED] * len(node.inputs), [SUMMED])
     linear = range(len(node.inputs))[node.rule.linear_in]
     # Towers' gradients are stacked and averaged, and the average is all that need travel.
-    is_average = node.rule.reduces == "Mean" and node.attr("T").is_floating and partial == [0]
+    is_average = node.rule.averages and node.attr("T").is_floating and partial == [0]
     if is_average or (node.rule.stacks and partial == list(linear)):
         return padded(node, [SUMMED] * len(partial), [SUMMED])
     if not site.in_loop:

@@ -49,6 +49,7 @@ class Rule(NamedTuple):
     scales: bool = False  # With scalars for its other inputs, it multiplies one by a number.
     normalises: bool = False  # An optimizer made of such ops may undo the size of a gradient.
     sums: bool = False
+    averages: bool = False
     sums_segments: bool = False  # It adds each row of input 0 to the row that input 1 names.
     pairs_rows: bool = False  # It fails unless its two inputs have as many rows.
     less_than: bool = False

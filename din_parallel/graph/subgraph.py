@@ -9,6 +9,7 @@ from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, Seque
 import tensorflow.compat.v1 as tf
 
 from din_parallel.graph import functions
+from din_parallel.graph.knots import find_knots
 from din_parallel.graph.ops import rule_of
 
 T = TypeVar("T")
@@ -140,6 +141,14 @@ class Subgraph:
         self.done = done
         # Whether the script's graph, given the same fetches and feeds, would run just this.
         self.is_as_written = not done
+        self._collect()
+        knots = set(find_knots(self))
+        if knots:
+            self._collect(knots)
+
+    def _collect(self, untied: Collection[tuple[str, str]] = ()) -> None:
+        """Read the ops, without the control edges that are `untied`."""
+        done, connections = self.done, self.connections
         self._waiting: dict[str, list[str]] = defaultdict(list)
         self.nodes: dict[str, Node] = {}
         self.consumers: dict[str, list[Node]] = defaultdict(list)
@@ -150,7 +159,9 @@ class Subgraph:
                 continue
             node = self.nodes[name] = self._reader.node(name)
             node.controls = [
-                c for c in node.controls if c not in done and not self._is_fed_placeholder(c)
+                c
+                for c in node.controls
+                if c not in done and (name, c) not in untied and not self._is_fed_placeholder(c)
             ]
             if connections and any(tensor in connections for tensor in node.inputs):
                 node.inputs = [connections.get(tensor, tensor) for tensor in node.inputs]

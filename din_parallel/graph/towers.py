@@ -13,7 +13,8 @@ from typing import Callable, Collection, Dict, Iterator, Mapping, Sequence, Tupl
 from din_parallel.graph import dims, orders
 from din_parallel.graph.batch import Batch, Feeds
 from din_parallel.graph.dims import Dim
-from din_parallel.graph.layouts import WHOLE, Rows
+from din_parallel.graph.effects import computes_gradient, varying_tensors
+from din_parallel.graph.layouts import SUMMED, WHOLE, Rows
 from din_parallel.graph.partition import Partition
 from din_parallel.graph.subgraph import Node
 from din_parallel.graph.values import Unknown, shape_of
@@ -49,6 +50,8 @@ def tower_batches(
         lengths: Lengths = {length: (length,) for length in fed}
         for _ in range(_MOST_NESTED):
             partition = partition_of(_batch(plain, others, feeds, lengths, counts))
+            if _divides_weights(partition):
+                return
             before, lengths = lengths, _with_cuts(partition, lengths)
             if lengths == before:
                 break
@@ -77,6 +80,9 @@ def _batch(
         is_count = value.dtype.kind == "i" and (axis is None or name in plain.counts)
         if axis is None and not is_count:
             continue
+        if axis is not None and not is_count and value.shape[axis] not in known:
+            # Such as a tower's memory, which has time first.
+            axis = next((at for at, size in enumerate(value.shape[:2]) if size in known), axis)
         length = int(value.flat[0]) if is_count else value.shape[axis or 0]
         parts = known.get(length, (length,) if is_count and length in sizes else None)
         if parts == (rows,) and is_count:
@@ -86,6 +92,18 @@ def _batch(
         elif parts and not (is_count and value.ndim):
             towers.append((name, axis, tuple(part if baked else part // rows for part in parts)))
     return Batch(axes, tuple(counts), rows if baked else None, plain.ranks, towers=tuple(towers))
+
+
+def _divides_weights(partition: Partition) -> bool:
+    """Whether a layer sums over the axis that is dealt, which then holds features and not rows."""
+    subgraph = partition.subgraph
+    varying = subgraph.derived(varying_tensors)
+    return any(
+        SUMMED in partition.decisions[node.name].outputs
+        and any(t not in varying for t in node.inputs)
+        for node in subgraph
+        if node.rule.heavy and node.rule.factors and not computes_gradient(node)
+    )
 
 
 def _is_sliver(length: int, longest: int) -> bool:

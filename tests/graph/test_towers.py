@@ -57,7 +57,7 @@ def test_every_rank_is_sent_its_part_of_each_tower_and_no_more():
 
     parts = [plan.feeds_for(share, feeds).popitem()[1].tolist() for share in deal(5, 3)]
 
-    assert not plan.whole_inputs
+    assert not plan.whole_inputs and plan.batch.examples([2, 2, 1]) == [8, 9, 6]
     assert parts == [
         [0, 1, 2, 3, 11, 12, 16, 17],
         [4, 5, 6, 7, 13, 14, 18, 19, 20],
@@ -89,6 +89,17 @@ def test_a_shift_of_the_rows_is_no_tower(start):
     tally = simulated(towers.regression, lambda x: [x, x[start:]], [24], 24)
 
     assert [plan.batch.towers for plan in tally.plans] == [()]
+
+
+def test_feeds_of_different_widths_are_no_towers():
+    def run():
+        x, y = floats(None, 3), floats(None, 4)
+        loss = tf.nn.l2_loss(tf.boolean_mask(harness.dense(x, 4) - y, y[:, 0] > 0))
+        towers.train(harness.sgd(loss), [], lambda n: {x: normal(n, 3), y: normal(n, 4)}, [7])
+
+    (plan,) = simulated(run).plans
+
+    assert not plan.batch.towers
 
 
 def looking_up_in_a_loop(optimizer, lengths):
@@ -131,6 +142,20 @@ def test_a_loop_that_reads_what_it_has_appended_gets_all_of_it():
             assert len(session.run(kept, {x: normal(7, towers.WIDTH)})) == 21
 
     assert simulated(run).split_evaluations == 1
+
+
+@pytest.mark.every_stack
+def test_a_gradient_may_wait_for_the_statistics_of_its_loops_results():
+    def run():
+        x = floats(None, 4, towers.WIDTH)
+        _, last = tf.nn.dynamic_rnn(tf.nn.rnn_cell.GRUCell(16), x, dtype=tf.float32)
+        normalised = tf.layers.batch_normalization(last, training=True, epsilon=0.1)
+        loss = squared(harness.dense(normalised, 2) - 1)
+        with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
+            update = harness.sgd(loss)
+        towers.train(update, loss, lambda n: {x: normal(n, 4, towers.WIDTH)}, [12])
+
+    assert simulated(run).share >= 0.9
 
 
 def test_time_major_labels_meet_their_logits_without_a_gather():

@@ -342,6 +342,17 @@ def a_recurrent_trunk_before_unequal_towers():
 
 
 @case
+def a_memory_with_time_first_for_each_tower():
+    x, net = floats(14, 3, WIDTH), network()
+    memories, losses = [floats(5, 7, WIDTH) for _ in range(2)], []
+    for part, memory in zip(tf.split(x, 2), memories):
+        both = tf.concat([memory, tf.transpose(part, [1, 0, 2])], 0)
+        losses.append(squared(net(tf.reshape(both, [-1, WIDTH])) - 1))
+    feeds = lambda _: {fed: normal(*fed.shape.as_list()) for fed in (x, *memories)}  # noqa: E731
+    return train(averaged(losses), losses, feeds, [14])
+
+
+@case
 def names_beside_the_rows():
     x, names, net = floats(None, WIDTH), tf.placeholder(tf.string, [None]), network()
     losses = [squared(net(part) - 1) for part in tf.split(x, 2)]
