@@ -29,7 +29,7 @@ def serve(address):
     import horovod.tensorflow  # noqa: F401
     import tensorflow as tf
 
-    tf.keras.layers, tf.estimator.Estimator
+    _ = tf.keras.layers, tf.estimator.Estimator
     import din_parallel.checkpoints.model
     import din_parallel.launch.launcher  # noqa: F401
 

@@ -49,8 +49,9 @@ def restore(tensorflow: Any) -> None:
     # It writes the same checkpoints, though not in a thread of its own.
     saver_hook = tensorflow.compat.v1.train.CheckpointSaverHook
     _provide("tpu.async_checkpoint", AsyncCheckpointSaverHook=saver_hook)
-    compat = tensorflow.compat
-    for owner, version in [(tensorflow, 2), (compat.v2, 2), (compat.v1, 1)]:
+    # The first import of one of these by its name makes a new module, in place of the attribute.
+    v1, v2 = (importlib.import_module(f"tensorflow.compat.v{version}") for version in (1, 2))
+    for owner, version in [(tensorflow, 2), (v2, 2), (v1, 1)]:
         api = f"{PACKAGE}.python.estimator.api._v{version}.estimator"
         owner.estimator = lazy_loader.LazyLoader("estimator", vars(owner), api)
     private = sys.modules["tensorflow.python"]

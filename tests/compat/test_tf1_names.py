@@ -184,3 +184,16 @@ def test_estimator_of_another_release_is_not_used(tmp_path):
     assert outcome.status == 1
     assert "tf.estimator needs Estimator" in outcome.stderr
     assert "din-parallel setup" in outcome.stderr
+
+
+@pytest.mark.skipif(BRINGS_ESTIMATOR, reason="stack: this TensorFlow brings Estimator")
+def test_libraries_come_to_a_tensorflow_that_was_imported_before():
+    code = (
+        "import tensorflow; from din_parallel.compat import tf1_names; tf1_names.install();"
+        "import keras, tensorflow as tf; tf.layers.dense(tf.ones([1, 2]), 2);"
+        "print(keras.__version__, tf.estimator.ModeKeys.EVAL)"
+    )
+
+    outcome = launching.python("-c", code, env={"TF_USE_LEGACY_KERAS": None})
+
+    assert outcome.succeeded().stdout == "2.2.4 eval\n"
