@@ -26,7 +26,8 @@ class ReportFile:
     def __init__(self, path: str, script: str) -> None:
         self._path = Path(path).absolute()  # The script may change directory.
         try:
-            if self._path.exists() and self._path.samefile(script):
+            # A module, or a program on the PATH, is no file of that name.
+            if self._path.exists() and os.path.exists(script) and self._path.samefile(script):
                 raise UsageError(f"--report {path} would overwrite the script.")
             write_output(self._path, "")
         except OSError as error:

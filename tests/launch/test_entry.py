@@ -1,5 +1,6 @@
 """A script that is started as a module, a directory, a line of code or a pasted command."""
 
+import json
 import shlex
 import sys
 import zipapp
@@ -107,3 +108,11 @@ def test_a_job_gives_back_its_command(command):
 def test_an_unknown_extended_option_is_refused():
     with pytest.raises(UsageError, match="cannot start Python with -X"):
         entry.parse(["python", "-X", "importtime", "a.py"])
+
+
+def test_a_module_may_write_over_an_earlier_report(project):
+    (project / "report.json").write_text("stale")
+    launching.execute(
+        [*DIN_PARALLEL, "run", "--report=report.json", "-m", "package.inner.train"], cwd=project
+    )
+    assert json.loads((project / "report.json").read_text())["version"] == 1
