@@ -62,7 +62,10 @@ class _Use(NamedTuple):
 
 
 _latest: Dict[_Key, _Latest] = {}
-# Guards that, and tells which session is in runs that write, and in how many.
+# For the session that has last looked: the routes that it has run since any other did. There is
+# nothing new to take over or to note for those.
+_repeated: Dict[int, Set[Route]] = {}
+# Guards those, and tells which session is in runs that write, and in how many.
 _turns = threading.Condition()
 _writing: List["ServerSession"] = []
 
@@ -96,7 +99,7 @@ class ServerSession(Session):
         route = self.route_of(run)
         if route not in self._uses:
             self._uses[route] = self._use_of(route)
-        with self._sharing(self._uses[route]):
+        with self._sharing(self._uses[route], route):
             return super().run(run)
 
     def before_partial_run_setup(self) -> None:
@@ -116,39 +119,53 @@ class ServerSession(Session):
             super().write_variables(values)
 
     def close(self) -> None:
-        with _turns:
-            own = [latest for latest in _latest.values() if latest.session is self]
-            if own and not sys.is_finalizing():
-                values = self._values(latest.node for latest in own if not latest.is_queue)
-                for latest in own:
-                    latest.value, latest.session = values.get(latest.node), None
-                    latest.kept_alive = None
-        super().close()
+        try:
+            with _turns:
+                own = [latest for latest in _latest.values() if latest.session is self]
+                if own and not sys.is_finalizing():
+                    values = self._values(latest.node for latest in own if not latest.is_queue)
+                    for latest in own:
+                        latest.value = values.get(latest.node)
+                        latest.session = latest.kept_alive = None
+        finally:
+            super().close()
 
     @contextlib.contextmanager
-    def _sharing(self, use: _Use) -> Iterator[None]:
+    def _sharing(self, use: _Use, route: Optional[Route] = None) -> Iterator[None]:
         """Sessions take turns to write, or each would undo the updates of the other."""
-        if not use.writes:
-            self._take_over(use.needs)
-            yield
-            return
+        # A run that fills a queue may wait for as long as another session trains.
+        takes_turn = bool(use.writes and not use.queues)
         with _turns:
-            _turns.wait_for(lambda: not _writing or _writing[0] is self or use.queues)
-            self._take_over(use.needs)
-            _writing.extend([self] * (not use.queues))
+            if takes_turn:
+                _turns.wait_for(lambda: not _writing or _writing[0] is self)
+            if route not in _repeated.get(id(self), ()):
+                self._take_over(use.needs)
+            _writing.extend([self] * takes_turn)
         try:
             yield
         finally:
             with _turns:
-                for name in use.writes:
-                    latest = self._held[name] = _Latest(self, name, name in use.queues)
-                    _latest[self._keys[name]] = latest  # type: ignore[index]
-                if not use.queues:
+                if route not in _repeated.get(id(self), ()):
+                    self._note(use, route)
+                if takes_turn:
                     _writing.pop()
                     _turns.notify_all()
 
+    def _note(self, use: _Use, route: Optional[Route]) -> None:
+        is_undisturbed = id(self) in _repeated
+        if not is_undisturbed:
+            _repeated.clear()
+        elif route:
+            _repeated[id(self)].add(route)
+        for name in use.writes:
+            latest = self._held[name] = _Latest(self, name, name in use.queues)
+            _latest[self._keys[name]] = latest  # type: ignore[index]
+
     def _take_over(self, names: Iterable[str]) -> None:
         with _turns:
+            if id(self) not in _repeated:
+                _repeated.clear()
+                _repeated[id(self)] = set()
             found = ((name, _latest.get(key)) for name in names for key in [self._key(name)] if key)
             stale = {n: new for n, new in found if new and new is not self._held.get(n)}
             stale = {n: new for n, new in stale.items() if new.session is not self}
@@ -216,6 +233,7 @@ class ServerSession(Session):
 
 def _reset(addresses: Sequence[str], containers: Sequence[str]) -> None:
     with _turns:
+        _repeated.clear()
         for key in [k for k in _latest if k.address in addresses and k.container in containers]:
             del _latest[key]
 

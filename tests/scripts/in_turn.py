@@ -99,8 +99,7 @@ def step(session, update, fetches=(), feeds=None, each_batch=()):
         feeds = {**(feeds or {}), **_combined(session, feeds, each_batch)}
         each_batch = ()
     values = session.run([() if update is None else update, each_batch, fetches], feeds)[2]
-    if update is not None:
-        _steps.append(update)
+    _steps.append(update)
     return tf.nest.map_structure(_as_computed, values) if settings.ranks else values
 
 
