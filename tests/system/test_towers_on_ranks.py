@@ -4,9 +4,7 @@ tests/graph/test_towers.py has all the towers, on simulated ranks.
 """
 
 import pytest
-from conformance import assert_same, case_names, run_cases
-
-pytestmark = pytest.mark.every_stack
+from conformance import assert_same, case_names, marked, run_cases
 
 CASES = [
     "batch_norm_and_dropout_in_unequal_towers",
@@ -16,18 +14,23 @@ CASES = [
     "split_of_an_iterators_batch",
     *case_names("decoders.py"),
 ]
+# TensorFlow 1 has contrib's own graphs.
+ON_EVERY_STACK = ["gru_block_cell", "luong_attention_with_time_first", "slices_as_in_keras"]
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def results(request, tmp_path_factory):
+    """Of the cases that pytest has selected."""
+    ours = (item for item in request.session.items if item.module is request.module)
+    names = [item.callspec.params["name"] for item in ours]
     directory = tmp_path_factory.mktemp("towers")
     return [
-        run_cases("towers_and_decoders.py", directory, ranks, CASES, ["--shares", "3,1,2"])
+        run_cases("towers_and_decoders.py", directory, ranks, names, ["--shares", "3,1,2"])
         for ranks in (None, 3)
     ]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", marked(CASES, ON_EVERY_STACK))
 def test_is_divided_and_gives_the_result_of_one_process(results, name):
     plain, split = results
 
