@@ -33,6 +33,8 @@ class Access:
         counts = (
             len(self.writes) > 1 and counter(graph, variables, ()) in self.writes & effects.reads
         )
+        # Horovod's broadcast reads and writes the counter too.
+        counts = counts and not any(node.rule.collective for node in subgraph)
         self.trains = (
             effects.trains
             or any(node.rule.optimizer for node in effects.writers)

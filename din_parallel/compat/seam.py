@@ -209,6 +209,8 @@ def install(module: Any, open_stand_in: Callable[[Any, Any, Any], StandIn]) -> b
             unpatched_init(session, target, graph, config)
             return
         wished = module.context.context().config if config is None else config
+        # For the destructor of a session that is refused.
+        session._session = None
         stand_in = open_stand_in(target, graph, wished)
         for layer in layers:
             stand_in = layer(stand_in, graph)

@@ -85,7 +85,7 @@ def test_bench_times_them(write, tmp_path):
 
 
 def test_one_that_cannot_be_split_does_not_stop_the_script(forked, write):
-    script = write("tf.py_func(np.negative, [seen @ start[0][:, :20]], tf.float32)")
+    script = write("tf.py_func(lambda h: -h, [seen @ start[0][:, :20]], tf.float32)")
 
     outcome = launching.run_forked(forked, script).succeeded()
 
