@@ -33,19 +33,13 @@ class Ranks:
 
     def report(self) -> Dict[str, Any]:
         """Return the keys of `--report`, as they stand."""
-        return self._so_far().to_json()
+        return copy.deepcopy(self._attachment.mode.report.so_far().to_json())
 
     def __repr__(self) -> str:
         report = self._attachment.mode.report
         if not any(report.train_steps.values()):
             return f"din-parallel: attached with {report.world_size} rank(s)."
-        return f"din-parallel: {self._so_far().summary()}"
-
-    def _so_far(self) -> Any:
-        report = copy.copy(self._attachment.mode.report)
-        report._seconds = report.seconds
-        report.finish([])
-        return report
+        return f"din-parallel: {report.so_far().summary()}"
 
 
 _attached: List[Attachment] = []

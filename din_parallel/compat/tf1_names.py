@@ -20,7 +20,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable, List, Mapping, Optional, Sequence, Tuple
 
-from din_parallel.compat import last_estimator, old_python, quick_import
+from din_parallel.compat import horovod_names, last_estimator, old_python, quick_import
 from din_parallel.compat.contrib import keras_cells, missing, private_names
 from din_parallel.compat.contrib import modules as contrib
 from din_parallel.compat.patching import KERAS_3, Target, patch, tensorflow_version, when_imported
@@ -50,6 +50,7 @@ def install() -> None:
         # Keras 3, the default since TensorFlow 2.16, has neither graph mode nor tf.layers.
         os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
     old_python.install()
+    horovod_names.install()
     builtins.__import__ = _import
     importlib.import_module = _import_module
     when_imported(Target(("tensorflow",)), lambda tensorflow, _: _make_like_tf1(tensorflow))

@@ -1,6 +1,7 @@
 """What a run did, for the closing summary and for `--report`."""
 
 import contextlib
+import copy
 import threading
 import time
 from typing import Any, Dict, Iterator, List, Sequence, Set
@@ -106,6 +107,13 @@ class Report:
         total = time.monotonic() - self._started
         self._seconds["script"] = max(0.0, total - sum(self._seconds.values()))
         self._seconds["total"] = total
+
+    def so_far(self) -> "Report":
+        """Return a finished copy, while the job goes on."""
+        report = copy.copy(self)
+        report._seconds = self.seconds
+        report.finish([])
+        return report
 
     def to_json(self) -> Dict[str, Any]:
         return {

@@ -32,7 +32,7 @@ class Threads:
 
     @property
     def can_widen(self) -> bool:
-        return bool(self._settings.wide)
+        return bool(self._settings.wide) and not self.is_wide
 
     def for_local_run(self, options: Any) -> Any:
         """Return the fastest options for a run in which no op blocks its thread."""

@@ -151,6 +151,7 @@ class Rule(NamedTuple):
     reads_table: bool = False
     changes_table: bool = False
     collective: bool = False
+    gives_all_the_same: bool = False  # Of a collective: every rank gets one result.
     calls_python: bool = False
     pipeline: bool = False  # It is part of `tf.data`.
     dataset: bool = False

@@ -37,7 +37,8 @@ class _Foreseen(world.World):
 class Attachment:
     """Making one takes rank 0's device and the sessions from now on, and starts no process.
 
-    `launcher_variables` are for mpirun alone, where None removes one. Raises `ToolkitError`.
+    `launcher_variables` are for mpirun alone, where None removes one. `output` is the descriptor
+    for a profiler's lines. Raises `ToolkitError`.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Attachment:
         job: Job,
         hosts: Sequence[Host],
         launcher_variables: Optional[Mapping[str, Optional[str]]] = None,
+        output: int = 1,
     ) -> None:
         self.job, self.hosts = job._replace(form=PATH), hosts
         self._launcher_variables = launcher_variables or {}
@@ -54,7 +56,7 @@ class Attachment:
         foreseen = _Foreseen(size=ranks, local_size=here)
         device = devices.claim(foreseen)
         before_mpi()
-        self.profiler, tuning = rank.tune(job, foreseen, device)
+        self.profiler, tuning = rank.tune(job, foreseen, device, output)
         rank.prepare_python(tuning)
         from din_parallel.modes.split.late import LateSplitMode
 

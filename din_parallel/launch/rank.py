@@ -89,9 +89,11 @@ def agree(
     return job, devices.Device() if job.form == WRAPPER else claim(world)
 
 
-def tune(job: Job, world: World, device: devices.Device) -> Tuple[Optional[StepProfiler], Tuning]:
+def tune(
+    job: Job, world: World, device: devices.Device, output: int = 1
+) -> Tuple[Optional[StepProfiler], Tuning]:
     """Collective. A profiler first narrows the cores that the ranks divide."""
-    return StepProfiler(job.measure, world) if job.measure else None, Tuning(world, device)
+    return StepProfiler(job.measure, world, output) if job.measure else None, Tuning(world, device)
 
 
 def prepare_python(tuning: Tuning) -> None:

@@ -28,9 +28,12 @@ _COMMUNICATION = ("collectives", "dealing", "variables")
 
 
 class StepProfiler:
-    """Times each step. Making one is collective, and confines the rank to its device."""
+    """Times each step. Making one is collective, and confines the rank to its device.
 
-    def __init__(self, measure: Measure, world: World) -> None:
+    Rank 0 writes its lines to a copy of the descriptor `output`.
+    """
+
+    def __init__(self, measure: Measure, world: World, output: int = 1) -> None:
         self._steps_left = measure.steps
         self._devices = measure.devices
         self._world = world
@@ -39,7 +42,7 @@ class StepProfiler:
         with contextlib.suppress(OSError):
             os.makedirs(measure.directory, exist_ok=True)  # Another host may not have it.
         # Scripts redirect their output.
-        self._output = os.dup(1) if world.rank == 0 else None
+        self._output = os.dup(output) if world.rank == 0 else None
         self._process = os.getpid()
         self._report: Optional[Report] = None
         self._stop: Callable[[], Any] = lambda: None

@@ -8,9 +8,6 @@ from replicas import run_replicas, selected
 SCRIPT = "horovod_ports.py"
 CASES = case_names(SCRIPT)
 TRAINING = sorted({*CASES} - {"place", "reductions_of_the_script", "unseeded_draw"})
-# These fetch a collective of their own beside the update.
-IN_THE_STEP = ["reduced_by_hand", "wrapped_optimizer"]
-REPLICATED = [name for name in TRAINING if name not in IN_THE_STEP]
 ON_EVERY_STACK = ["draws_of_ops_that_are_built_later", "keras_callbacks"]
 
 
@@ -33,7 +30,7 @@ def split(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def replicas(request, tmp_path_factory):
-    cases = [name for name in selected(request, CASES) if name not in IN_THE_STEP]
+    cases = selected(request, CASES)
     return run_replicas(SCRIPT, tmp_path_factory.mktemp("replicas"), 2, {}, cases)
 
 
@@ -46,7 +43,7 @@ def test_split_mode_gives_the_result_of_one_process(split, plain, name):
     assert counts["share"] > 0.7
 
 
-@pytest.mark.parametrize("name", marked(REPLICATED, ON_EVERY_STACK))
+@pytest.mark.parametrize("name", marked(TRAINING, ON_EVERY_STACK))
 def test_replicas_give_it_too(replicas, plain, name):
     for replica in replicas:
         assert_same(replica.value(name), plain.value(name))

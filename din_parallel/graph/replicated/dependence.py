@@ -119,6 +119,8 @@ class Dependence:
             return [tensor for tensor, differs in zip(node.outputs, inputs) if differs]
         if node.name in self._writers and rule.writes_variable and not rule.overwrites:
             return []  # What the ranks add to a variable has been combined.
+        if rule.collective:
+            return [] if rule.gives_all_the_same else node.outputs
         if rule.merges:
             # A branch may give a constant, which no data edge ties to the predicate.
             guards = map(self._flow.guard, node.inputs)

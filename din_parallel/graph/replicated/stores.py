@@ -98,9 +98,10 @@ class Stores:
         return self._aggregations.of(tensor, operand.node)
 
     def _check(self, node: Node) -> None:
-        if node.rule.collective:
-            advice = "Use either Horovod's own optimizer or din-parallel, not both."
-            raise Unsplittable(node.name, "would combine the ranks a second time", advice)
+        # Horovod matches ops by name, and each rank's plan has a scope of its own.
+        if node.rule.collective and not node.attr("ignore_name_scope", False):
+            problem = "is a collective that the ranks cannot match within a step"
+            raise Unsplittable(node.name, problem, "Run it apart from the step.")
         if node.rule.changes_table and self._differing(node):
             problem = "would fill a different table on each rank"
             raise Unsplittable(node.name, problem, USE_SPLIT_MODE)

@@ -8,7 +8,7 @@ import os
 import shlex
 import socket
 import sys
-from typing import Any, Iterator, NoReturn, Optional
+from typing import Any, NoReturn, Optional
 
 import wrapt
 
@@ -35,8 +35,7 @@ def attach() -> None:
             _attach_plainly(job, runner)
             return
         offer_gpus(settings.visible)
-        with runner.as_output() if job.measure else contextlib.nullcontext():
-            trainer = _Trainer(job, settings, runner)
+        trainer = _Trainer(job, settings, runner)
     except ToolkitError as error:
         runner.give_up(error)
     # Once the script has started MPI for itself, this process could not join any ranks.
@@ -73,17 +72,11 @@ class _Runner:
             exit_with(error)
         joining.exit_with_children(error.status)
 
-    @contextlib.contextmanager
-    def as_output(self) -> Iterator[None]:
-        """A profiler keeps the output that it finds, and the wrapper may have redirected that."""
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):
-                line = stack.enter_context(private_socket.connect(self._address))
-                own = os.dup(1)
-                stack.callback(os.close, own)
-                stack.callback(os.dup2, own, 1)
-                os.dup2(line.fileno(), 1)
-            yield
+    def output(self) -> int:
+        """Return a descriptor for a profiler, since the wrapper may have redirected the usual one."""
+        with contextlib.suppress(OSError):
+            return private_socket.connect(self._address).detach()
+        return 1
 
     def _send(self, kind: str, content: Any) -> None:
         with contextlib.suppress(OSError):
@@ -100,7 +93,9 @@ class _Trainer(Attachment):
     def __init__(self, job: Job, settings: Settings, runner: _Runner) -> None:
         self._runner = runner
         hosts = [Host(*host) for host in settings.hosts]
-        super().__init__(job, hosts, settings.launcher_variables)
+        super().__init__(
+            job, hosts, settings.launcher_variables, runner.output() if job.measure else 1
+        )
 
     def start_ranks(self, loss_line: Optional[int] = None) -> None:
         try:
@@ -138,8 +133,7 @@ def _attach_plainly(job: Job, runner: _Runner) -> None:
     joining.claim_process()
     if not job.measure:
         return
-    with runner.as_output():
-        profiler = StepProfiler(job.measure, World())
+    profiler = StepProfiler(job.measure, World(), runner.output())
 
     def stop() -> NoReturn:
         profiler.close()

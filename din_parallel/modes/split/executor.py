@@ -9,6 +9,7 @@ from typing import (
     Collection,
     ContextManager,
     Dict,
+    Iterable,
     Iterator,
     List,
     Mapping,
@@ -93,6 +94,17 @@ class SplitExecutor(Executor):
         threads = state.replica.threads
         if threads.can_widen and not mode.in_forked_child and mode.has_kernels():
             threads.widen(state.replica.run_op, mode.tuning.granted)
+
+    def take_over(self, earlier: "SplitExecutor", routes: Iterable[Route]) -> None:
+        """Go on from an executor without workers, which has made these runs in the session.
+
+        No variable counts as shared yet, so what they wrote does not matter.
+        """
+        self.shards.policy.bar(earlier.shards.policy.barred)
+        for route in routes:
+            self.sync.distrust(route.effects.captured)
+            if self._wired:  # Or it would start a pass again that the script has begun.
+                self._wired.before_run(route)
 
     def prepare_graph(self, graph_def: tf.GraphDef) -> None:
         # A checkpoint can hold a random op's place only if that is in a variable.

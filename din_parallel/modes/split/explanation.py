@@ -47,7 +47,10 @@ class _Description:
     def lines(self) -> Iterator[str]:
         plan = self._plan
         baked = "" if plan.batch.baked_rows is None else ", a number built into the graph"
-        yield f"The first training step has {plan.batch.rows(self._feeds)} rows{baked}."
+        rows = plan.batch.rows(self._feeds) or 0
+        yield f"The first training step has {plan.batch.examples([rows])[0]} rows{baked}."
+        if plan.batch.towers:
+            yield f"Each rank takes a part of every tower, of which the smallest has {rows} rows."
         yield (
             f"About {plan.divided_share:.1%} of its arithmetic ({plan.work.total:.2g} operations) "
             "is divided."
@@ -55,7 +58,7 @@ class _Description:
         sections = {
             "Sharded by rows": [
                 f"{self._feed(name)}, along axis {axis}  {self._place(producer_name(name))}"
-                for name, axis in sorted(plan.batch.axes.items())
+                for name, axis in sorted(plan.batch.dealt.items())
                 if name in plan.row_inputs
             ]
             + [f"the entries of {self._feed(name)}, by their rows" for name in plan.batch.segments]

@@ -27,7 +27,9 @@ class LateExecutor(wrapt.ObjectProxy):
         self._self_lock = threading.Lock()
 
     def run(self, route: Route, run: Run) -> List[Any]:
-        executor = self._executor_for(route, needs_workers=route.trains)
+        if self._self_routes is None:
+            return self.__wrapped__.run(route, run)
+        executor = self._executor_for(route, needs_workers=route.is_step(run.feeds))
         try:
             return executor.run(route, run)
         finally:
@@ -39,27 +41,17 @@ class LateExecutor(wrapt.ObjectProxy):
         self._executor_for(route, needs_workers=True).before_partial_run(route)
 
     def _executor_for(self, route: Route, needs_workers: bool) -> SplitExecutor:
-        if self._self_routes is not None:
-            if needs_workers:
-                self._self_mode.require_workers()
-            with self._self_lock:
-                if self._self_routes is not None and self._self_mode.coordinator:
-                    self._hand_over(list(self._self_routes))
-                elif self._self_routes is not None:
-                    self._self_routes[route] = None
-                return self.__wrapped__
-        return self.__wrapped__
-
-    def _hand_over(self, routes: List[Route]) -> None:
-        """A new executor takes no variable for shared, so it need not know what was written."""
-        self.state.replica.threads.widen = lambda *_: None
-        executor = self._self_make()
-        executor.shards.policy.bar(self.shards.policy.barred)
-        for route in routes:
-            executor.sync.distrust(route.effects.captured)
-            if executor._wired:  # Or it would start a pass again that the script has begun.
-                executor._wired.before_run(route)
-        self.__wrapped__, self._self_routes = executor, None
+        if needs_workers:
+            self._self_mode.require_workers()
+        with self._self_lock:
+            routes = self._self_routes
+            if routes is not None and self._self_mode.coordinator:
+                executor = self._self_make()
+                executor.take_over(self.__wrapped__, routes)
+                self.__wrapped__, self._self_routes = executor, None
+            elif routes is not None:
+                routes[route] = None
+            return self.__wrapped__
 
 
 class _Alone(SplitExecutor):

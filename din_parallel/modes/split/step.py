@@ -177,7 +177,7 @@ class Stepper:
         return result
 
     def _count(self, is_step: bool, plan: Plan, rows_by_rank: List[int]) -> None:
-        self._report.count_split(is_step, rows_by_rank)
+        self._report.count_split(is_step, plan.batch.examples(rows_by_rank))
         self._report.sharded_variables.update(plan.shards)
         if not is_step:
             return
