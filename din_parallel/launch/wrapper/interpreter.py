@@ -73,7 +73,7 @@ class _Runner:
         joining.exit_with_children(error.status)
 
     def output(self) -> int:
-        """Return a descriptor for a profiler, since the wrapper may have redirected the usual one."""
+        """Return a descriptor for a profiler, since the wrapper may have redirected stdout."""
         with contextlib.suppress(OSError):
             return private_socket.connect(self._address).detach()
         return 1
