@@ -20,6 +20,7 @@ UNDECLARED = {
     "horovod": "`din-parallel setup` compiles it",
     "mpi4py": "`din-parallel setup` compiles it",
     "sagemaker_training": "it must be installed without its dependencies",
+    "PIL": "only a script that uses SciPy's old image functions needs it, as it did then",
     "scipy": "`din-parallel setup` adds one that fits the NumPy of TensorFlow 2",
 }
 

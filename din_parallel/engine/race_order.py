@@ -147,7 +147,9 @@ class RaceOrder:
         self.impose_on(self._route.subgraph)
 
     def impose_on(self, step: Subgraph) -> None:
-        settle(step, self.races, self._orders)
+        """`step` may be a part that is fed some results, and so lacks the ops that led to them."""
+        races = [race for race in self.races if {race.update, race.other} <= step.nodes.keys()]
+        settle(step, races, self._orders)
 
     def judge(self, compare: Callable[[bool], T], agrees: Callable[[T], bool]) -> T:
         """Compare with one device, which may have several answers.

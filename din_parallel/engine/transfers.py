@@ -88,7 +88,7 @@ def broadcast(
             if rows and rank and name not in known:
                 feeds.update(replica.variables.access(name).stretch(*rows))
                 if not rows[0]:
-                    replica.variables.allocate(name, shapes[name])
+                    replica.variables.allocate({name: shapes[name]})
         fetches = [tensor for program in programs for tensor in program.fetches]
         replica.wait_for_steps()
         found = iter(replica.fetch(fetches, [p.target for p in programs], feeds))

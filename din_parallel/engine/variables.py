@@ -1,7 +1,18 @@
 """Reads, writes and checksums one rank's variables."""
 
 import copy
-from typing import Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence
+from typing import (
+    Any,
+    Callable,
+    Dict,
+    Iterable,
+    Iterator,
+    List,
+    Mapping,
+    NamedTuple,
+    Optional,
+    Sequence,
+)
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -188,10 +199,12 @@ class Variables:
             if chunk.start is not None:
                 self._store_rows(chunk, chunk.start)
 
-    def allocate(self, name: str, shape: Sequence[int]) -> None:
-        """Give a variable new memory, full of zeros."""
-        access = self._access[name]
-        self._run([], [access.allocate], {access.shape.name: np.array(shape, np.int32)})
+    def allocate(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        """Give variables new memory, full of zeros."""
+        new = [(self._access[name], np.array(shape, np.int32)) for name, shape in shapes.items()]
+        if new:
+            feeds = {access.shape.name: shape for access, shape in new}
+            self._run([], [access.allocate for access, _ in new], feeds)
 
     def restore(self, values: Dict[str, Any]) -> None:
         self.store([chunk for pair in values.items() for chunk in chunks_of(*pair)])
@@ -212,7 +225,7 @@ class Variables:
     def _store_rows(self, chunk: Chunk, start: int) -> None:
         access = self._access[chunk.variable]
         if start == 0 and chunk.total_rows is not None:
-            self.allocate(chunk.variable, [chunk.total_rows, *chunk.value.shape[1:]])
+            self.allocate({chunk.variable: [chunk.total_rows, *chunk.value.shape[1:]]})
         feeds = {
             access.incoming.name: chunk.value,
             **access.stretch(start, start + len(chunk.value)),

@@ -44,6 +44,8 @@ class Batch(NamedTuple):
     # Feeds that are dealt out tower by tower, with the axis, or None for a count, and the towers'
     # lengths. The batch's rows are those of the smallest. Unless baked, lengths count in those.
     towers: tuple[tuple[str, int | None, tuple[int, ...]], ...] = ()
+    # Each (feed, axis) that must be as long as another (feed, axis), and so has the same symbol.
+    ties: tuple[tuple[str, int, str, int], ...] = ()
 
     @property
     def size(self) -> Dim:
@@ -78,6 +80,8 @@ class Batch(NamedTuple):
         if any(tuple(feeds[name]) != shape for name, shape in self.matrices) or any(
             feeds[name].shape[axis] != size for name, axis, size in self.lengths
         ):
+            return None
+        if any(feeds[a].shape[i] != feeds[b].shape[j] for a, i, b, j in self.ties):
             return None
         sizes: set[int | None] = {feeds[name].shape[axis] for name, axis in self.axes.items()}
         sizes.update(_count_in(feeds[name]) for name in self.counts)
@@ -117,6 +121,18 @@ class Batch(NamedTuple):
             if size in sizes
         )
         return self._replace(matrices=tuple(matrices.items()), lengths=tuple(lengths))
+
+    def with_sizes_tied(self, subgraph: Subgraph, feeds: Feeds) -> Batch:
+        """The same for only those feeds whose open axes are equally long wherever these are."""
+        first: dict[int, tuple[str, int]] = {}
+        ties = []
+        for name, rows_axis in sorted(self.dealt.items()):
+            declared = subgraph.static_shape(name)
+            for axis, size in enumerate(feeds[name].shape):
+                is_open = axis != rows_axis and (declared is None or declared[axis] is None)
+                if is_open and first.setdefault(size, (name, axis)) != (name, axis):
+                    ties.append((name, axis, *first[size]))
+        return self._replace(ties=tuple(ties))
 
     def cut(self, feeds: Feeds, start: int, count: int) -> dict[str, np.ndarray]:
         """Some rows of the feeds that are dealt out."""

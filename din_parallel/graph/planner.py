@@ -74,13 +74,19 @@ def make_plan(
                 continue
             partition = partition_of(batch)
             work = cost.work_of(_refined(partition, choice.of_entries))
-            if best is None or _is_clearly_better(work, best_work):
+            if best is None or _is_clearly_better(work, best_work, _margin_over(best.batch)):
                 best, best_work = partition, work
-            if best_work.share >= _GOOD_SHARE:
+            if best_work.share >= 1 - _margin_over(best.batch):
                 break
         return best, best_work
 
     best, work = best_of(candidate_batches(subgraph, feeds))
+    if work.share < _GOOD_SHARE:
+        # Nothing in a graph may say that two feeds have the same length, as of a sequence.
+        tied = [b.with_sizes_tied(subgraph, feeds) for b, _ in tried[:2]]
+        other, other_work = best_of(batch for batch in tied if batch.ties)
+        if _is_clearly_better(other_work, work):
+            best, work = other, other_work
     with_towers = subgraph.derived(_tower_plans)
     if work.share < _GOOD_SHARE and len(with_towers) < _MOST_TOWER_PLANS:
         baked = [b for b, _ in tried if b.baked_rows and b.axes and not b.segments]
@@ -137,6 +143,12 @@ def make_whole_plan(name: str, subgraph: Subgraph) -> Plan:
 def _tower_plans(subgraph: Subgraph) -> list[str]:
     """The names of those that have been made of it. `make_plan` adds to them."""
     return []
+
+
+def _margin_over(batch: Batch) -> float:
+    """A baked size on different axes of the feeds may well be that of time, and not the rows."""
+    is_doubtful = batch.baked_rows and len(set(batch.axes.values())) > 1
+    return _NOTICEABLE if is_doubtful else _WORTH_CHANGING
 
 
 def _is_clearly_better(work: Work, other: Work, margin: float = _WORTH_CHANGING) -> bool:

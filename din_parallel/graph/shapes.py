@@ -129,6 +129,9 @@ class Shapes:
         for feed, axis, size in batch.lengths:
             if feed == name:
                 shape[axis] = size
+        for feed, axis, other, other_axis in batch.ties:
+            if feed == name:
+                shape[axis] = dims.size_of(other, other_axis)
         if elements and value.ndim:
             shape = [len(elements)]
         if name in batch.counts:

@@ -135,3 +135,32 @@ def test_unseeded_ranks_draw_rows_of_their_own_and_agree_on_the_rest(forked):
     assert 0.5 < report["divided_share"] < 1
     share = f"About {report['divided_share']:.0%} of the training's arithmetic was divided"
     assert share in outcome.stderr
+
+
+# With weight decay, an update races with a read that the check of sharded updates leaves out. An
+# optimizer that is made of assignments has its order fixed by us, which must not count as its own.
+SHARDED_UPDATES = """
+    import numpy as np
+    import tensorflow as tf
+
+    x = tf.placeholder(tf.float32, [None, 16])
+    first, second = weights = [tf.get_variable(name, [16, 16]) for name in ("first", "second")]
+    decay = sum(1e-4 * tf.nn.l2_loss(w) for w in weights)
+    loss = decay + tf.reduce_mean(tf.square(tf.tanh(x @ first) @ second))
+    pairs = [(tf.clip_by_value(tf.gradients(loss, w)[0], -5.0, 5.0), w) for w in weights]
+    steps = [tf.train.AdamOptimizer(0.01).apply_gradients(pairs), []]
+    for gradient, w in pairs:
+        mean = tf.Variable(tf.zeros_like(w))
+        new = 0.9 * mean + 0.1 * gradient**2
+        steps[1] += [mean.assign(new), w.assign(w - 0.01 * gradient / tf.sqrt(new + 1e-12))]
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        for step in steps * 2:
+            session.run([step, loss], {x: np.random.randn(8, 16)})
+"""
+
+
+def test_sharded_updates_that_race_are_checked(forked, tmp_path):
+    script = launching.write(tmp_path / "train.py", SHARDED_UPDATES)
+    outcome = forked("verify", "--steps", 4, "--shard=always", script, ranks=2)
+    assert "PASSED: 4 of 4" in outcome.succeeded().stdout

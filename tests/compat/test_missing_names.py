@@ -154,3 +154,13 @@ def test_a_package_is_read_with_its_main_module(reports):
 def test_there_is_no_report_when_nothing_is_missing(reports):
     assert reports["fine.py"] is None
     assert reports["absent.py"] is None
+
+
+def test_a_library_that_pip_has_put_beside_the_script_is_not_read(tmp_path):
+    from din_parallel.compat import missing_names
+
+    write(tmp_path / "library/__init__.py", "import gone_in_library")
+    write(tmp_path / "library-1.dist-info/RECORD", "library/__init__.py,,")
+    script = write(tmp_path / "train.py", "import library, gone_in_script")
+    text = missing_names.report([str(script)], [str(tmp_path), *sys.path])
+    assert "gone_in_script" in text and "gone_in_library" not in text

@@ -41,6 +41,7 @@ CASES = {
     ),
     "collector": "import gc, tensorflow; ok = gc.isenabled() and gc.get_threshold()[0] <= 2000",
     "old_python": "from collections import Mapping; from inspect import getargspec as ok",
+    "old_gcd": "from fractions import gcd; from time import clock; ok = gcd(6.0, -4) == -2",
     "old_numpy": "import numpy as np; ok = np.int is int and np.zeros(1, np.bool).dtype == bool",
     "private_cells": "from tensorflow.python.ops.rnn_cell import *; ok = RNNCell and GRUCell",
     "private_moved": "from tensorflow.python.ops.control_flow_ops import cond, while_loop as ok",

@@ -227,3 +227,34 @@ def test_a_long_chain_of_cheap_ops_is_repeated_rather_than_exchanged():
         loss = tf.reduce_mean(layer(x * tf.reduce_mean(tf.cumsum(chain)), 64))
 
         assert collectives(plan_for(loss, {x: (16, 8)})) == {"Allreduce": 1}
+
+
+def test_feeds_that_are_equally_long_share_a_length_for_as_long_as_they_are():
+    """A graph network whose node count is read from one feed, and reshapes another."""
+    nodes, edges = (tf.placeholder(tf.float32, [8, None, size]) for size in (32, None))
+    inner = tf.reshape(layer(tf.reshape(nodes, [-1, 32]), 32), [8, -1, 32])
+    heard, state = (tf.reshape(x, [-1, 32]) for x in (tf.matmul(edges, inner), nodes))
+    _, state = tf.nn.dynamic_rnn(tf.nn.rnn_cell.GRUCell(32), heard[:, None], initial_state=state)
+    loss = tf.reduce_mean(layer(tf.reduce_sum(tf.reshape(state, [8, -1, 32]), 1), 2048))
+
+    plan = plan_for(loss, {nodes: (8, 11, 32), edges: (8, 11, 11)})
+
+    assert plan.divided_share > 0.9
+    for count, rows in [(11, 8), (5, 8), (7, None)]:
+        length = 11 if rows is None else count
+        feeds = {nodes.name: np.zeros((8, count, 32)), edges.name: np.zeros((8, length, count))}
+        assert plan.batch.rows(feeds) == rows
+
+
+def test_time_is_not_taken_for_a_baked_batch():
+    """The tokens are batch-major and the memory is time-major. Time could be divided in part."""
+    x, memory = tf.placeholder(tf.float32, [4, 16, 64]), tf.placeholder(tf.float32, [16, 4, 64])
+
+    def dense(x):
+        return tf.tanh(tf.tensordot(x, tf.Variable(tf.ones([int(x.shape[-1]), 64])), 1))
+
+    wide = dense(dense(tf.einsum("ibd,jbd->ibj", tf.transpose(x, [1, 0, 2]), dense(memory))))
+
+    plan = plan_for(tf.reduce_mean(wide), {x: (4, 16, 64), memory: (16, 4, 64)})
+
+    assert plan.batch.axes == {x.name: 0, memory.name: 1}

@@ -1,10 +1,11 @@
 """Tells a user's own modules from libraries, and finds their files without importing them."""
 
+import functools
 import importlib.machinery
 import os
 import sys
 from pathlib import Path
-from typing import List, Optional, Sequence
+from typing import FrozenSet, List, Optional, Sequence
 
 _STANDARD_LIBRARY = Path(os.__file__).resolve().parent
 
@@ -60,4 +61,13 @@ def packages_of(file: Path) -> List[Path]:
 
 def _is_installed(module: Path) -> bool:
     in_packages = {"site-packages", "dist-packages"} & set(module.parts)
-    return bool(in_packages) or _STANDARD_LIBRARY in module.parents
+    is_standard = _STANDARD_LIBRARY in module.parents
+    return bool(in_packages) or is_standard or module.name in _installed_in(module.parent)
+
+
+@functools.lru_cache(maxsize=None)
+def _installed_in(directory: Path) -> FrozenSet[str]:
+    """What `pip install --target` has put into a directory, which may hold the user's code too."""
+    records = (file.read_text("utf-8", "replace") for file in directory.glob("*.dist-info/RECORD"))
+    paths = (line.partition(",")[0] for record in records for line in record.splitlines())
+    return frozenset(path.partition("/")[0] for path in paths)

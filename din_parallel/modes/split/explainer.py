@@ -11,7 +11,6 @@ import tensorflow.compat.v1 as tf
 
 from din_parallel.engine.executor import SessionState
 from din_parallel.engine.shard_policy import ShardPolicy
-from din_parallel.engine.variables import Chunk
 from din_parallel.graph import shards
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.exchange import SUM
@@ -97,10 +96,12 @@ def _measure(
 
     def cut_shards(ranks: Any) -> None:
         """Of zeros, since only their sizes matter."""
+        shapes = {}
         for variable in map(policy.node, sorted(plan.shards) if ranks in RANKS else ()):
-            length = len(range(0, shards.shape_of(variable)[0], ranks))
-            empty = Chunk(shards.name_of(variable.name), shards.without_rows(variable), 0, length)
-            replica.variables.store([empty])
+            length, *others = shards.shape_of(variable)
+            shapes[shards.name_of(variable.name)] = [len(range(0, length, ranks)), *others]
+        # In one run, since each new kind of run costs a pass over the whole graph.
+        replica.variables.allocate(shapes)
 
     contenders: Dict[Any, Callable[[], Any]] = {ranks: as_a_rank(ranks) for ranks in RANKS}
     contenders["one"] = lambda: state.run_stage(body, feeds, narrow, False)

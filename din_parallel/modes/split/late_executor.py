@@ -19,6 +19,8 @@ from din_parallel.modes.split.speeds import speeds_of
 class LateExecutor(wrapt.ObjectProxy):
     """Stands for an executor without workers, and from the first training step for one with."""
 
+    __wrapped__: SplitExecutor
+
     def __init__(self, mode: LateSplitMode, state: SessionState, make: Callable[[], Any]) -> None:
         super().__init__(_Alone(mode, state))
         self._self_mode, self._self_make = mode, make

@@ -1,7 +1,7 @@
 """Takes a step twice under `verify`, from the same variables and random streams."""
 
 import copy
-from typing import Any, Callable, Dict, FrozenSet, List, Mapping, Tuple
+from typing import Any, Callable, Dict, FrozenSet, List, Mapping, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -36,21 +36,23 @@ class VerifiedStep:
         assert planning.races
         self._verification, self._state, self._report = verification, state, report
         self._shards = shards
-        self._updates: Dict[FrozenSet[str], SubgraphRunner] = {}
+        self._updates: Dict[FrozenSet[str], Tuple[SubgraphRunner, Set[str]]] = {}
         self._body, self._races = planning.body, planning.races
         self._plan, self._trial = plan, trial
-        sums = [p.tensor for collective in plan.collectives for p in collective.payloads]
-        self._test = StepTest(planning.body, sums, verification.rtol)
-        self._as_written = SubgraphRunner(planning.races.as_written(), state.replica)
+        self._sums = [p.tensor for collective in plan.collectives for p in collective.payloads]
+        self._test = StepTest(planning.body, self._sums, verification.rtol)
+        self._as_written_step = planning.races.as_written()
+        self._as_written = SubgraphRunner(self._as_written_step, state.replica)
 
     def _updated_alike(self, before: Values, feeds: Feeds, computed: Mapping[str, Any]) -> Values:
         """Return the sharded variables after the script's own update, by the plan's gradients."""
-        step, replica = self._body.subgraph, self._state.replica
+        step, effects, replica = self._body.subgraph, self._body.effects, self._state.replica
         names = self._test.unjudged(self._plan.shards)
         if not names:
             return {}
-        writers = [node.name for node in self._body.effects.writers]
-        later = step.descendants(writers)
+        writers = [node.name for node in effects.writers]
+        # An order of our own making does not keep a gradient from being fed.
+        later = self._as_written_step.descendants(writers)
         given = {
             t: x
             for t, x in computed.items()
@@ -60,10 +62,15 @@ class VerifiedStep:
         if key not in self._updates:
             part = step.part(step.fetches, step.targets, given)
             self._races.impose_on(part)
-            self._updates[key] = SubgraphRunner(part, replica)
+            # A gradient that waits for an update is computed again, and so is not the very same.
+            sums = (name for name in part.producers(self._sums) if name in part.nodes)
+            again = part.descendants(later.intersection(sums), by_controls=False)
+            unlike = effects.written_by(node for node in effects.writers if node.name in again)
+            self._updates[key] = SubgraphRunner(part, replica), names - unlike
+        update, alike = self._updates[key]
         replica.variables.restore(copy.deepcopy(before))
-        self._updates[key].run({**feeds, **copy.deepcopy(given)}, prints=False)
-        return replica.variables.snapshot(names)
+        update.run({**feeds, **copy.deepcopy(given)}, prints=False)
+        return replica.variables.snapshot(alike)
 
     def take(self, feeds: Feeds, run_split: Callable[[], Result]) -> Attempt:
         """First unsplit, and then split."""
