@@ -77,8 +77,6 @@ class Attachment:
     def start_ranks(self, loss_line: Optional[int] = None) -> None:
         """The mode calls it, in `require_workers`."""
         world.require_packages()
-        if self._process != os.getpid():  # A forked child that trains gets ranks of its own.
-            self._watch_for_the_end()
         cores, visible = self._granted
         os.sched_setaffinity(0, cores)
         offer_gpus(visible)
@@ -99,6 +97,8 @@ class Attachment:
             raise
         failure_file = FailureFile(self.job.safeguards.failure_file)
         self._safeguards = RankSafeguards(self.job.safeguards, ranks, watchdog, failure_file)
+        # Again, to come before the watchdog's own hooks, and since this may be a forked child.
+        self._watch_for_the_end()
         # The sessions have their profiler already, but the workers wait for this.
         self.mode.take_workers(ranks, rank.tune(self.job, ranks, device)[1])
         self._leave = leave

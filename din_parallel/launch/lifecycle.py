@@ -123,12 +123,18 @@ def run(
         return 0
     process, is_chief = os.getpid(), mode.world.rank == 0
 
+    def verdict(status: int) -> int:
+        status = status or mode.show_verdict()
+        if mode.job.explains:
+            script.tell_missing_names()
+        return status
+
     def stop_script() -> NoReturn:
         status = None
         try:
             status = end.finish(Ending())
             if status == 0 and is_chief:
-                status = mode.show_verdict()
+                status = verdict(status)
         except ToolkitError as error:
             say(f"error: {error}")
         finally:
@@ -153,7 +159,7 @@ def run(
         if not is_chief or status == EXIT_REFUSED:
             return status
         script.exit_status()  # An interrupted script ends as Python would.
-        return status or mode.show_verdict()
+        return verdict(status)
 
     mode.stop_script = stop_script
     mode.install()

@@ -22,7 +22,6 @@ class Script:
 
     def __init__(self, job: Job) -> None:
         self._main = MainModule(job)
-        self._explains = job.explains
         self.status = 0
         self._interrupted = False
         self.refusal: Optional[str] = None
@@ -38,8 +37,9 @@ class Script:
         else:
             return
         self.status = self._explain(ending)
-        if self._explains and self.status and not isinstance(ending, (ToolkitError, Refusal)):
-            tell_missing_names(self._main.file)
+
+    def tell_missing_names(self) -> None:
+        tell_missing_names(self._main.file)
 
     def wind_down(self) -> None:
         """Wait for the script's threads and run its exit handlers, which may still train."""
@@ -84,7 +84,7 @@ class Script:
 
 
 def tell_missing_names(file: Optional[str]) -> None:
-    """For a script that has failed, so that it need not fail once for each name."""
+    """For `explain`, so that a script need not fail once for each name, or after its training."""
     from din_parallel.compat import missing_names
 
     text = file and missing_names.report([file], sys.path)

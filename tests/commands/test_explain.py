@@ -103,3 +103,18 @@ def test_a_step_with_nothing_to_divide_is_refused(forked, tmp_path):
 
     assert outcome.status == 3
     assert "depends on no batch" in outcome.stderr
+
+
+def test_a_name_that_is_needed_only_after_the_training_is_listed(forked, tmp_path):
+    source = """
+        import tensorflow as tf
+
+        x = tf.placeholder(tf.float32, [None, 4])
+        step = tf.train.GradientDescentOptimizer(0.1).minimize(tf.layers.dense(x, 1))
+        with tf.train.MonitoredSession() as session:
+            for _ in range(100):
+                session.run(step, {x: [[1, 2, 3, 4]] * 4})
+        tf.gone_from_every_stack()
+    """
+    outcome = forked("explain", write(tmp_path / "train.py", source)).succeeded()
+    assert "gone_from_every_stack" in outcome.stderr

@@ -131,6 +131,30 @@ def test_a_python_that_uses_mpi_itself_has_a_world_of_one(tmp_path):
     assert outcome.report["rows_per_rank"] == [48, 48]
 
 
+def test_verify_fails_if_the_wrapper_ignores_a_trainers_exit(tmp_path):
+    program = wrapper(tmp_path, "python -m staged train first exits\ntrue")
+    outcome = launching.execute(
+        [*DIN_PARALLEL, "verify", "-np", 2, "--exec", program], cwd=tmp_path
+    )
+    assert outcome.status == 1 and "has ignored that" in outcome.stderr
+
+
+def test_forked_children_train_in_turn_whatever_files_are_beside_the_script(tmp_path):
+    launching.write(
+        tmp_path / "in/statistics.py", "raise SystemExit('this is not for the toolkit')"
+    )
+    program = wrapper(tmp_path, "cp data.txt in; cd in; python -m staged folds")
+    outcome = launching.run("--exec", program, cwd=tmp_path)
+    assert outcome.succeeded().report["train_steps"] == {"split": 12, "single": 0}
+    assert "has failed" not in outcome.stderr
+
+
+def test_a_wrapper_with_a_launcher_of_its_own_is_refused(tmp_path):
+    words = [*launching.mpirun(1), "python", "-c", "import tensorflow"]
+    outcome = launching.run("--exec", *words, cwd=tmp_path)
+    assert outcome.status == 2 and "Remove mpirun or horovodrun" in outcome.stderr
+
+
 def test_a_check_fails_if_nothing_trains(tmp_path):
     command = [*DIN_PARALLEL, "verify", "-np", 2, "--exec", wrapper(tmp_path, "")]
     outcome = launching.execute(command, cwd=tmp_path)

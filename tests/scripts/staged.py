@@ -62,6 +62,8 @@ def train(name, how=""):
         (thread.start(), thread.join()) if how == "thread" else loop()
         if how == "raises":
             raise ValueError("no more data")
+        if how == "exits":
+            sys.exit("the loss is NaN")
         if how == "waits":
             print("waiting", flush=True)
             while True:
@@ -70,6 +72,17 @@ def train(name, how=""):
         saver.save(session, f"model/{name}")
         np.savez(name, *session.run(tf.trainable_variables()))
     note("train")
+
+
+def folds():
+    import multiprocessing
+
+    import tensorflow  # noqa: F401
+
+    for name in "ab":
+        child = multiprocessing.get_context("fork").Process(target=train, args=[name])
+        child.start()
+        child.join()
 
 
 def evaluate():

@@ -93,6 +93,9 @@ class WatchdogClient:
                 byte = b""
             if not byte:
                 self._line = None
+                # Python still writes signals there, so no file of the script's may get its number.
+                with open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), line.detach(), inheritable=False)
                 self._flushed.set()
                 return
             if byte == protocol.FLUSH:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import io
 import json
 import os
@@ -14,14 +15,15 @@ import wrapt
 
 from din_parallel.compat import tf1_names
 from din_parallel.config import Job
-from din_parallel.errors import ToolkitError, exit_with
+from din_parallel.errors import ToolkitError, UsageError, exit_with
 from din_parallel.launch import joining, private_socket
 from din_parallel.launch.attachment import Attachment, offer_gpus
 from din_parallel.launch.hosts import Host
 from din_parallel.launch.script import tell_missing_names
 from din_parallel.launch.wrapper import protocol
-from din_parallel.launch.wrapper.protocol import Result, Settings
+from din_parallel.launch.wrapper.protocol import Result, Settings, failure_of
 from din_parallel.modes.mode import Ending
+from din_parallel.native import build
 from din_parallel.profiler.step_profiler import StepProfiler
 from din_parallel.runtime.world import World
 
@@ -34,6 +36,7 @@ def attach() -> None:
         if job.mode == "plain":
             _attach_plainly(job, runner)
             return
+        _require_no_launcher(job)
         offer_gpus(settings.visible)
         trainer = _Trainer(job, settings, runner)
     except ToolkitError as error:
@@ -64,6 +67,9 @@ class _Runner:
             # Or the wrapper would go on to its next command.
             with contextlib.suppress(OSError):
                 self._line.recv(1)
+        elif self._line:
+            library = ctypes.CDLL(build.library(build.STARTUP))
+            library.din_parallel_tell_status_to(self._line.fileno())
 
     def give_up(self, error: ToolkitError) -> NoReturn:
         """An exception might be caught, and the script would then train on one device."""
@@ -105,14 +111,19 @@ class _Trainer(Attachment):
 
     def publish(self, ending: Ending, stops: bool) -> None:
         mode, report = self.mode, self.mode.report
-        if ending.failure and self.job.explains:
+        if (
+            self.job.explains
+            and (ending.status or stops or mode.explanation)
+            and not ending.refusal
+        ):
             # Python has removed `__file__` by the time of the exit handlers.
             tell_missing_names(getattr(sys.modules["__main__"].__loader__, "path", None))
         if not (mode.coordinator or any(report.train_steps.values()) or ending.refusal):
             return
         if self.profiler:
             self.profiler.close()
-        result = Result(self._runner.command, ending.failure, ending.refusal, stops)
+        failure = None if ending.refusal else ending.failure or failure_of(ending.status)
+        result = Result(self._runner.command, failure, ending.refusal, stops)
         if not ending.status and any(report.train_steps.values()):
             result = result._replace(**self._verdict())
         result = result._replace(report=report.to_json(), operations=report.operations)
@@ -126,6 +137,16 @@ class _Trainer(Attachment):
             return {"status": self.mode.show_verdict(), "verdict": text.getvalue()}
         finally:
             streams["__stdout__"] = own
+
+
+def _require_no_launcher(job: Job) -> None:
+    """The runner has removed an outer launcher's variables, so these are the wrapper's doing."""
+    if {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "HOROVOD_GLOO_RENDEZVOUS_ADDR"} & set(os.environ):
+        raise UsageError(
+            f"{job.script} starts ranks of its own, and so would din-parallel. Remove mpirun or "
+            "horovodrun from it, so that it starts one Python, or put `din-parallel run` in place "
+            "of that `python` and drop --exec."
+        )
 
 
 def _attach_plainly(job: Job, runner: _Runner) -> None:

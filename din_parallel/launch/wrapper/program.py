@@ -51,6 +51,7 @@ class Program:
         self._used: Dict[psutil.Process, float] = {}
         self._sampled_at: Optional[float] = None
         self._is_busy, self._has_told = True, False
+        self._spared = 0
         # A shell knows what to do with a script that has no `#!` line.
         shell = [shutil.which("bash") or "sh", "-c", 'exec "$@"', "sh"]
         parent = os.getpid()
@@ -90,11 +91,13 @@ class Program:
         return self._is_busy and any(map(processes.is_alive, self._used))
 
     def ask_to_end(self, but: int) -> None:
+        """A Python that has given its answer ends by itself, and would report the signal."""
+        self._spared = but
         processes.send((member for member in self._members() if member.pid != but), signal.SIGTERM)
 
     def end(self) -> None:
         """After `ask_to_end`, or the loss of a rank."""
-        self.ask_to_end(but=0)
+        self.ask_to_end(but=self._spared)
         processes.wait_until(lambda: not self._members(), _GRACE_SECONDS)
         processes.end(self._members)
 

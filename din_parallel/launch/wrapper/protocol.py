@@ -12,6 +12,7 @@ STARTUP = "DIN_PARALLEL_STARTUP"
 # a profiler's lines, and a supervisor's word that a rank is lost.
 TRAINS = "trains"  # With the Python's command.
 ENDED = "ended"  # With a `Result`. If that stops the job, the Python waits for the runner's answer.
+EXITED = "exited"  # With the status of a Python that has ended, from the library `startup`.
 FOREIGN = "foreign"  # With the path of a Python that imports TensorFlow but lacks the toolkit.
 LOG_IN = "log in"  # From mpirun, with a host and a command for it.
 
@@ -44,6 +45,10 @@ class Result(NamedTuple):
     @property
     def stops(self) -> bool:
         return self.has_answer or self.refusal is not None
+
+
+def failure_of(status: int) -> Optional[str]:
+    return f"the script ended with status {status}." if status else None
 
 
 def send(line: socket.socket, kind: str, content: Any) -> None:

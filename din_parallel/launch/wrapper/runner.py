@@ -38,6 +38,7 @@ class _Caller:
         # Its command, from when it begins to train until it has ended.
         self.training: Optional[str] = None
         self.has_stepped = False
+        self.result: Optional[Result] = None
 
 
 class Runner:
@@ -153,13 +154,15 @@ class Runner:
                 caller.training = content
             elif kind == protocol.ENDED:
                 self._note_end(caller, Result(*content))
+            elif kind == protocol.EXITED and caller.result:
+                self._tally.note_status(caller.result, content)
             elif kind == protocol.FOREIGN:
                 self._tally.note_foreign(content)
             elif kind == protocol.LOG_IN:
                 self.log_in(*content)
 
     def _note_end(self, caller: _Caller, result: Result) -> None:
-        caller.training = None
+        caller.training, caller.result = None, result
         if result.stops:
             self._program.ask_to_end(but=private_socket.process_of(caller.line))
             with contextlib.suppress(OSError):

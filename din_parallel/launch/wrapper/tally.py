@@ -4,7 +4,7 @@ from typing import Any, Dict, List, Optional, Tuple
 
 from din_parallel.config import Job
 from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, docs_page, say, show
-from din_parallel.launch.wrapper.protocol import Result
+from din_parallel.launch.wrapper.protocol import Result, failure_of
 from din_parallel.modes.split.report import SplitReport
 
 # The keys of a report that say how a run ended. Of the others, most count something.
@@ -38,6 +38,10 @@ class Tally:
             show(f"{result.command}:\n{result.verdict.rstrip()}")
         if result.has_answer and self._job.steps_to_verify:
             say(f"{self._job.script} is stopped here, so any later training is not checked.")
+
+    def note_status(self, result: Result, status: int) -> None:
+        failed = result._replace(failure=result.failure or failure_of(status))
+        self._results = [failed if known is result else known for known in self._results]
 
     def note_foreign(self, python: str) -> None:
         if python not in self._foreign:

@@ -12,7 +12,12 @@ _SETTINGS = "DIN_PARALLEL_WRAPPER"
 # Whichever of them comes first, the toolkit must come before it.
 _LIBRARIES = ("tensorflow", "keras", "horovod", "mpi4py")
 # Scripts use these with names that TensorFlow 2's Python and NumPy have dropped.
-_CHANGED = {"collections": "Iterable Mapping MutableMapping Sequence", "inspect": "getargspec"}
+_CHANGED = {
+    "collections": "Iterable Mapping MutableMapping Sequence",
+    "fractions": "gcd",
+    "inspect": "getargspec",
+    "time": "clock",
+}
 
 
 class _Watcher:
@@ -49,13 +54,24 @@ class _Watcher:
                 builtins.__import__ = self._import
             # The toolkit's own processes, and scripts that use its adapter, need no help.
             if "din_parallel.processes" not in sys.modules:
-                _attach()
+                _past_the_scripts_files(_attach)
             return True
         needs_aliases = package == "numpy" or set(_CHANGED.get(name, "").split()) & set(items)
         if needs_aliases and self._lacks_aliases and sys.version_info >= (3, 10):
             self._lacks_aliases = False
-            _restore_aliases()
+            _past_the_scripts_files(_restore_aliases)
         return False
+
+
+def _past_the_scripts_files(load) -> None:  # type: ignore[no-untyped-def]
+    """The toolkit needs Python's `statistics`, even if the script has a file of that name."""
+    home = os.path.dirname(os.__file__)
+    standard = [home, os.path.join(home, "lib-dynload")]
+    sys.path[:0] = standard
+    try:
+        load()
+    finally:
+        del sys.path[: len(standard)]
 
 
 def _attach() -> None:
