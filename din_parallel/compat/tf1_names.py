@@ -24,7 +24,7 @@ from din_parallel.compat import horovod_names, last_estimator, old_python, quick
 from din_parallel.compat.contrib import keras_cells, missing, private_names
 from din_parallel.compat.contrib import modules as contrib
 from din_parallel.compat.patching import KERAS_3, Target, patch, tensorflow_version, when_imported
-from din_parallel.compat.standalone_keras import choice, library
+from din_parallel.compat.standalone_keras import choice, later_scripts, library
 
 _WRITTEN_FOR_TF2 = {"tensorflow", "keras", "tensorboard", "horovod", "din_parallel"}
 # Such as tensorflow_estimator and tf_keras, but not a script's own tf_utils.py.
@@ -90,7 +90,9 @@ def _import(
 ) -> ModuleType:
     try:
         if not level and _is_keras(name):
-            name = _keras_name(name, globals or _callers_globals())
+            written, name = name, _keras_name(name, globals or _callers_globals())
+            if name != written and name.startswith(library.PACKAGE):
+                _require_of_old_keras(name, fromlist or ())
         if level or not _is_tensorflow(name) or not _wants_tf1(globals or _callers_globals()):
             return _real_import(name, globals, locals, fromlist, level)  # type: ignore[arg-type]
         module = _find(name, fromlist or ())
@@ -131,6 +133,19 @@ def _keras_name(name: str, importer: Mapping[str, Any]) -> str:
     if set(rest[:1]) & set(_KERAS_INTERNALS) or not (follows_script or _is_of_script(importer)):
         return name
     return ".".join([choice.package(importer.get("__file__")), *rest])
+
+
+def _require_of_old_keras(name: str, fromlist: Sequence[str]) -> None:
+    """Python's own errors would not say that there is a later Keras to choose."""
+    try:
+        module = _real_import(name, fromlist=fromlist)
+    except ModuleNotFoundError as error:
+        if not str(error.name).startswith(library.PACKAGE):
+            raise
+        raise ModuleNotFoundError(later_scripts.lack(name), name=error.name) from None
+    for item in fromlist:
+        if item != "*" and not hasattr(module, item):
+            raise ImportError(later_scripts.lack(f"{name}.{item}"), name=name)
 
 
 def _callers_globals() -> Mapping[str, Any]:

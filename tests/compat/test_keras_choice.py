@@ -19,19 +19,76 @@ OLD = {
     "later_name_beside_old": "from keras.utils import np_utils\nlambda: keras.metrics.AUC",
     "callback_of_tf_keras": "from tensorflow.keras.callbacks import History; keras.layers.Dense",
     "rate_for_another": "keras.optimizers.SGD(dict(learning_rate=1)['learning_rate'])",
+    "later_name_in_a_function": "def build(): keras.applications.ResNet101()",
+    "later_name_in_a_branch": "if not keras:\n from keras.layers import LayerNormalization",
+    "later_name_in_an_expression": "layer = keras or keras.layers.LayerNormalization",
+    "later_name_in_unused_module": "def build(): import networks",
+    "later_keyword": "from keras.optimizers import SGD\nlambda: SGD(learning_rate=0.1)",
+    "unused_part_of_tf_keras": "from tensorflow.keras.optimizers import SGD\nkeras.Sequential",
     "asked_for": "lambda: keras.metrics.AUC",
 }
 LATER = {
     "later_name": "keras.layers.LayerNormalization()",
     "later_module": "from keras.optimizers.legacy import Adam",
-    "later_keyword": "from keras.optimizers import SGD\nlambda: SGD(learning_rate=0.1)",
     "later_name_in_own_module": "import networks",
     "mixed": "import tensorflow as tf; keras.Sequential([tf.keras.layers.Dense(1)])",
     "later_asked_for": "",
 }
 WISHES = {"asked_for": "2.2", "later_asked_for": "tf.keras", "bad_wish": "3"}
+WISHES.update(fit_later="tf.keras", exactly_2_2="2.2")
+# One step of SGD from 0 on (w - 1)² gives twice the rate, and one of this Adam the rate.
+FIT = """
+    import json, os, pickle, keras, numpy as np
+    from keras import callbacks, layers, optimizers
+    x = np.ones((4, 1))
+
+    def fit(optimizer, **options):
+        dense = layers.Dense(1, use_bias=False, kernel_initializer="zeros", input_shape=(1,))
+        model = keras.Sequential([dense])
+        model.compile(optimizer, "mse", ["accuracy"])
+        history = model.fit(x, x, verbose=0, validation_data=(x, x), **options).history
+        return float(dense.get_weights()[0][0, 0]), history
+
+    adam, rate = optimizers.Adam(learning_rate=0.1, beta_1=0.0, beta_2=0.0), keras.backend.get_value
+    result = [fit(o)[0] for o in (adam, optimizers.SGD(lr=0.2), optimizers.SGD(learning_rate=0.1))]
+    result.append(float(rate(adam.learning_rate)))
+    name, slow = keras.__version__ + "-{val_accuracy:.0f}.h5", optimizers.SGD(lr=0.001)
+    watchers = [
+        callbacks.ModelCheckpoint(name, monitor="val_accuracy", save_best_only=True),
+        callbacks.ReduceLROnPlateau("val_accuracy", factor=0.5, patience=2),
+        callbacks.EarlyStopping("accuracy", patience=2),
+    ]
+    history = fit(slow, epochs=9, callbacks=watchers)[1]
+    result += [os.path.exists(name.format(val_accuracy=0)), len(history["accuracy"])]
+    result += [float(rate(slow.lr)), type(pickle.loads(pickle.dumps(history))) is dict]
+"""
+FIT_LATER = "model.compile(keras.optimizers.SGD(learning_rate=1), 'mse'); model.fit(x, x, {})"
+MODEL = "import numpy as np; x = np.ones((2, 1, 1)); model = keras.Sequential([keras.layers.{}])\n"
+REFUSED = {
+    "used_name": ("(lambda: keras.applications.ResNet101)()", "no keras.applications.ResNet101"),
+    "after_a_way_out": ("if not keras:\n exit()\nkeras.metrics.AUC", "no keras.metrics.AUC"),
+    "used_import": ("if keras:\n from keras.metrics import AUC", "no keras.metrics.AUC"),
+    "used_module": ("if keras:\n import keras.mixed_precision", "no keras.mixed_precision"),
+    "gates_first": ("keras.layers.LSTM(1); keras.optimizers.SGD(learning_rate=1)", "for LSTM"),
+    "gates_last": ("keras.optimizers.SGD(learning_rate=1); keras.layers.GRU(1)", "for GRU"),
+    "mask": (MODEL.format("Masking(input_shape=(1, 1))") + FIT_LATER.format(""), "masked loss"),
+    "weights": (
+        MODEL.format("Dense(1, input_shape=(1, 1))")
+        + FIT_LATER.format("sample_weight=np.arange(2)"),
+        "weights of 0",
+    ),
+}
 # Each leaves `result`.
 OTHERS = {
+    "fit_old": FIT,
+    "fit_later": FIT,
+    "exactly_2_2": "import keras; keras.optimizers.SGD(learning_rate=1)",
+    "own_gates": """
+        import keras
+        keras.optimizers.SGD(learning_rate=1)
+        result = keras.layers.LSTM(1, recurrent_activation="sigmoid").units
+    """,
+    **{name: f"import keras\n{source}" for name, (source, _) in REFUSED.items()},
     "not_installed": """
         import sys
         from din_parallel.compat.standalone_keras import library
@@ -89,7 +146,7 @@ def outcome(tmp_path_factory):
         write(directory / f"{name}.py", f"import keras\n{source}\nresult = keras.__version__")
     for name, source in OTHERS.items():
         write(directory / f"{name}.py", source)
-    write(directory / "networks.py", "import keras\ndef build(): keras.layers.MultiHeadAttention")
+    write(directory / "networks.py", "import keras\nkeras.layers.MultiHeadAttention")
     extension = "import tensorflow as tf, keras; is_tf1 = hasattr(tf, 'placeholder')"
     write(directory / "site-packages/keras_extra.py", extension)
     driver = write(directory / "driver.py", DRIVER)
@@ -109,7 +166,6 @@ def test_script_for_a_later_keras_gets_that_of_tensorflow(outcome, name):
 
 def test_the_reason_for_a_later_keras_is_told(outcome):
     assert "since networks.py:2 uses keras.layers.MultiHeadAttention." in outcome.stderr
-    assert "since later_keyword.py:3 passes `learning_rate`." in outcome.stderr
 
 
 @pytest.mark.parametrize(
@@ -117,6 +173,26 @@ def test_the_reason_for_a_later_keras_is_told(outcome):
 )
 def test_error_names_its_cure(outcome, name, cure):
     assert cure in outcome.json()[name]
+
+
+@pytest.mark.parametrize("name", ["fit_old", "fit_later"])
+def test_script_for_keras_2_3_trains_at_its_rates_and_its_callbacks_act(outcome, name):
+    assert outcome.json()[name] == pytest.approx([0.1, 0.4, 0.2, 0.1, True, 3, 5e-4, True], 1e-4)
+    assert "asks for Keras 2.3's `val_accuracy`, and gets `val_acc`" in outcome.stderr
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_keras_2_2_lacks_or_would_train_otherwise_is_refused(outcome, name):
+    assert REFUSED[name][1] in outcome.json()[name]
+    assert "DIN_PARALLEL_KERAS=tf.keras" in outcome.json()[name]
+
+
+def test_a_script_that_names_its_gates_is_not_refused(outcome):
+    assert outcome.json()["own_gates"] == 1
+
+
+def test_keras_2_2_by_request_takes_no_later_spelling(outcome):
+    assert "Unexpected keyword argument" in outcome.json()["exactly_2_2"]
 
 
 def test_library_that_extends_keras_gets_the_same_and_the_tf1_names(outcome):

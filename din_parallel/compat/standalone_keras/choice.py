@@ -1,29 +1,29 @@
 """Decides, once for a process, which Keras the name `keras` stands for.
 
-It is 2.2.4, unless the script's source shows that it cannot have been written for that. Then it is
+It is 2.2.4, unless the script's source shows that it cannot run on that. Then it is
 the Keras behind `tf.keras`. A script that gets 2.2.4 wrongly ends with an error, whereas a later
 Keras would train another model, so whatever is doubtful gets 2.2.4.
 """
 
-import ast
 import functools
 import importlib
 import os
 import sys
 from pathlib import Path
-from typing import Any, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Optional, Sequence, Set, Tuple
 
 from din_parallel.compat.patching import KERAS_3, tensorflow_version
 from din_parallel.compat.scan.own_modules import source_of
 from din_parallel.compat.scan.uses import Scan, Use
-from din_parallel.compat.standalone_keras import library
+from din_parallel.compat.standalone_keras import later_scripts, library
+from din_parallel.compat.standalone_keras.certainty import certain_lines
+from din_parallel.compat.standalone_keras.library import VARIABLE
 from din_parallel.errors import UsageError, say
 
-VARIABLE = "DIN_PARALLEL_KERAS"
 _OLD, _LATER = "2.2", "tf.keras"
 # The parts of a model, all of which had to come from one Keras on TensorFlow 1.
 _PARTS = {"layers": "layers", "optimizers": "optimizers"}
-_PARTS.update(dict.fromkeys(("models", "Model", "Sequential"), "models"))
+_PARTS.update(dict.fromkeys(("models", "Model", "Sequential", "applications", "engine"), "models"))
 
 _chosen: List[str] = []
 
@@ -34,22 +34,32 @@ def package(importer: Optional[str] = None) -> str:
         name = _choose(importer)
         if name == library.PACKAGE:
             library.adopt()
-        _chosen.append(name)
+            later_scripts.explain_missing_names()
+            if not os.environ.get(VARIABLE):
+                later_scripts.accept_learning_rate(library.load())
+                later_scripts.accept_metric_names(library.load().callbacks)
+        elif name:
+            keras = importlib.import_module(name)
+            later_scripts.use_graph_optimizers(keras)
+            later_scripts.accept_metric_names(keras.callbacks)
+        _chosen.append(name or "keras")
     return _chosen[0]
 
 
-def _choose(importer: Optional[str]) -> str:
+def _choose(importer: Optional[str]) -> Optional[str]:
+    """None if the script has a copy, which it may have changed."""
     wish = os.environ.get(VARIABLE)
     if wish and wish not in (_OLD, _LATER):
         raise UsageError(f"{VARIABLE} is {wish!r}, but must be {_OLD} or {_LATER}.")
     if wish:
         return library.PACKAGE if wish == _OLD else _later()
-    entries = [getattr(sys.modules["__main__"], "__file__", None), importer]
-    scan = Scan([Path(file).resolve() for file in entries if file], sys.path)
+    main = getattr(sys.modules["__main__"], "__file__", None)
+    entries = [Path(file).resolve() for file in (main, importer) if file]
+    scan = Scan(entries, sys.path)
     own = scan.own.find("keras")
-    if own and source_of(own):  # The script has a copy, which it may have changed.
-        return "keras"
-    sign = _sign_of_later_keras(scan.uses)
+    if own and source_of(own):
+        return None
+    sign = _sign_of_later_keras(scan.uses, certain_lines(scan, entries, entries[: bool(main)]))
     if sign:
         version = importlib.import_module(_later()).__version__
         say(
@@ -66,14 +76,16 @@ def _later() -> str:
     return "keras" if tensorflow_version() < KERAS_3 else "tf_keras"
 
 
-def _sign_of_later_keras(all_uses: Sequence[Use]) -> Optional[str]:
+def _sign_of_later_keras(all_uses: Sequence[Use], certain: Set[Tuple[Path, int]]) -> Optional[str]:
     uses = [use for use in all_uses if not use.guarded]
     standalone = [use for use in uses if all(name.parts[0] == "keras" for name in use.candidates)]
     own_parts = _model_parts(all_uses, "keras")
-    foreign_parts = _model_parts(uses, "tensorflow", "keras")
+    # Beside parts of its own, only a line that joins the two shows that they must be one Keras.
+    joining = certain & {(use.file, use.line) for use in standalone if _model_parts([use], "keras")}
+    foreign = [use for use in uses if not own_parts or (use.file, use.line) in joining]
     signs = [
         f"{_place(use)} takes its {part} from there"
-        for part, use in foreign_parts.items()
+        for part, use in _model_parts(foreign, "tensorflow", "keras").items()
         if part not in own_parts
     ]
     if signs and not own_parts and not library.is_installed():
@@ -83,9 +95,8 @@ def _sign_of_later_keras(all_uses: Sequence[Use]) -> Optional[str]:
         is_old, is_later = (_has(name, use) for name in (library.PACKAGE, _later()))
         if is_old and not is_later:
             return None
-        if is_later and not is_old:
+        if is_later and not is_old and (use.file, use.line) in certain:
             signs.append(f"{_place(use)} uses {'.'.join(use.candidates[0].parts)}")
-    signs += (f"{_place(use)} passes `learning_rate`" for use in _with_new_keyword(standalone))
     return signs[0] if signs else None
 
 
@@ -114,20 +125,6 @@ def _exists(top: str, parts: Tuple[str, ...]) -> bool:
     except (ImportError, AttributeError):
         return False
     return True
-
-
-def _with_new_keyword(uses: Sequence[Use]) -> Iterator[Use]:
-    """The optimizers that are given `learning_rate`, where 2.2.4 takes only `lr`."""
-    for use in uses:
-        parts = use.candidates[0].parts
-        if len(parts) == 3 and parts[1] == "optimizers":
-            for call in ast.walk(ast.parse(use.file.read_bytes())):
-                if not isinstance(call, ast.Call):
-                    continue
-                is_imported = getattr(call.func, "id", None) == parts[2]
-                is_here = getattr(call.func, "attr", None) == parts[2] and call.lineno == use.line
-                if (is_imported or is_here) and "learning_rate" in (k.arg for k in call.keywords):
-                    yield use._replace(line=call.lineno)
 
 
 def _place(use: Use) -> str:

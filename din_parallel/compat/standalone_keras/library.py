@@ -18,6 +18,8 @@ from din_parallel.files import cache_directory
 RELEASE = "2.2.4"
 REQUIREMENT = f"keras=={RELEASE}"
 PACKAGE = "keras_2_2"
+# By which the user chooses a Keras.
+VARIABLE = "DIN_PARALLEL_KERAS"
 
 
 def places() -> List[Path]:

@@ -6,12 +6,12 @@ TensorFlow 1.15 takes either order of each, and 2 would mostly take the other on
 import functools
 from typing import Any, Callable
 
-_OPTIMIZERS = ("Adadelta", "Adagrad", "Adam", "Adamax", "Nadam", "RMSprop", "SGD")
+OPTIMIZERS = ("Adadelta", "Adagrad", "Adam", "Adamax", "Nadam", "RMSprop", "SGD")
 
 
 def settle(keras: Any) -> None:
     keras.backend.gradients = keras.backend.tensorflow_backend.gradients = _gated_gradients
-    for name in _OPTIMIZERS:
+    for name in OPTIMIZERS:
         optimizer = getattr(keras.optimizers, name)
         optimizer.get_updates = _counting_first(optimizer.get_updates)
 
