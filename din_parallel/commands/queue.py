@@ -90,6 +90,8 @@ def _run(arguments: argparse.Namespace, source: str, jobs: List[JobFiles]) -> in
 def _require_runnable(files: JobFiles, source: str, available: int) -> None:
     is_running, record = files.is_running(), files.read()
     training = files.training
+    # Not when the file is read: `deploy` and `status` may have another environment.
+    training.variables.check_environment()
     where = f"{source}, line {training.line}: {training.name}"
     if is_running and record.command != training.signature:
         raise UsageError(

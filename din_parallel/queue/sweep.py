@@ -5,13 +5,12 @@ import os
 import re
 import unicodedata
 from pathlib import Path
-from typing import Container, Dict, Iterator, List, Mapping, NamedTuple, Sequence
+from typing import Dict, Iterable, Iterator, List, Mapping, NamedTuple, Sequence
 
-from din_parallel.config import SLICE
-from din_parallel.launch.report_file import STEPS_FILE
 from din_parallel.queue.document import Fields, Value
 from din_parallel.queue.loading import MOST_CHARACTERS, load
-from din_parallel.queue.templates import PLAIN, VARIABLE, WITH_VARIABLES, WORD
+from din_parallel.queue.templates import PLAIN, WITH_VARIABLES, WORD
+from din_parallel.queue.variables import Variables
 
 FORMAT_VERSION = 1
 MOST_JOBS = 1000
@@ -24,7 +23,6 @@ _KEYS = ("name", "command", "workdir", "env", "grid", "slices", "devices", "retr
 _BUILT_IN = ("dir", "name", "devices")
 # The file's directory, unless a grid has this key.
 _HERE = "here"
-_SET_BY_THE_QUEUE = ("CUDA_VISIBLE_DEVICES", SLICE, STEPS_FILE)
 
 
 class Training(NamedTuple):
@@ -33,7 +31,7 @@ class Training(NamedTuple):
     name: str
     template: List[str]
     workdir_template: str
-    env_templates: Dict[str, str]
+    variables: Variables
     # Its point of the grid.
     values: Dict[str, str]
     # The directory of the file.
@@ -51,12 +49,12 @@ class Training(NamedTuple):
         return [PLAIN.filled(word, known) for word in self.template]
 
     def workdir(self, directory: str) -> Path:
-        path = WITH_VARIABLES.filled(self.workdir_template, self._known(directory), os.environ)
+        known, own = self._known(directory), self.environment(directory)
+        path = WITH_VARIABLES.filled(self.workdir_template, known, own, os.environ)
         return self.home / os.path.expanduser(path)
 
     def environment(self, directory: str) -> Dict[str, str]:
-        known, own = self._known(directory), self.env_templates
-        return {name: WITH_VARIABLES.filled(own[name], known, os.environ) for name in own}
+        return self.variables.resolved(self._known(directory), os.environ)
 
     def _known(self, directory: str) -> Dict[str, str]:
         own = {"dir": directory, "name": self.name, "devices": str(self.devices)}
@@ -80,13 +78,20 @@ class _Allowance:
         return jobs
 
     def take_text(
-        self, entry: Value, jobs: int, templates: Sequence[str], grid: Mapping[str, List[str]]
+        self,
+        entry: Value,
+        jobs: int,
+        templates: Sequence[str],
+        grid: Mapping[str, List[str]],
+        more: int,
     ) -> None:
+        """Each job has `more` characters beside the templates."""
         used = PLAIN.keys(templates)
         # Each value of a key occurs in an equal share of the jobs.
         filled = {key: sum(map(len, values)) * jobs // len(values) for key, values in grid.items()}
         self._words -= jobs * (len(templates) + len(used))
         self._characters -= jobs * sum(map(len, templates)) + sum(filled.get(k, 0) for k in used)
+        self._characters -= jobs * more
         if min(self._words, self._characters) < 0:
             entry.fail(
                 f"with this, the jobs have more than {MOST_WORDS:,} words or "
@@ -130,21 +135,25 @@ def _expand(
     words = fields["command"].words("`command`", '[python, train.py, "--lr={lr}"]')
     known = {*grid, *_BUILT_IN, _HERE}
     template = [PLAIN.read(word, "a word of the command", known) for word in words]
-    workdir = (
-        WITH_VARIABLES.read(fields["workdir"], "`workdir`", known) if "workdir" in fields else "."
+    env = Variables([source["env"] for source in (defaults, own) if "env" in source], known, grid)
+    env.check_command(words, template)
+    workdir, workdir_keys = (
+        env.read(fields["workdir"], "`workdir`") if "workdir" in fields else (".", set())
     )
-    env = _environment([source["env"] for source in (defaults, own) if "env" in source], known)
-    used = {*PLAIN.keys(template), *WITH_VARIABLES.keys([workdir, *env.values()])}
+    used = {*PLAIN.keys(template), *env.keys()}
     for key in (key for key in grid if key not in used):
-        fields["grid"].fail(
-            f"the job does not use {{{key}}} in its `command`, `workdir` or `env`, so each value "
-            "of it would run the same command."
-        )
+        # A folder that the queue makes is empty, whatever its name.
+        if key not in workdir_keys or _is_made(workdir, env, known):
+            fields["grid"].fail(
+                f"the job does not use {{{key}}} in its `command`, its `env` or a `workdir` "
+                "outside {dir}, so each value of it would run the same command."
+            )
     name = PLAIN.read(fields["name"], "the name", grid)
     named = set(PLAIN.keys([name]))
     name += "".join(f"-{key}{{{key}}}" for key in grid if key not in named)
-    settings = [workdir] * (workdir != ".") + [f"{key}={text}" for key, text in env.items()]
-    allowance.take_text(entry, jobs, [name, *template, *settings], grid)
+    # The size of `env` has the characters of the directory and the values.
+    names = [f"{variable}=" for variable, _ in env.entries]
+    allowance.take_text(entry, jobs, [name, *template, *names], grid, env.size)
     slices, devices, retries = (
         fields[key].count(f"`{key}`", least) if key in fields else least
         for key, least in (("slices", 1), ("devices", 1), ("retries", 0))
@@ -161,25 +170,21 @@ def _expand(
         fields["grid"].fail(f"all {jobs} jobs of this grid would run the same command.")
 
 
+def _is_made(workdir: str, env: Variables, known: Iterable[str]) -> bool:
+    kept = {key: f"{{{key}}}" for key in known}
+    place = os.path.normpath(WITH_VARIABLES.filled(workdir, kept, env.resolved(kept)))
+    return place.split(os.sep)[0] == "{dir}"
+
+
 def _signature(
-    command: Sequence[str], workdir: str, env: Mapping[str, str], values: Mapping[str, str]
+    command: Sequence[str], workdir: str, env: Variables, values: Mapping[str, str]
 ) -> List[str]:
     kept = {**{key: f"{{{key}}}" for key in (*_BUILT_IN, _HERE)}, **values}
-    place = os.path.normpath(WITH_VARIABLES.filled(workdir, kept))
+    own = env.resolved(kept)
+    place = os.path.normpath(WITH_VARIABLES.filled(workdir, kept, own))
     settings = [f"--chdir={place}"] * (place != ".")
-    settings += [f"{name}={WITH_VARIABLES.filled(env[name], kept)}" for name in sorted(env)]
+    settings += [f"{name}={own[name]}" for name in sorted(own)]
     return ["env"] * bool(settings) + settings + [PLAIN.filled(word, kept) for word in command]
-
-
-def _environment(mappings: Sequence[Value], known: Container[str]) -> Dict[str, str]:
-    """A later mapping adds to the earlier ones."""
-    given = {name: value for own in mappings for name, value in own.fields("`env`").items()}
-    for name, value in given.items():
-        if not re.fullmatch(VARIABLE, name):
-            value.fail(f"{name[:100]!r} cannot name a variable. Write `NAME: value`.")
-        if name in _SET_BY_THE_QUEUE:
-            value.fail(f"the queue itself sets {name}, for each slice. Leave it out.")
-    return {name: WITH_VARIABLES.read(given[name], f"`{name}`", known) for name in given}
 
 
 def _grid(grid: Value) -> Dict[str, List[str]]:

@@ -10,6 +10,8 @@ VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
 # Other braces, as in JSON, stay as they are. `{{lr}}` gives `{lr}`.
 _PLACEHOLDER = rf"\{{(?P<text>\{{{WORD}\}})\}}|\{{(?P<key>{WORD})\}}"
 _REFERENCE = rf"\$(?:(?P<dollar>\$)|(?P<bare>{VARIABLE})|\{{(?P<braced>{VARIABLE})\}})"
+# What else a shell would replace.
+_UNSUPPORTED = r"(?P<unsupported>\$[{(\d@*#?!][^\s/]{0,40})"
 
 
 class Syntax:
@@ -21,6 +23,11 @@ class Syntax:
         text = value.text(what)
         for match in self._pattern.finditer(text):
             key, variable = match["key"], match.groupdict().get("braced")
+            if match.groupdict().get("unsupported"):
+                value.fail(
+                    f"{match[0]} needs a shell. Only $NAME and ${{NAME}} are replaced here. "
+                    "Write $$ for a dollar sign."
+                )
             if key and key not in known:
                 value.fail(
                     f"{{{key}}} is not in the grid. Write {{{{{key}}}}} for the text itself."
@@ -35,20 +42,29 @@ class Syntax:
     def keys(self, texts: Sequence[str]) -> List[str]:
         return [m["key"] for text in texts for m in self._pattern.finditer(text) if m["key"]]
 
+    def variables(self, text: str) -> List[str]:
+        names = (match["bare"] or match["braced"] for match in self._pattern.finditer(text))
+        return [name for name in names if name]
+
     def filled(
-        self, text: str, values: Mapping[str, str], variables: Optional[Mapping[str, str]] = None
+        self,
+        text: str,
+        values: Mapping[str, str],
+        own: Optional[Mapping[str, str]] = None,
+        outer: Optional[Mapping[str, str]] = None,
     ) -> str:
-        """Without `variables`, references to them stay as they are."""
+        """A job's `own` variables hide the `outer` ones. Without those, the others stay."""
 
         def replacement(match: "re.Match[str]") -> str:
             if match["text"] or match["key"]:
                 return match["text"] or values[match["key"]]
-            if variables is None:
-                return match[0]
-            return match["dollar"] or variables.get(match["bare"] or match["braced"], "")
+            name = match["bare"] or match["braced"]
+            if own and name in own:
+                return own[name]
+            return match[0] if outer is None else match["dollar"] or outer.get(name, "")
 
         return self._pattern.sub(replacement, text)
 
 
 # That of names and commands, and that of `workdir` and `env`.
-PLAIN, WITH_VARIABLES = Syntax(_PLACEHOLDER), Syntax(f"{_REFERENCE}|{_PLACEHOLDER}")
+PLAIN, WITH_VARIABLES = Syntax(_PLACEHOLDER), Syntax(f"{_REFERENCE}|{_UNSUPPORTED}|{_PLACEHOLDER}")

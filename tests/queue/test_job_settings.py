@@ -14,7 +14,7 @@ SETTINGS = """\
 defaults:
   command: [train, $HOME]
   workdir: ~/{name}
-  env: {RATE: 0.10, PLACES: "{here}/src:${PLACES}:$UNSET", EMPTY: ""}
+  env: {RATE: 0.10, PLACES: "{here}/src:${PLACES}", EMPTY: ""}
 jobs:
   - name: plain
   - name: own
@@ -28,12 +28,11 @@ jobs:
 def test_settings_come_from_the_job_its_grid_and_the_defaults(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", "/home")
     monkeypatch.setenv("PLACES", "lib")
-    monkeypatch.delenv("UNSET", raising=False)
     (tmp_path / "jobs.yaml").write_text(SETTINGS)
 
     plain, first, second, older = sweep.read(str(tmp_path / "jobs.yaml"))
 
-    shared = {"RATE": "0.10", "PLACES": f"{tmp_path}/src:lib:", "EMPTY": ""}
+    shared = {"RATE": "0.10", "PLACES": f"{tmp_path}/src:lib", "EMPTY": ""}
     assert (plain.command("/d"), plain.environment("/d")) == (["train", "$HOME"], shared)
     assert (str(plain.workdir("/d")), first.workdir("/d")) == ("/home/plain", tmp_path / "data/a")
     assert first.environment("/d") == {**shared, "RATE": "1e-3", "PRICE": "$5 {lr} /d"}
@@ -75,6 +74,7 @@ def test_jobs_run_in_their_directories_with_their_variables(tmp_path):
         ({"workdir": "absent"}, "absent, which is no directory"),
         ({"workdir": "{dir}"}, "starts './work', which is no program in"),
         ({"grid": {"lr": [1, 2]}}, "would run the same command"),
+        ({"workdir": "$NOT_EXPORTED/"}, "$NOT_EXPORTED is not set"),
     ],
 )
 def test_nothing_starts_if_one_job_cannot(tmp_path, settings, complaint):
