@@ -106,7 +106,7 @@ class Checkpointer:
         self._steps = self._sessions = self._steps_under_way = 0
         self._due = float("inf")
         self._is_unsaved = self._is_partial = self._has_trained = False
-        self._keeps_notes = self._is_running = False
+        self._keeps_notes = self._is_running = self._has_given_gradients = False
         # Why the latest values could not be saved.
         self._failure: Optional[str] = None
         self._entropy = Entropy(beginning.start.entropy, sharing.rank)
@@ -158,6 +158,7 @@ class Checkpointer:
             if model.number is None:
                 model.number, self._sessions = self._sessions, self._sessions + 1
         self._caveats.of_call(kind)
+        self._note_update_in_python(kind)
         if self._saver and kind.reads.nodes and thread != threading.main_thread().ident:
             self._saver.shares_input |= is_background
         if prefix and "://" in prefix:
@@ -209,7 +210,8 @@ class Checkpointer:
         if saver.last:
             say(f"the last checkpoint is {saver.last.prefix}.")
         elif not (self._steps or self._warm):
-            say("warning: no training step ran in this process, so nothing is saved.")
+            what = "optimizer applied the gradients" if self._has_given_gradients else None
+            say(f"warning: no {what or 'training step ran'} in this process, so nothing is saved.")
         if how is not How.STOPPED and not self._notices.has_refused:
             self._conclude(folder, how is How.FINISHED)
 
@@ -218,6 +220,15 @@ class Checkpointer:
         # A script that is still replaying needs its overlay. The next start clears that away.
         if not self._is_running:
             self._files.close(self._keeps_notes)
+
+    def _note_update_in_python(self, kind: "Kind") -> None:
+        self._has_given_gradients |= kind.access.gives_gradients
+        if self._has_given_gradients and kind.access.weights and not (kind.trains or self._steps):
+            self._notices.warn_once(
+                "the script fetches its gradients and assigns the weights itself. --checkpoint-dir "
+                "saves nothing of such steps, so a stopped job would begin again. Save with the "
+                "script's own Saver, or feed the gradients to an optimizer's apply_gradients."
+            )
 
     def _conclude(self, folder: Folder, is_finished: bool) -> None:
         beginning = self._beginning

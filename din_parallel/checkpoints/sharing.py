@@ -15,6 +15,11 @@ class Sharing:
     def is_chief(self) -> bool:
         return self.rank == 0
 
+    @property
+    def may_differ(self) -> bool:
+        """Whether any variable may be meant to have another value on each rank."""
+        return False
+
     def result_of(self, action: Callable[[], T]) -> T:
         """Have rank 0 call `action`, and give all ranks its result or its exception."""
         return action()

@@ -29,6 +29,7 @@ class Access:
         self.initialised, self.restored, _ = find_starts(subgraph, effects)
         self.starts = (self.initialised | self.restored) & self.writes
         self.reads_variables = bool(effects.reads)
+        self.gives_gradients = route.gives_gradients
         # Training needs no gradient, as k-means shows.
         counts = (
             len(self.writes) > 1 and counter(graph, variables, ()) in self.writes & effects.reads

@@ -132,6 +132,8 @@ class WarmStart:
             "optimizer state carry over. The script's Python counters and its place in the "
             "data do not: unless it counts by the global step, it trains its full length again."
         )
+        if self._sharing.may_differ:
+            self._say("all ranks go on from rank 0's values, also of variables that had differed.")
 
     def _say(self, message: str) -> None:
         if self._sharing.is_chief and message not in self._said:

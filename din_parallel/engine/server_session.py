@@ -45,11 +45,13 @@ class _Key(NamedTuple):
 class _Latest:
     """A resource's true value is in the node of a session, or here once that is closed."""
 
-    def __init__(self, session: "ServerSession", node: str, is_queue: bool = False) -> None:
+    def __init__(self, session: "ServerSession", node: str, stays: str = "") -> None:
         self.session: Optional[ServerSession] = session
         # A server's state outlives a session that the script drops.
         self.kept_alive = session.real()
-        self.node, self.is_queue = node, is_queue
+        self.node = node
+        # What it is, if no other session can take it over.
+        self.stays = stays
         self.value: Any = None
 
 
@@ -59,6 +61,7 @@ class _Use(NamedTuple):
     needs: List[str]
     writes: Set[str]
     queues: Set[str]
+    iterators: Set[str]
 
 
 _latest: Dict[_Key, _Latest] = {}
@@ -115,7 +118,7 @@ class ServerSession(Session):
         return super().read_variables(names)
 
     def write_variables(self, values: Dict[str, Any]) -> None:
-        with self._sharing(_Use([], set(filter(self._key, values)), set())):
+        with self._sharing(_Use([], set(filter(self._key, values)), set(), set())):
             super().write_variables(values)
 
     def close(self) -> None:
@@ -123,7 +126,7 @@ class ServerSession(Session):
             with _turns:
                 own = [latest for latest in _latest.values() if latest.session is self]
                 if own and not sys.is_finalizing():
-                    values = self._values(latest.node for latest in own if not latest.is_queue)
+                    values = self._values(latest.node for latest in own if not latest.stays)
                     for latest in own:
                         latest.value = values.get(latest.node)
                         latest.session = latest.kept_alive = None
@@ -158,7 +161,8 @@ class ServerSession(Session):
         elif route:
             _repeated[id(self)].add(route)
         for name in use.writes:
-            latest = self._held[name] = _Latest(self, name, name in use.queues)
+            stays = "queue" if name in use.queues else "iterator" * (name in use.iterators)
+            latest = self._held[name] = _Latest(self, name, stays)
             _latest[self._keys[name]] = latest  # type: ignore[index]
 
     def _take_over(self, names: Iterable[str]) -> None:
@@ -170,10 +174,10 @@ class ServerSession(Session):
             stale = {n: new for n, new in found if new and new is not self._held.get(n)}
             stale = {n: new for n, new in stale.items() if new.session is not self}
             values = {name: latest.value for name, latest in stale.items()}
-            for name in (name for name, latest in stale.items() if latest.is_queue):
+            for name, what in ((n, latest.stays) for n, latest in stale.items() if latest.stays):
                 self._notices.refuse(
-                    f"two sessions on the script's server share the queue '{name}', but each "
-                    "session runs by itself.\n  Fill and read the queue in one session."
+                    f"two sessions on the script's server share the {what} '{name}', but each "
+                    f"session runs by itself.\n  Fill and read the {what} in one session."
                 )
             for holder in {latest.session for latest in stale.values() if latest.session}:
                 nodes = {n: latest.node for n, latest in stale.items() if latest.session is holder}
@@ -213,8 +217,12 @@ class ServerSession(Session):
 
         filled, queues = resources("fills_table"), resources("enqueues")
         writes = {*filter(self._key, route.effects.writes), *resources("changes_table")}
+        pipelines = [node for node in subgraph if node.rule.pipeline]
+        iterators = set(filter(self._key, (node.name for node in pipelines)))
+        started = (producer_name(n.inputs[1]) for n in pipelines if n.op == "MakeIterator")
+        filled |= iterators.intersection(started)
         needs = [n.name for n in subgraph if n.name not in filled and self._key(n.name)]
-        return _Use(needs, writes | filled | queues, queues)
+        return _Use(needs, writes | filled | queues | iterators, queues, iterators)
 
     def _key(self, name: str) -> Optional[_Key]:
         """Return the name that the server has for a node's resource, if sessions share that."""

@@ -64,7 +64,7 @@ class Iterators:
         """Give unseeded random ops one seed for all ranks, so that their initial weights agree."""
         if self._group.size > 1:
             for node in filter(is_unseeded_sampler, graph_def.node):
-                set_attr(node, "seed2", self._group.seed(self._name, node.name))
+                set_attr(node, "seed2", self._sharding.seed(self._name, node.name))
 
     def before_local_run(self, reads: Reads, feeds: Mapping[str, Any]) -> None:
         """Call this before any run that a rank makes as written."""

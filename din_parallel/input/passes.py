@@ -94,6 +94,8 @@ class Pass:
         if self.is_shared or self.own_count > 1 or self._group.size == 1:
             return False
         hosts.check_undealt(self._sharding, self.pipeline, self.settings, evaluates=True)
+        if self._sharding.is_ported:  # It reads what it would under mpirun, and meets nobody.
+            return False
         may_agree = may_agree and self._may_be_sharded() and self.pipeline.contains(Trait.SHARDS)
         if may_agree and self._group.all_at(TOPIC) and self._agree_on_shards(reader, False):
             self._start_shards(None)
@@ -112,7 +114,8 @@ class Pass:
         if group.size > 1:
             self._refuse_several_devices(reader)
             taken = max(group.allgather(TOPIC, self.own_count))
-            is_sharded = self._shards or self._agree_on_shards(reader, taken > 0)
+            has_begun_apart = self._sharding.is_ported and taken > 0
+            is_sharded = has_begun_apart or self._shards or self._agree_on_shards(reader, taken > 0)
             is_dealt = not is_sharded and self._agree_on_stream(reader, taken)
             self.access = Access.DEALT if is_dealt else Access.SHARDED
             stats.sharding[reader] = "batch" if is_dealt else "script"

@@ -1,6 +1,6 @@
 """What all of a process's sessions share about their input. It needs no TensorFlow."""
 
-from typing import Dict, Hashable, List, Optional, Sequence, Set
+from typing import Callable, Dict, Hashable, List, Optional, Sequence, Set
 
 from din_parallel.errors import say
 from din_parallel.input.host_parts import HostParts
@@ -75,10 +75,28 @@ class Sharding:
 
     def __init__(self, group: Group, automatic: bool, host_sharded: Sequence[str] = ()) -> None:
         self.group = group
-        self.automatic = automatic
+        self._automatic = automatic
+        # Whether the script runs its ranks itself, by Horovod or MPI and without the adapter API.
+        self.is_ported = False
+        self.on_adapter: Callable[[], None] = lambda: None
         self.host_parts = parts = HostParts(host_sharded, group.hosts, group.rank)
         self.stats = InputStats()
         # The script may never read it. If it does, it is likely to fail without saying why.
         if group.rank == parts.neighbours[0]:
             for directory in parts.empty():
                 say(f"warning: host {parts.hosts[group.rank]} has no file in {directory}.")
+
+    @property
+    def automatic(self) -> bool:
+        return self._automatic and not self.is_ported
+
+    @automatic.setter
+    def automatic(self, automatic: bool) -> None:
+        """The adapter API takes a script over, even one that has asked MPI for its size."""
+        if self.is_ported:
+            self.on_adapter()
+        self._automatic, self.is_ported = automatic, False
+
+    def seed(self, *topics: object) -> int:
+        """Return one for a random op that has none. Only a ported script's differ by rank."""
+        return self.group.seed(*topics, *[self.group.rank] * self.is_ported)

@@ -16,6 +16,8 @@ from typing import Any, Callable, Iterator
 import numpy as np
 
 _reseedings = itertools.count()
+# The size of a generator's state. One that has been renewed more often passes for seeded.
+_WORDS, _MOST_TWISTS = 624, 2000
 
 
 def state() -> Any:
@@ -70,11 +72,31 @@ def apart_if_drawn(rank: int) -> Iterator[None]:
             restore(shared)
 
 
-def part_if_untouched(earlier: Any, rank: int) -> None:
-    """Give this rank numbers of its own, from each generator that still has that `state`."""
+def part_if_unseeded(earlier: Any, rank: int) -> None:
+    """Give this rank numbers of its own, from each generator not seeded since that `state`."""
     for module, before, now in zip((random, np.random), earlier, state()):
-        if pickle.dumps(before) == pickle.dumps(now):
+        if _follows(before, now):
             module.seed(zlib.crc32(repr((rank, module.random())).encode()))
+
+
+def rejoin(shared: Any, earlier: Any, rank: int) -> None:
+    """Undo `part_if_unseeded`, which began at `shared`, but not what the script has seeded."""
+    present = state()
+    restore(shared)
+    part_if_unseeded(earlier, rank)
+    restore([old if _follows(own, now) else now for old, own, now in zip(shared, state(), present)])
+
+
+def _follows(before: Any, now: Any) -> bool:
+    """Return whether drawing leads from one state of a Mersenne twister to the other."""
+    start, key = (np.array(given[1][:_WORDS], np.uint32) for given in (before, now))
+    twister = np.random.RandomState()
+    twister.set_state(("MT19937", start, _WORDS))
+    for _ in range(_MOST_TWISTS):
+        if np.array_equal(twister.get_state()[1], key):
+            return True
+        twister.bytes(4 * _WORDS)
+    return False
 
 
 def restore(earlier: Any) -> None:

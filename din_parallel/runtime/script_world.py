@@ -39,6 +39,9 @@ class Ranks:
     def join(self) -> None:
         """Called by the script's `hvd.init`."""
 
+    def use_world(self, attribute: str) -> None:
+        """Called before the script gets an attribute of mpi4py's `COMM_WORLD`."""
+
     def refuse(self, reason: str) -> NoReturn:
         """Called for what only a world of one can do."""
         raise NotImplementedError
@@ -54,6 +57,18 @@ def mpi_of_one() -> None:
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi:
         vars(mpi)["COMM_WORLD"] = mpi.COMM_SELF
+
+
+def watch_mpi(ranks: Ranks) -> None:
+    """Have the script's `COMM_WORLD` tell `ranks` how it is used."""
+    mpi = sys.modules["mpi4py.MPI"]
+
+    def get(comm: Any, attribute: str) -> Any:
+        ranks.use_world(attribute)
+        return mpi.Intracomm.__getattribute__(comm, attribute)
+
+    watched = type("Intracomm", (mpi.Intracomm,), {"__getattribute__": get})
+    vars(mpi)["COMM_WORLD"] = watched(mpi.COMM_WORLD)
 
 
 def keep_mpi_running() -> None:

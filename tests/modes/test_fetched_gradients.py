@@ -100,3 +100,13 @@ def test_replicas_verify_those_of_wired_input(forked, write):
     outcome = forked("verify", "--mode=replicate", "--steps=5", script, ranks=2)
 
     assert "PASSED: 5 of 5 training steps" in outcome.succeeded().stdout
+
+
+def test_checkpoints_say_at_the_first_update_that_they_leave_it_out(forked, write, tmp_path):
+    script = write()
+    script.write_text(script.read_text().replace("range(8)", "range(1)"))
+
+    outcome = launching.run_forked(forked, script, options=[f"--checkpoint-dir={tmp_path}/saved"])
+
+    assert outcome.succeeded().stderr.count("saves nothing of such steps") == 1
+    assert "no optimizer applied the gradients" in outcome.stderr

@@ -118,6 +118,49 @@ def test_a_queue_that_two_sessions_share_is_refused(forked, tmp_path):
     assert "share the queue 'jobs'" in outcome.stderr
 
 
+def test_an_iterator_that_two_sessions_share_is_refused(forked, tmp_path):
+    script = launching.write(
+        tmp_path / "train.py",
+        """
+        import tensorflow as tf
+
+        target = tf.train.Server.create_local_server().target
+        iterator = tf.data.make_initializable_iterator(tf.data.Dataset.range(9), "rows")
+        first, second, row = tf.Session(target), tf.Session(target), iterator.get_next()
+        for session in (first, second):
+            session.run(iterator.initializer)
+            print(session.run(row), flush=True)
+        first.run(row)
+        """,
+    )
+
+    outcome = forked("run", script, ranks=2)
+
+    assert (outcome.status, outcome.stdout.split()) == (3, ["0", "0"])
+    assert "share the iterator" in outcome.stderr
+
+
+def test_replicas_refuse_an_optimizer_that_synchronises_workers(forked, tmp_path):
+    script = launching.write(
+        tmp_path / "train.py",
+        """
+        import tensorflow as tf
+
+        target = tf.train.Server.create_local_server().target
+        optimizer = tf.train.SyncReplicasOptimizer(tf.train.GradientDescentOptimizer(0.1), 1, 1)
+        update = optimizer.minimize(tf.Variable(1.0) ** 2, tf.train.get_or_create_global_step())
+        hooks = [optimizer.make_session_run_hook(True)]
+        with tf.train.MonitoredTrainingSession(target, hooks=hooks) as session:
+            session.run(update)
+        """,
+    )
+
+    outcome = forked("run", "--mode=replicate", script, ranks=2)
+
+    assert outcome.status == 3
+    assert "as in SyncReplicasOptimizer" in outcome.stderr
+
+
 def test_replicas_refuse_a_strategy_with_several_devices(forked, tmp_path):
     script = launching.write(
         tmp_path / "train.py",

@@ -38,30 +38,11 @@ def wrapped(**options):
     return hvd.DistributedOptimizer(tf.train.MomentumOptimizer(0.05, 0.9), **options)
 
 
-def collectives_that_run(update):
-    pending, seen = [update], set()
-    while pending:
-        operation = pending.pop()
-        if operation not in seen:
-            seen.add(operation)
-            pending += [*(tensor.op for tensor in operation.inputs), *operation.control_inputs]
-    return sum(operation.type.startswith("Horovod") for operation in seen)
-
-
 @case
 def place():
     sizes = [hvd.size(), hvd.local_size(), MPI.COMM_WORLD.size, hvd.cross_size()]
     with tf.Session() as session:
         return [*sizes, hvd.rank(), hvd.local_rank(), *session.run([hvd.size_op(), hvd.rank_op()])]
-
-
-@case
-def reductions_of_the_script():
-    loss = regression()
-    by_hand = [hvd.allreduce(gradient) for gradient in tf.gradients(loss, tf.trainable_variables())]
-    return [
-        collectives_that_run(update) for update in (wrapped().minimize(loss), tf.group(by_hand))
-    ]
 
 
 @case

@@ -98,10 +98,6 @@ class Stores:
         return self._aggregations.of(tensor, operand.node)
 
     def _check(self, node: Node) -> None:
-        # Horovod matches ops by name, and each rank's plan has a scope of its own.
-        if node.rule.collective and not node.attr("ignore_name_scope", False):
-            problem = "is a collective that the ranks cannot match within a step"
-            raise Unsplittable(node.name, problem, "Run it apart from the step.")
         if node.rule.changes_table and self._differing(node):
             problem = "would fill a different table on each rank"
             raise Unsplittable(node.name, problem, USE_SPLIT_MODE)

@@ -22,14 +22,16 @@ from din_parallel.engine.shards import Shards
 from din_parallel.errors import ToolkitError
 from din_parallel.graph import rng
 from din_parallel.graph.batch import as_array
+from din_parallel.graph.replicated import USE_SPLIT_MODE
 from din_parallel.graph.sharded.choice import ON_GPUS, OVER_HOROVOD
 from din_parallel.graph.subgraph import Unsplittable
 from din_parallel.input.iterators import Access, Iterators
 from din_parallel.modes.replicate import one_writer
-from din_parallel.modes.replicate.explanation import describe_step
+from din_parallel.modes.replicate.explanation import OF_PORTED, describe_step
 from din_parallel.modes.replicate.mode import ReplicateMode
 from din_parallel.modes.replicate.planner import Planner
 from din_parallel.modes.replicate.planning import Planning
+from din_parallel.modes.replicate.ported import PortedRuns
 from din_parallel.modes.replicate.shard_line import ReplicaLine
 from din_parallel.modes.replicate.step import Stepper
 from din_parallel.runtime.rendezvous import Priority
@@ -44,8 +46,8 @@ class ReplicateExecutor(Executor):
         between_gpus = mode.collectives if mode.tuning.uses_gpu else None
         peers = Peers(group.rank, allgather, group.broadcast, None, between_gpus)
         variables = sync.VariableSync(state.graph, state.replica, peers, mode.report)
-        # Replicas that merge each need a whole model.
-        size = 1 if mode.merger or state.is_remote else group.size
+        # Replicas that merge each need a whole model, as do those of a ported script.
+        size = 1 if mode.merger or mode.is_ported or state.is_remote else group.size
         self._line = ReplicaLine(group, mode.shard_server, state.replica, size)
         ranks = 2 if mode.job.explains and not mode.job.options.merge_every else size
         speeds = ON_GPUS if mode.tuning.uses_gpu else OVER_HOROVOD
@@ -60,12 +62,13 @@ class ReplicateExecutor(Executor):
         self._stepper = Stepper(
             mode, state, self.shards, self._line, self._iterators, self._planner
         )
+        self._ported = PortedRuns(mode, self, self._iterators, self._planner)
         self._plannings: Dict[Route, Planning] = {}
 
         def initial_state(node: tf.NodeDef) -> np.ndarray:
             words = rng.initial_state(node)
             if not rng.is_seeded(node):
-                words[1:] = [group.seed(name, node.name, half) for half in (1, 2)]
+                words[1:] = [mode.sharding.seed(name, node.name, half) for half in (1, 2)]
             return words
 
         state.streams.initial_state = initial_state
@@ -81,6 +84,9 @@ class ReplicateExecutor(Executor):
         planning = self._planning(route)
         if self._is_alone(planning):
             return self._run_as_written(planning, run)
+        if self._mode.is_ported:
+            return self._run_ported(planning, run)
+        self._refuse_own_reducing(planning)
         if planning.trains:
             return self._run_together(planning, run)
         if planning.has_collectives:
@@ -94,6 +100,9 @@ class ReplicateExecutor(Executor):
 
     def advance(self, route: Route, run: Run, stage: Route, known: Mapping[str, Any]) -> List[Any]:
         planning, alone = self._planning(route), functools.partial(super().advance, route, run)
+        if self._mode.is_ported and self._ported.admit(planning):
+            with self._refusing(planning), self._group.turn(planning.trains):
+                return self._ported.advance(planning, run, stage, known)
         with self._meeting(planning, run) as access:
             if access is Access.SHARDED:
                 with self._refusing(planning), self._group.turn(planning.trains):
@@ -157,6 +166,29 @@ class ReplicateExecutor(Executor):
         needs_plan = is_explained or (planning.trains and self._needs_plans())
         return (self._group.size == 1 and not needs_plan) or planning.route.lacks_a_feed
 
+    def _run_ported(self, planning: Planning, run: Run) -> List[Any]:
+        if self._ported.admit(planning):
+            with self._refusing(planning), self._group.turn(planning.trains):
+                values = self._ported.step(planning, run)
+            self._mode.after_step()
+            return values
+        if planning.has_collectives:
+            self._mode.start_horovod("a collective of the script's own")
+        return self._run_as_written(planning, run)
+
+    def _refuse_own_reducing(self, planning: Planning) -> None:
+        if planning.accumulators and self._group.size > 1:
+            self._mode.notices.refuse(
+                f"'{planning.accumulators[0]}' belongs to an accumulator of gradients, as in "
+                "SyncReplicasOptimizer, but replicas average their gradients themselves.\n  "
+                f"Use the optimizer that it wraps. {USE_SPLIT_MODE}"
+            )
+        if planning.has_collectives and (planning.trains or planning.fetches_gradients):
+            self._mode.ranks.refuse(
+                "has Horovod's collectives in a step whose gradients the adapter API averages. "
+                "It must train with only one of the two"
+            )
+
     def _run_between_steps(self, planning: Planning, run: Run) -> List[Any]:
         if not planning.reads.nodes and planning.route.stores:
             values = self._piecewise.run(planning.route, run)
@@ -164,7 +196,7 @@ class ReplicateExecutor(Executor):
                 return values
         # An iterator's position cannot be fetched, so every rank must read that for itself.
         restores = planning.restores and not planning.reads.restores_iterator
-        if restores and not self._mode.uses_horovod and self._group.all_at("a restore"):
+        if restores and self._group.all_at("a restore"):
             return self._run_as_written(planning, self._with_chiefs_checkpoint(planning, run))
         with self._meeting(planning, run) as access:
             if access is Access.SHARDED:
@@ -176,8 +208,9 @@ class ReplicateExecutor(Executor):
     @contextlib.contextmanager
     def _meeting(self, planning: Planning, run: Run) -> Iterator[Access]:
         """Give whether each rank has its own batch for a run, all have the next, or none meet."""
-        if self._is_alone(planning) or planning.trains:
-            yield Access.LOCAL if self._is_alone(planning) else Access.SHARDED
+        is_alone = self._is_alone(planning) or self._mode.is_ported
+        if is_alone or planning.trains:
+            yield Access.LOCAL if is_alone else Access.SHARDED
             return
         group, reads = self._group, planning.reads
         access = self._iterators.access(reads, run.feeds) if reads.nodes else Access.LOCAL
@@ -199,8 +232,10 @@ class ReplicateExecutor(Executor):
                 problem = "runs on a TensorFlow server"
                 raise Unsplittable(planning.route.effects.main_op, problem, "Open a local Session.")
             if self._mode.job.explains:
-                self._mode.explanation = describe_step(
-                    planning, self._planner, self._iterators, run
+                self._mode.explanation = (
+                    OF_PORTED
+                    if self._mode.sharding.is_ported
+                    else describe_step(planning, self._planner, self._iterators, run)
                 )
                 self._mode.after_step()
             with self._group.turn(planning.trains):

@@ -20,6 +20,12 @@ _MEANINGS = {
     MEAN: "averaged by rows",
 }
 
+OF_PORTED = (
+    "The script calls hvd.init(), so each of N ranks would run its steps as written, as under "
+    "horovodrun.\nOnly its own collectives reduce anything. A pipeline that is the same on all "
+    "ranks is dealt by batch."
+)
+
 
 def describe_step(planning: Planning, planner: Planner, iterators: Iterators, run: Run) -> str:
     """Raises `Unsplittable` if the step would be refused."""

@@ -24,7 +24,7 @@ from din_parallel.modes.replicate.planning import Planning, Prepared
 
 _STEPS_BETWEEN_COMPARING_BATCHES = 100
 # A batch of fewer numbers may equal another by chance, and must do so several times in a row.
-_TELLING_SIZE, _TELLING_STEPS = 64, 5
+TELLING_SIZE, TELLING_STEPS = 64, 5
 
 
 class _Size(NamedTuple):
@@ -155,7 +155,7 @@ class Gatherer:
         )
         if planning.identical_steps:
             size = sum(given.feeds[0][name].size for name in prepared.counter.axes)
-            verdict = size >= _TELLING_SIZE or planning.identical_steps >= _TELLING_STEPS
+            verdict = size >= TELLING_SIZE or planning.identical_steps >= TELLING_STEPS
             if any(self._group.allgather("a comparison of batches", verdict)):
                 self._mode.notices.refuse(
                     f"ranks {twins[0]} and {twins[1]} train on identical batches, so all but one "

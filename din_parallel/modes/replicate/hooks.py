@@ -6,11 +6,11 @@ from typing import Any, Callable
 
 from din_parallel.compat import patch_points
 from din_parallel.compat.patching import patch
-from din_parallel.runtime.group import Group
+from din_parallel.input.sharding import Sharding
 
 
-def install(group: Group) -> None:
-    patch(patch_points.HOOK_CLOCK, lambda _: _SharedTime(group))
+def install(sharding: Sharding) -> None:
+    patch(patch_points.HOOK_CLOCK, lambda _: _SharedTime(sharding))
     patch(patch_points.KERAS_STEP_COUNTER, _until_the_data_end)
 
 
@@ -24,11 +24,13 @@ class _Instant(float):
 class _SharedTime:
     """The `time` module of TensorFlow's hooks, whose timers must fire on all ranks or none."""
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    def __init__(self, sharding: Sharding) -> None:
+        self._sharding = sharding
 
     def time(self) -> float:
-        return _Instant(self._group.rendezvous.clock)
+        if self._sharding.is_ported:  # Its ranks may never meet, and its hooks are each rank's own.
+            return time.time()
+        return _Instant(self._sharding.group.rendezvous.clock)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(time, name)

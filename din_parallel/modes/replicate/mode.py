@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Callable, List, Optional, Sequence, TypeVar
 
 from din_parallel import config
 from din_parallel.compat import marks
+from din_parallel.engine.verification import Verification
 from din_parallel.errors import ToolkitError, UsageError
 from din_parallel.input.sharding import Sharding
 from din_parallel.modes.mode import Ending, Mode
 from din_parallel.modes.replicate import hooks, one_writer, standard_input
-from din_parallel.modes.replicate.horovod_ranks import HorovodRanks
 from din_parallel.modes.replicate.merger import Merger
+from din_parallel.modes.replicate.ported_verdict import PortedVerification
 from din_parallel.modes.replicate.report import ReplicaReport
+from din_parallel.modes.replicate.script_ranks import ScriptRanks
 from din_parallel.modes.replicate.shard_server import ShardServer
 from din_parallel.modes.replicate.sharing import AmongReplicas
 from din_parallel.runtime import python_rng, script_world
@@ -43,12 +45,10 @@ class ReplicateMode(Mode):
         report = ReplicaReport(world.size)
         super().__init__(job, world, tuning, report)
         self.is_automatic = automatic
-        # Whether the script has called `hvd.init`.
-        self.uses_horovod = False
         self.group = group = Group(world, self.notices, lambda s: report.add_seconds("dealing", s))
         self.collectives = HorovodCollectives(world, tuning)
         self.sharding = Sharding(group, automatic, job.host_sharded)
-        self.sharing = AmongReplicas(group, world)
+        self.sharing = AmongReplicas(self.sharding, world)
         self.shard_server = ShardServer(world)
         merges = job.options.merge_every and world.size > 1
         self.merger = Merger(group, report, self.collectives) if merges else None
@@ -60,6 +60,18 @@ class ReplicateMode(Mode):
         self._unaudited: Callable[[], Optional[Stepper]] = lambda: None
         if world.size > 1:
             python_rng.adopt(group.allgather(START, python_rng.state())[0], group.seed("NumPy"))
+        self.ranks = ScriptRanks(self)
+
+    @property
+    def is_ported(self) -> bool:
+        """Whether the script is one of several ranks that it runs itself, by Horovod or MPI."""
+        return self.sharding.is_ported and self.world.size > 1
+
+    def note_ported(self, is_ported: bool) -> None:
+        self.sharding.is_ported = is_ported
+        if self.verification:
+            kind = PortedVerification if is_ported else Verification
+            self.verification = kind(self.job.steps_to_verify, self.job.rtol)
 
     def configure(self) -> None:
         super().configure()
@@ -75,10 +87,11 @@ class ReplicateMode(Mode):
     def install(self) -> None:
         ReplicateMode.current = self
         marks.install()
-        script_world.show_horovod(HorovodRanks(self))
+        script_world.show_horovod(self.ranks)
         super().install()
         if self.world.size > 1:
-            hooks.install(self.group)
+            script_world.watch_mpi(self.ranks)
+            hooks.install(self.sharding)
             standard_input.install(self.group)
             if self.is_automatic:
                 one_writer.install(self)
@@ -96,10 +109,10 @@ class ReplicateMode(Mode):
             self.group.allgather(topic)
             self.collectives.start()
 
-    def note_step(self, stepper: "Stepper") -> None:
+    def note_step(self, stepper: Optional["Stepper"]) -> None:
         self.steps += 1
         self._sessions_since_step = 0
-        self._unaudited = weakref.ref(stepper)
+        self._unaudited = weakref.ref(stepper) if stepper else lambda: None
 
     def note_closing(self, stepper: "Stepper") -> None:
         if self._unaudited() is stepper:
@@ -114,7 +127,7 @@ class ReplicateMode(Mode):
         """
         group = self.group
         # Such a script may have the others wait for rank 0 where no rendezvous reaches them.
-        if self.uses_horovod:
+        if self.is_ported:
             with group.alone():
                 return action()
         if group.size == 1 or not group.all_at(topic):
@@ -141,6 +154,7 @@ class ReplicateMode(Mode):
         is_urgent = bool(own.status or own.was_signalled)
         memory = peak_memory_bytes()
         everyones = self.group.close((own, memory), _PATIENCE_SECONDS, is_urgent)
+        self.report.is_ported = self.is_ported
         self.report.finish([peak for _, peak in everyones or [(own, memory)]])
         if everyones is None:
             return None

@@ -162,8 +162,6 @@ class Planner:
         mode, body = self._mode, planning.body
         if self._group.rank or planning.prepared or not body.effects.writers:
             return []
-        if planning.has_collectives:  # Rank 0 cannot take such a step by itself.
-            return []
         self._state.start_streams(body)
         races = RaceOrder(body, self._state, mode.tuning, mode.notices)
         if races.need_observing and not self._shards.can_hold(body.values):

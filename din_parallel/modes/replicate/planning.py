@@ -58,6 +58,8 @@ class Planning:
         self.calls_python = any(node.rule.calls_python for node in subgraph)
         # The script's own, of Horovod.
         self.has_collectives = any(node.rule.collective for node in subgraph)
+        # Where `SyncReplicasOptimizer` collects the gradients of its workers.
+        self.accumulators = [node.name for node in subgraph if "Accumulator" in node.op]
         self.saves = any(node.rule.saves for node in subgraph)
         self.uses = effects.reads | effects.writes
         initialised, restored, self.restores = find_starts(subgraph, effects)

@@ -17,6 +17,7 @@ class ReplicaReport(Report):
         # All merges, those that a save or an evaluation called for, and what a rank put into them.
         self.merges = self.early_merges = self.merged_bytes = 0
         self.warnings: List[str] = []
+        self.is_ported = False
 
     def to_json(self) -> Dict[str, Any]:
         return {
@@ -39,6 +40,9 @@ class ReplicaReport(Report):
         steps = sum(self.train_steps.values())
         if self.world_size == 1:
             text = f"{steps} training steps ran on one rank; pass -np to replicate them"
+        elif self.is_ported and not self.train_steps["split"]:
+            text = f"{steps} training steps ran on rank 0. The script uses its {self.world_size} "
+            text += "ranks itself, so each ran as under mpirun"
         elif steps and not self.train_steps["split"]:
             text = f"{steps} training steps fetched the gradients of batches that Python had fed. "
             text += "Each rank took them by itself, and only split mode divides such steps"

@@ -9,8 +9,9 @@ from typing import Any, Callable, List, Optional, TypeVar
 from din_parallel import processes
 from din_parallel.checkpoints.sharing import Sharing
 from din_parallel.errors import ToolkitError
+from din_parallel.input.sharding import Sharding
 from din_parallel.runtime.channel import Channel
-from din_parallel.runtime.group import START, Group
+from din_parallel.runtime.group import START
 from din_parallel.runtime.world import World
 
 T = TypeVar("T")
@@ -20,14 +21,19 @@ _CLOSING_SECONDS = 5.0
 
 
 class AmongReplicas(Sharing):
-    def __init__(self, group: Group, world: World) -> None:
-        self._group, self._comm = group, world.comm
+    def __init__(self, sharding: Sharding, world: World) -> None:
+        group = self._group = sharding.group
+        self._sharding, self._comm = sharding, world.comm
         self.rank, self.size = group.rank, group.size
         self._leader = group.hosts.index(group.hosts[group.rank])
         self.leads_host, self.is_on_first_host = self._leader == group.rank, self._leader == 0
         self._channel: Optional[Channel] = None
         self._numbers = itertools.count()
         self._busy = threading.Lock()
+
+    @property
+    def may_differ(self) -> bool:
+        return self._sharding.is_ported and self.size > 1
 
     def result_of(self, action: Callable[[], T]) -> T:
         return self._group.from_chief(START, action)
@@ -52,6 +58,11 @@ class AmongReplicas(Sharing):
 
         if self._group.size > 1 and self._group.all_at("a resume"):
             return self._group.from_chief("a resume", lambda: [*map(whole, read())])
+        if self.may_differ and not self.is_chief:  # No step would bring them.
+            self._group.notices.refuse(
+                "the ranks do not come to the checkpoint's values together, in a script that uses "
+                "its ranks itself.\n  Resume it with its own Saver, or use split mode."
+            )
         return read() if self.is_chief else []
 
     def seed_with(self, entropy: bytes) -> None:
