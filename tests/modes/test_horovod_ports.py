@@ -181,6 +181,8 @@ def test_verify_compares_the_weights_of_the_ranks(forked, tmp_path, wrap, status
     [
         ("", "import horovod.tensorflow as hvd; hvd.init([0])", "only some of the ranks"),
         ("", "last = train(descent); world.allreduce(last)", "only after the toolkit has averaged"),
+        ("", HOROVOD + "train(descent)", "has reduced neither"),
+        ("", "world.size; train(descent, 10**9)", "has reduced neither"),
         ("--accumulate=2", HOROVOD + "train(descent)", "does its own reducing"),
         (
             "",
@@ -195,7 +197,7 @@ def test_verify_compares_the_weights_of_the_ranks(forked, tmp_path, wrap, status
             "with only one of the two",
         ),
     ],
-    ids=["process set", "late", "option", "identical", "adapter"],
+    ids=["process set", "late", "apart", "apart for long", "option", "identical", "adapter"],
 )
 def test_what_replicas_cannot_do_is_refused(forked, tmp_path, option, source, problem):
     script = launching.write(tmp_path / "train.py", ONE_WEIGHT + source)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Callable, List, Optional, Sequence, TypeVar
 from din_parallel import config
 from din_parallel.compat import marks
 from din_parallel.engine.verification import Verification
-from din_parallel.errors import ToolkitError, UsageError
+from din_parallel.errors import EXIT_REFUSED, Refusal, ToolkitError, UsageError
 from din_parallel.input.sharding import Sharding
 from din_parallel.modes.mode import Ending, Mode
 from din_parallel.modes.replicate import hooks, one_writer, standard_input
@@ -151,6 +151,11 @@ class ReplicateMode(Mode):
             )
 
     def close(self, own: Ending) -> Optional[List[Ending]]:
+        try:
+            if not (own.status or own.was_signalled):
+                self.ranks.require_one_model()
+        except Refusal as refusal:
+            own = Ending(EXIT_REFUSED, refusal=str(refusal))
         is_urgent = bool(own.status or own.was_signalled)
         memory = peak_memory_bytes()
         everyones = self.group.close((own, memory), _PATIENCE_SECONDS, is_urgent)

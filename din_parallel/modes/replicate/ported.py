@@ -49,6 +49,9 @@ class PortedRuns:
         self._executor.sync.exempt |= planning.route.effects.writes
         if self._executor.shards.sharded():
             mode.ranks.refuse("first uses its ranks after its large variables have been sharded")
+        if planning.has_collectives and not mode.ranks.has_combined:
+            kinds = (node.op for node in planning.route.subgraph if node.rule.collective)
+            mode.ranks.has_combined = any("Broadcast" not in kind for kind in kinds)
         if planning.route.lacks_a_feed or not (planning.trains or planning.fetches_gradients):
             return False
         if mode.job.options != Options():
@@ -64,6 +67,7 @@ class PortedRuns:
                 "the script uses its ranks itself, but a training step reduces no gradient. As "
                 "under mpirun, each rank trains a model of its own, unless the script joins them."
             )
+            mode.ranks.note_step_apart()
         return False
 
     def step(self, planning: Planning, run: Run) -> List[Any]:

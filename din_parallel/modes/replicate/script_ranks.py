@@ -13,6 +13,14 @@ if TYPE_CHECKING:
 # With these a plain script may label its output, or wait for a file.
 _HARMLESS = re.compile("_.*|rank|Get_rank|Abort|[Bb]arrier")
 _COLLECTIVE = re.compile("barrier|bcast|scatter|gather|reduce|alltoall|scan|dup|clone|split", re.I)
+# Nor can these bring what other ranks have learnt to rank 0.
+_ONE_WAY = re.compile("size|Get_size|[Bb]cast")
+# Ranks that train apart and then average their weights do so well before this.
+_MOST_STEPS_APART = 1000
+_NEVER_JOINED = (
+    "uses its ranks itself, but has reduced neither gradients nor weights, so its model has seen "
+    "only one rank's data. Wrap its optimizer in hvd.DistributedOptimizer"
+)
 
 
 class ScriptRanks(Ranks):
@@ -21,6 +29,8 @@ class ScriptRanks(Ranks):
         self._unseeded = python_rng.state()
         self._shared: Any = None
         self._have_all_ported = False
+        # Whether anything has been reduced or gathered, and the updates that were not.
+        self.has_combined, self._steps_apart = False, 0
         world, hosts = mode.world, mode.group.hosts
         counts = Counter(hosts)
         across = [host for host, count in counts.items() if count > world.local_rank]
@@ -36,6 +46,7 @@ class ScriptRanks(Ranks):
 
     def use_world(self, attribute: str) -> None:
         mode = self._mode
+        self.has_combined |= not (_HARMLESS.fullmatch(attribute) or _ONE_WAY.fullmatch(attribute))
         if self._have_all_ported or mode.group.is_alone:
             return
         if not (mode.sharding.automatic or mode.sharding.is_ported):
@@ -50,6 +61,15 @@ class ScriptRanks(Ranks):
         is_late_question = attribute in ("size", "Get_size") and mode.report.train_steps["split"]
         if not (is_harmless or is_late_question):
             self._port(f"uses COMM_WORLD.{attribute}")
+
+    def note_step_apart(self) -> None:
+        self._steps_apart += 1
+        if self._steps_apart >= _MOST_STEPS_APART:
+            self.require_one_model()
+
+    def require_one_model(self) -> None:
+        if self._steps_apart and not self.has_combined:
+            self.refuse(_NEVER_JOINED)
 
     def refuse(self, reason: str) -> NoReturn:
         self._mode.notices.refuse(
