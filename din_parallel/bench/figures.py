@@ -101,10 +101,13 @@ def _rates(record: Optional[Record], records: Sequence[Record]) -> Rates:
 
 
 def _row_scale(record: Record, records: Sequence[Record]) -> float:
-    """One process guesses at a step's rows. They are those that split mode really divided."""
+    """These all take the script's own steps, whose rows are those that split mode has divided.
+
+    One process only guesses at them, and so does a split run for the steps that stay on rank 0.
+    """
     splits = (r for r in records if r.contender.kind == SPLIT and r.ranks > 1 and r.is_measured)
     split = next(splits, None)
-    if split is None or record.contender.kind not in (PLAIN, PLAIN_ON_ONE, TUNED):
+    if split is None or record.contender.kind not in (PLAIN, PLAIN_ON_ONE, TUNED, SPLIT):
         return 1.0
     own, real = (
         statistics.mean(step.rows for timing in r.timings.values() for step in timing.steps)

@@ -119,3 +119,9 @@ def test_projection_follows_amdahl_and_the_ring():
 
     assert split == pytest.approx({"ranks": 4, "scaling": 1 / (0.2 + 0.8 / 4 + 0.06)})
     assert replicate == pytest.approx({"ranks": 4, "scaling": 4 / 1.06})
+
+
+def test_runs_of_the_same_steps_are_compared_by_their_time_however_they_count_rows():
+    records = [record("plain", rows=8), record("split", 2, rows=8), record("split", 4, rows=16)]
+
+    assert [run["speedup"] for run in figures.runs(records)] == pytest.approx([1, 1, 1])
