@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 from din_parallel.compat.contrib import sequences
 from din_parallel.compat.contrib.rnn import parts
 from din_parallel.compat.contrib.rnn.parts import LayerRNNCell, LSTMStateTuple
+from din_parallel.compat.patching import tensorflow_version
 
 _PEEPHOLES = {"wci": "w_i_diag", "wcf": "w_f_diag", "wco": "w_o_diag"}
 
@@ -183,5 +184,6 @@ def _step_gradient(op: Any, *gradients: Any) -> Any:
     return [found[name] for name in given]
 
 
-with contextlib.suppress(KeyError):  # A script's own copy of contrib may have registered it.
-    tf.RegisterGradient("LSTMBlockCell")(_step_gradient)
+if tensorflow_version() >= (2,):  # On 1.15, contrib would then fail to register its own.
+    with contextlib.suppress(KeyError):  # A script's own copy of contrib may have registered it.
+        tf.RegisterGradient("LSTMBlockCell")(_step_gradient)
