@@ -13,6 +13,7 @@ from typing import Any, Dict, Iterator, List, Mapping, Optional, Sequence, Set, 
 import psutil
 
 from din_parallel import processes
+from din_parallel.runtime import interrupts
 from din_parallel.runtime.memory import peak_memory_bytes
 
 # Launchers scatter their ranks over sessions and process groups, but all inherit this.
@@ -30,7 +31,8 @@ class Process:
         self._peaks: Dict[int, int] = {}
         self._lines: queue.Queue[Optional[Tuple[float, str]]] = queue.Queue()
         self._started = time.monotonic()
-        with log.open("ab") as errors:
+        # Python would drop an interrupt that came during the handlers of a fork.
+        with log.open("ab") as errors, interrupts.deferred():
             self._process = processes.start(
                 words,
                 env={**os.environ, **environment, _MARK: self._mark},
