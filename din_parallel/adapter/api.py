@@ -138,7 +138,7 @@ def _begin(report: Optional[str]) -> None:
         if os.getpid() != process:
             joining.skip_destructors()
             return
-        own = end.ending(EXIT_FAILED, failures[0]) if failures else end.ending(0)
+        own = mode.ending(EXIT_FAILED, failures[0]) if failures else mode.ending(0)
         # This rank's output is not silenced, so rank 0 need not repeat its failure.
         status = end.finish(own._replace(failure=None))
         if status is None:

@@ -1,7 +1,6 @@
 """Defines the ways of training that are set against each other."""
 
 import json
-import re
 import shlex
 from pathlib import Path
 from typing import Callable, List, Mapping, NamedTuple, Optional, Sequence
@@ -18,7 +17,6 @@ SPLIT, REPLICATE = "split", "replicate"
 PORT, RIVAL = "port", "rival"
 
 _LAUNCHER = "din_parallel.launch.launcher"
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SHELL_OPERATORS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>", "2>&1"}
 
 
@@ -111,7 +109,7 @@ def parse_port(text: str) -> Contender:
             f"--port {name}: no shell runs the command, so {operator} would mean nothing. "
             "Write sh -c '...'."
         )
-    return of_program(name.strip(), ["env", *words] if _ASSIGNMENT.match(words[0]) else words)
+    return of_program(name.strip(), ["env", *words] if entry.ASSIGNMENT.match(words[0]) else words)
 
 
 def joined(words: Sequence[str]) -> str:

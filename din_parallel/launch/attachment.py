@@ -12,7 +12,7 @@ import traceback
 from typing import Any, Callable, List, Mapping, NoReturn, Optional, Sequence, TypeVar
 
 from din_parallel.config import PATH, Job
-from din_parallel.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, ToolkitError, say
+from din_parallel.errors import EXIT_FAILED, Refusal, ToolkitError, say
 from din_parallel.launch import joining, local, rank
 from din_parallel.launch.faults.client import WatchdogClient
 from din_parallel.launch.faults.failure_file import FailureFile
@@ -134,12 +134,7 @@ class Attachment:
             return status
         if self._safeguards:
             self._safeguards.script_has_ended(status)
-        notices = self.mode.notices
-        if notices.has_refused:
-            own = Ending(EXIT_REFUSED, refusal=notices.refusal or "a forked child was refused.")
-        else:
-            own = Ending(status, self._failure)
-        return self._finish(own).status
+        return self._finish(self.mode.ending(status, self._failure)).status
 
     def _finish(self, own: Ending, stops: bool = False) -> Ending:
         if not self._ending.acquire(blocking=False):

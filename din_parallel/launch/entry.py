@@ -13,7 +13,7 @@ from din_parallel.config import CODE, MODULE, WRAPPER, Job
 from din_parallel.errors import UsageError
 
 _PYTHON = re.compile(r"(.*/bin/)?python[\d.]*")
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 # Python's options, with the variables that have the same effect. A variable also reaches the other
 # ranks, and survives each time that the toolkit starts Python again.
 _COUNTED = {
@@ -40,7 +40,7 @@ def parse(words: Sequence[str]) -> Job:
         if not rest:
             raise UsageError(f"name a {'module' if first == MODULE else 'program'} after {first}.")
         return Job(rest[0], rest[1:], form=first)
-    if _ASSIGNMENT.match(first) and rest and not os.path.exists(first):
+    if ASSIGNMENT.match(first) and rest and not os.path.exists(first):
         raise UsageError(
             f"{first} sets a variable, so put it before din-parallel, or give it to deploy's --env."
         )

@@ -46,14 +46,6 @@ class JobEnd:
             for descriptor in (1, 2):
                 os.dup2(nowhere.fileno(), descriptor)
 
-    def ending(self, status: int, failure: Optional[str] = None) -> Ending:
-        """Return how this rank has ended, given what its script has made of any refusal."""
-        notices = self._mode.notices
-        # A rank that fails leaves its other threads without company, which is no second cause.
-        if notices.has_refused and not (failure and DIVERGED in (notices.refusal or "")):
-            return Ending(EXIT_REFUSED, refusal=notices.refusal or "a forked child was refused.")
-        return Ending(status, failure)
-
     def tell_refusal(self, reason: Optional[str]) -> None:
         if reason and not self._told:
             self._told = reason
@@ -152,7 +144,7 @@ def run(
         if end.is_over:
             return script_status
         saving_status = safeguards.script_has_ended(script_status)
-        own = end.ending(script_status or saving_status, failure)
+        own = mode.ending(script_status or saving_status, failure)
         status = end.finish(own._replace(was_signalled=safeguards.watchdog.was_signalled()))
         if status is None:
             exit_at_once(own.status if is_chief and own.status else EXIT_FAILED)

@@ -9,7 +9,15 @@ from din_parallel.compat.servers import Servers
 from din_parallel.config import Job
 from din_parallel.engine.report import Report
 from din_parallel.engine.verification import Verification
-from din_parallel.errors import EXIT_FAILED, ToolkitError, UsageError, say, show
+from din_parallel.errors import (
+    DIVERGED,
+    EXIT_FAILED,
+    EXIT_REFUSED,
+    ToolkitError,
+    UsageError,
+    say,
+    show,
+)
 from din_parallel.modes.declarations import Declarations
 from din_parallel.notices import Notices
 from din_parallel.runtime import script_world, tf32
@@ -75,6 +83,14 @@ class Mode:
 
     def make_executor(self, state: "SessionState") -> "Executor":
         raise NotImplementedError
+
+    def ending(self, status: int, failure: Optional[str] = None) -> Ending:
+        """Return how this rank has ended, given what its script has made of any refusal."""
+        notices = self.notices
+        # A rank that fails leaves its other threads without company, which is no second cause.
+        if notices.has_refused and not (failure and DIVERGED in (notices.refusal or "")):
+            return Ending(EXIT_REFUSED, refusal=notices.refusal or "a forked child was refused.")
+        return Ending(status, failure)
 
     def close(self, own: Ending) -> Optional[List[Ending]]:
         """Finish the report, and return how each script has ended.

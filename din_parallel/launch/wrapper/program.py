@@ -47,7 +47,7 @@ class Program:
 
     def __init__(self, words: Sequence[str], environment: Mapping[str, str]) -> None:
         processes.adopt_orphans()
-        self._name, self._status = words[0], None
+        self._name = words[0]
         self._used: Dict[psutil.Process, float] = {}
         self._sampled_at: Optional[float] = None
         self._is_busy, self._has_told = True, False
