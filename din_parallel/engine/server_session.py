@@ -219,7 +219,7 @@ class ServerSession(Session):
         writes = {*filter(self._key, route.effects.writes), *resources("changes_table")}
         pipelines = [node for node in subgraph if node.rule.pipeline]
         iterators = set(filter(self._key, (node.name for node in pipelines)))
-        started = (producer_name(n.inputs[1]) for n in pipelines if n.op == "MakeIterator")
+        started = (producer_name(n.inputs[1]) for n in pipelines if n.rule.starts_iterator)
         filled |= iterators.intersection(started)
         needs = [n.name for n in subgraph if n.name not in filled and self._key(n.name)]
         return _Use(needs, writes | filled | queues | iterators, queues, iterators)

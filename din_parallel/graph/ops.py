@@ -96,6 +96,8 @@ register_family("^Horovod.*(Allreduce|Allgather|Broadcast)$", gives_all_the_same
 register_family("Summary", summary=True)
 register_family("Iterator|Dataset", pipeline=True)
 register_family("Dataset", dataset=True)
+register_family("^MakeIterator$", starts_iterator=True)
+register_family("Accumulator", accumulator=True)
 register_family("Enqueue", enqueues=True)
 register_family("IteratorGetNext|Dequeue|Unstage", dequeues=True)
 register_family("Table", obstacle=("uses a lookup table, which only rank 0 has", FEED_IT))

@@ -57,6 +57,7 @@ class Rule(NamedTuple):
     extreme: str | None = None  # It is the elementwise form of that reduction.
     squared_norm: bool = False
     batch_norm: bool = False  # Its results after the first are statistics of the batch.
+    jumps_with: tuple[int, ...] = ()  # Its result may jump at the least change in these inputs.
     ignores_duplicates: bool = False  # Rows of one index may be added up before it gets them.
 
     # Moving data.
@@ -155,6 +156,8 @@ class Rule(NamedTuple):
     calls_python: bool = False
     pipeline: bool = False  # It is part of `tf.data`.
     dataset: bool = False
+    starts_iterator: bool = False  # It gives the dataset of input 0 to the iterator of input 1.
+    accumulator: bool = False  # It makes or uses a store of gradients that workers share.
     enqueues: bool = False
     dequeues: bool = False  # It takes the next item from an iterator, queue or staging area.
 

@@ -59,7 +59,7 @@ class Planning:
         # The script's own, of Horovod.
         self.has_collectives = any(node.rule.collective for node in subgraph)
         # Where `SyncReplicasOptimizer` collects the gradients of its workers.
-        self.accumulators = [node.name for node in subgraph if "Accumulator" in node.op]
+        self.accumulators = [node.name for node in subgraph if node.rule.accumulator]
         self.saves = any(node.rule.saves for node in subgraph)
         self.uses = effects.reads | effects.writes
         initialised, restored, self.restores = find_starts(subgraph, effects)
