@@ -307,14 +307,38 @@ def in_a_loop(function, x):
     return tf.while_loop(lambda turn, _: turn < 3, body, [1, 0.5], back_prop=False)[1]
 
 
+def through_gradients(s):
+    at = constant(4, 4, 2)
+    of_results = "Inv Reciprocal Rsqrt Sigmoid Sqrt Tanh"
+    of_features = "LeakyRelu Relu Relu6 Softplus Softsign"
+    return [
+        [getattr(raw, f"{op}Grad")(y=2 + tf.sin(at), dy=s) for op in of_results.split()],
+        [getattr(raw, f"{op}Grad")(gradients=s, features=at) for op in of_features.split()],
+        [op(gradients=s, outputs=at) for op in (raw.EluGrad, raw.SeluGrad)],
+        [op(x=s, y=tf.round(at)) for op in (raw.DivNoNan, raw.MulNoNan)],
+        raw.BiasAddGrad(out_backprop=s),
+    ]
+
+
 # Functions of a sum over the rows, of shape [4, 4, 2].
 ON_SUMS = {
     "Add": lambda s: [raw.Add(x=s, y=constant(2)), raw.AddV2(x=constant(2), y=s), 1 - s],
     "BatchMatMul": lambda s: raw.BatchMatMul(x=s, y=constant(4, 2, 3)),
     "BatchMatMulV2": lambda s: raw.BatchMatMulV2(x=constant(3, 4), y=s),
     "BroadcastTo": lambda s: tf.broadcast_to(s, [2, 4, 4, 2]),
+    "Cast": lambda s: tf.cast(tf.cast(s, tf.float64), tf.float32),
     "ConcatV2": lambda s: tf.concat([s, constant(1, 4, 2)], 0),
     "ExpandDims Squeeze": lambda s: tf.squeeze(-tf.expand_dims(s, 1), 1),
+    "gradients": through_gradients,
+    "rearrangements": lambda s: [
+        [tf.cumsum(s, 1), tf.reverse(s, [0]), tf.matrix_band_part(s, 1, 0)],
+        [tf.diag(s[0, 0]), tf.diag_part(s[..., 0]), tf.gather_nd(s, [[1, 2], [1, 0]])],
+        tf.scatter_nd([[5], [0], [5], [2]], s, [6, 4, 2]),
+    ],
+    "Select": lambda s: [
+        tf.where(constant(4) > 0, s, constant(4, 4, 2)),
+        tf.where_v2(constant(4, 2) > 0, 1.0, s),
+    ],
     "GatherV2": lambda s: tf.gather(s, [3, 3, 0]),
     "MatMul": lambda s: tf.matmul(tf.reshape(s, [16, 2]), constant(2, 3)),
     "Pack": lambda s: tf.stack([constant(4, 4, 2), s]),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import FrozenSet, Mapping, NamedTuple, Sequence, Tuple
 
-from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable
+from din_parallel.graph.subgraph import Node, Subgraph, Unsplittable, producer_name
 
 # The loops around an op, outermost first.
 Frame = Tuple[str, ...]
@@ -74,7 +74,26 @@ class Flow:
             home: [homes[n] for node in block.nodes for n in needs[node.name] if homes[n] != home]
             for home, block in blocks.items()
         }
-        return [blocks[home] for home in _sorted(block_needs)]
+        return [self._in_turn_order(blocks[home], needs) for home in _sorted(block_needs)]
+
+    def _in_turn_order(self, block: Block, needs: Mapping[str, list[str]]) -> Block:
+        """A loop's variables come before their next values, and those before its results.
+
+        No edge need say so: a next value may be a constant, and results come from the variables.
+        """
+        if block.loop is None:
+            return block
+        nodes = {node.name: node for node in block.nodes}
+        within = {name: [other for other in needs[name] if other in nodes] for name in nodes}
+        steps = defaultdict(list)
+        for merge in filter(self.back_edges.__contains__, nodes):
+            step = producer_name(self.back_edges[merge])
+            within[step].append(merge)
+            steps[self.frame(merge)].append(step)
+        for node in block.nodes:
+            if node.rule.exits:
+                within[node.name] += steps[self.frame(node.inputs[0])]
+        return Block(block.loop, [nodes[name] for name in _sorted(within)])
 
     def _find_guards(self, block: Block) -> None:
         sources = [name for node in block.nodes for name in node.inputs + node.controls]

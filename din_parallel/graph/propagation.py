@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Sequence
 
+import tensorflow.compat.v1 as tf
+
 from din_parallel.graph import dims, ops
 from din_parallel.graph.layouts import (
     SUMMED,
@@ -129,6 +131,9 @@ def _stay_partial(site: Site) -> Decision | None:
         return None
     if len(partial) == 1 and partial[0] in node.rule.factors:
         linear = range(partial[0], partial[0] + 1)
+    # Any other cast would round each term by too much.
+    if node.rule.casts and node.attr("DstT") in (tf.float32, tf.float64):
+        linear = range(node.attr("SrcT").is_floating)
     if any(index not in linear for index in partial):
         return None
     inputs = [SUMMED if index in linear else WHOLE for index in range(len(node.inputs))]
