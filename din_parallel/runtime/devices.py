@@ -1,20 +1,12 @@
 """Give each rank its own GPU, and hold it to that one."""
 
-import copy
-import functools
 import os
 import socket
-from typing import Any, Callable, Dict, Optional, Sequence, Set
+from typing import Any, Dict, Optional, Sequence, Set
 
-from din_parallel.compat import patch_points
-from din_parallel.compat.patching import (
-    Target,
-    patch,
-    tensorflow_version,
-    when_imported,
-)
+from din_parallel.compat.patching import Target, tensorflow_version, when_imported
 from din_parallel.errors import ToolkitError, say
-from din_parallel.runtime import gpus, tf32
+from din_parallel.runtime import device_listing, gpus, tf32
 from din_parallel.runtime.gpus import OR_THE_CPU, VISIBLE, Gpu
 from din_parallel.runtime.world import World
 
@@ -117,11 +109,23 @@ def claim(world: World) -> Device:
     # NCCL allocates its buffers later. No session's config would do, since the first use of the
     # GPU settles this, and on TensorFlow 2 that may be a `Dataset.map`.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    patch(patch_points.DEFAULT_CONFIG, _without_a_count_of_none)
+    # A scheduler may have shown each rank only its own.
+    device_listing.install(max(len(offer), len(taken[host])))
     peers = [gpu.number for gpu in taken[host] if gpu != card and gpu in offer]
     if peers:
         when_imported(Target(("tensorflow",)), lambda *_: _show_to_nccl(peers, pinned))
     return Device(card, world.size > 1, [gpu for offer in offers for gpu in offer])
+
+
+def offer_gpus(granted: Optional[str]) -> None:
+    """Undo any choice among the job's GPUs, but not a wish for the CPU, so that ranks can claim."""
+    os.environ.__class__ = os._Environ  # Undoes `_pin_variables`.
+    if gpus.hides_all(os.environ.get(VISIBLE)):
+        return
+    if granted is None:
+        os.environ.pop(VISIBLE, None)
+    else:
+        os.environ[VISIBLE] = granted
 
 
 def require_tensorflow_gpu() -> None:
@@ -153,21 +157,6 @@ def require_nccl() -> None:
 
 def _wants_gpu(config: Any) -> bool:
     return bool(config.device_count.get("GPU", 1))
-
-
-def _without_a_count_of_none(counting: Any) -> property:
-    """The default config, which Keras passes on too, counts the GPUs that TensorFlow has found.
-
-    That it has found none must not read as the script's wish for the CPU.
-    """
-
-    def config(context: Any) -> Any:
-        made = counting.fget(context)
-        if not context.list_physical_devices("GPU"):
-            made.device_count.pop("GPU", None)
-        return made
-
-    return property(config)
 
 
 def _require_no_gpu() -> None:
@@ -209,21 +198,7 @@ def _show_to_nccl(peers: Sequence[str], pinned: Dict[str, str]) -> None:
     pinned[VISIBLE] = ",".join([pinned[VISIBLE], *peers])
     if not gpus.hides_all(os.environ.get(VISIBLE)):
         os.environ[VISIBLE] = pinned[VISIBLE]
-    patch(patch_points.DEVICE_LISTING, _listing_only_the_first)
-
-
-def _listing_only_the_first(list_devices: Callable[..., Any]) -> Callable[..., Any]:
-    """A listing takes the memory of each GPU that it shows."""
-
-    @functools.wraps(list_devices)
-    def list_own(session_config: Any = None) -> Any:
-        import tensorflow.compat.v1 as tf
-
-        config = copy.deepcopy(session_config) or tf.ConfigProto()
-        config.gpu_options.visible_device_list = "0"
-        return list_devices(config)
-
-    return list_own
+    device_listing.hide_peers()
 
 
 def _pin_variables(settings: Dict[str, str]) -> None:
