@@ -1,6 +1,5 @@
 """The adapter API's functions. Importing this does not import TensorFlow."""
 
-import atexit
 import os
 import sys
 from typing import Any, List, Optional, Sequence, TypeVar
@@ -9,9 +8,9 @@ import wrapt
 
 from din_parallel.compat import marks, seam, tf1_names
 from din_parallel.config import Job, Options
-from din_parallel.errors import EXIT_FAILED, Refusal, UsageError
+from din_parallel.errors import UsageError
 from din_parallel.launch import joining
-from din_parallel.launch.lifecycle import JobEnd
+from din_parallel.launch.job_end import JobEnd
 from din_parallel.launch.report_file import ReportFile
 from din_parallel.modes.replicate.mode import ReplicateMode
 from din_parallel.runtime.group import START
@@ -117,7 +116,8 @@ def _begin(report: Optional[str]) -> None:
     world, tuning = joining.join_from_script()
     wrapt.register_post_import_hook(tuning.prepare_tensorflow, "tensorflow")
     mode = ReplicateMode(Job(sys.argv[0], [], mode="replicate"), world, tuning, automatic=False)
-    end = JobEnd(mode, world.leave)
+    end = JobEnd(mode)
+    end.take_ranks(world.leave)
     end.shows_summary = world.size > 1
     if report and world.rank == 0:
         end.report_file = ReportFile(report, sys.argv[0])
@@ -127,25 +127,4 @@ def _begin(report: Optional[str]) -> None:
             "built from one would differ. Set PYTHONHASHSEED=0 for the launcher."
         )
     mode.install()
-    process, failures, show = os.getpid(), [], sys.excepthook
-
-    def note_failure(kind: Any, error: BaseException, trace: Any) -> None:
-        if not isinstance(error, Refusal):
-            failures.append(f"{kind.__name__}: {error}")
-            show(kind, error, trace)
-
-    def finish() -> None:
-        if os.getpid() != process:
-            joining.skip_destructors()
-            return
-        own = mode.ending(EXIT_FAILED, failures[0]) if failures else mode.ending(0)
-        # This rank's output is not silenced, so rank 0 need not repeat its failure.
-        status = end.finish(own._replace(failure=None))
-        if status is None:
-            joining.exit_at_once(own.status or EXIT_FAILED)
-        # Were another rank's status the first to arrive, the launcher would report that.
-        if status or own.status:
-            joining.exit_at_once(status)
-
-    sys.excepthook = note_failure
-    atexit.register(finish)
+    end.conclude_at_exit()

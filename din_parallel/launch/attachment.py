@@ -4,20 +4,16 @@ That is a notebook's kernel, or a Python that a wrapper has started. It runs its
 job begins with a call and ends in an exit handler.
 """
 
-import atexit
 import os
-import sys
-import threading
-import traceback
-from typing import Any, Callable, List, Mapping, NoReturn, Optional, Sequence, TypeVar
+from typing import Callable, List, Mapping, Optional, Sequence, TypeVar
 
 from din_parallel.config import PATH, Job
-from din_parallel.errors import EXIT_FAILED, Refusal, ToolkitError, say
+from din_parallel.errors import ToolkitError
 from din_parallel.launch import joining, local, rank
 from din_parallel.launch.faults.client import WatchdogClient
 from din_parallel.launch.faults.failure_file import FailureFile
 from din_parallel.launch.hosts import Host
-from din_parallel.launch.report_file import tell_queue
+from din_parallel.launch.job_end import JobEnd
 from din_parallel.launch.safeguards import RankSafeguards
 from din_parallel.launch.script import on_abrupt_exit, on_exec
 from din_parallel.modes.mode import Ending
@@ -38,7 +34,7 @@ class Attachment:
     """Making one takes rank 0's device and the sessions from now on, and starts no process.
 
     `launcher_variables` are for mpirun alone, where None removes one. `output` is the descriptor
-    for a profiler's lines. Raises `ToolkitError`.
+    for a profiler's lines, and `make_end` makes what ends the job. Raises `ToolkitError`.
     """
 
     def __init__(
@@ -47,6 +43,7 @@ class Attachment:
         hosts: Sequence[Host],
         launcher_variables: Optional[Mapping[str, Optional[str]]] = None,
         output: int = 1,
+        make_end: Callable[..., JobEnd] = JobEnd,
     ) -> None:
         self.job, self.hosts = job._replace(form=PATH), hosts
         self._launcher_variables = launcher_variables or {}
@@ -56,22 +53,18 @@ class Attachment:
         foreseen = _Foreseen(size=ranks, local_size=here)
         device = devices.claim(foreseen)
         before_mpi()
-        self.profiler, tuning = rank.tune(job, foreseen, device, output)
+        profiler, tuning = rank.tune(job, foreseen, device, output)
         rank.prepare_python(tuning)
         from din_parallel.modes.split.late import LateSplitMode
 
         self.mode = LateSplitMode(self.job, ranks, tuning, self.start_ranks)
-        self.mode.stop_script = self._stop
+        self._end = make_end(self.mode, profiler)
+        self.mode.stop_script = self._end.stop
         self.mode.install()
-        if self.profiler:
-            self.profiler.install(self.mode.report, self._stop)
-        self._safeguards: Optional[RankSafeguards] = None
-        self._leave: Callable[[], None] = lambda: None
-        self._ending = threading.Lock()
-        self._failure: Optional[str] = None
-        self._show_failure, sys.excepthook = sys.excepthook, self._note_failure
-        self._watch_for_the_end()
-        atexit.register(self._at_exit)
+        if profiler:
+            profiler.install(self.mode.report, self._end.stop)
+        self._conclude_at_abrupt_exit()
+        self._end.conclude_at_exit()
         joining.claim_process()
 
     def start_ranks(self, loss_line: Optional[int] = None) -> None:
@@ -79,7 +72,7 @@ class Attachment:
         world.require_packages()
         cores, visible = self._granted
         os.sched_setaffinity(0, cores)
-        offer_gpus(visible)
+        devices.offer_gpus(visible)
         original, watchdog = dict(os.environ), WatchdogClient()
         workers = local.Workers(self.hosts, loss_line, variables=self._launcher_variables)
         os.environ.update(workers.take_first_rank())
@@ -96,65 +89,14 @@ class Attachment:
             leave()
             raise
         failure_file = FailureFile(self.job.safeguards.failure_file)
-        self._safeguards = RankSafeguards(self.job.safeguards, ranks, watchdog, failure_file)
+        safeguards = RankSafeguards(self.job.safeguards, ranks, watchdog, failure_file)
         # Again, to come before the watchdog's own hooks, and since this may be a forked child.
-        self._watch_for_the_end()
+        self._conclude_at_abrupt_exit()
         # The sessions have their profiler already, but the workers wait for this.
         self.mode.take_workers(ranks, rank.tune(self.job, ranks, device)[1])
-        self._leave = leave
-        self._safeguards.stop_with(lambda: self._finish(Ending(was_signalled=True)))
+        self._end.take_ranks(leave, safeguards)
+        safeguards.stop_with(lambda: self._end.finish(Ending(was_signalled=True)))
 
-    def publish(self, ending: Ending, stops: bool) -> None:
-        """Tell how the job has ended. With `stops`, `verify` or the like has its answer."""
-        say(self.mode.report.summary())
-
-    def _watch_for_the_end(self) -> None:
-        self._process = os.getpid()
-        on_abrupt_exit(self._conclude)
-        on_exec(lambda: self._conclude(0))
-
-    def _note_failure(self, kind: Any, error: BaseException, trace: Any) -> None:
-        if not isinstance(error, Refusal):
-            self._failure = "".join(traceback.format_exception(kind, error, trace))
-            self._show_failure(kind, error, trace)
-
-    def _at_exit(self) -> None:
-        if self._process != os.getpid():
-            if self._safeguards:
-                joining.skip_destructors()
-            return
-        status = EXIT_FAILED if self._failure else 0
-        concluded = self._conclude(status)
-        if concluded != status:
-            joining.exit_at_once(concluded)
-
-    def _conclude(self, status: int) -> int:
-        """Return the status to exit with, given the script's own."""
-        if self._process != os.getpid() or self._ending.locked():
-            return status
-        if self._safeguards:
-            self._safeguards.script_has_ended(status)
-        return self._finish(self.mode.ending(status, self._failure)).status
-
-    def _finish(self, own: Ending, stops: bool = False) -> Ending:
-        if not self._ending.acquire(blocking=False):
-            return own
-        (ending,) = self.mode.close(own) or [own]
-        self._leave()
-        tell_queue(sum(self.mode.report.train_steps.values()))
-        self.publish(ending, stops)
-        return ending
-
-    def _stop(self) -> NoReturn:
-        try:
-            self._finish(Ending(), stops=True)
-        finally:
-            joining.exit_with_children(0)
-
-
-def offer_gpus(granted: Optional[str]) -> None:
-    """Undo any choice among the job's GPUs, but not a wish for the CPU, so that ranks can claim."""
-    os.environ.__class__ = os._Environ
-    if not gpus.hides_all(os.environ.get(gpus.VISIBLE)):
-        os.environ.pop(gpus.VISIBLE, None)
-        os.environ.update({} if granted is None else {gpus.VISIBLE: granted})
+    def _conclude_at_abrupt_exit(self) -> None:
+        on_abrupt_exit(self._end.conclude)
+        on_exec(lambda: self._end.conclude(0))

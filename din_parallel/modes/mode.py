@@ -39,6 +39,11 @@ class Ending(NamedTuple):
     was_signalled: bool = False
 
 
+def require_enough_ranks(job: Job, ranks: int) -> None:
+    if job.steps_to_verify and ranks == 1:
+        raise UsageError("verify compares several ranks with one. Pass -np 2 or more.")
+
+
 class Mode:
     """Holds what all of a script's sessions share. There is one on each rank that runs it."""
 
@@ -62,8 +67,7 @@ class Mode:
 
     def configure(self) -> None:
         """Fit the job's options to its ranks. Raises `UsageError`."""
-        if self.verification and self.world.size == 1:
-            raise UsageError("verify compares several ranks with one. Pass -np 2 or more.")
+        require_enough_ranks(self.job, self.world.size)
 
     def first_error(self, own: Optional[ToolkitError]) -> Optional[ToolkitError]:
         """Return why some rank cannot start the script. All that would run it must call this."""

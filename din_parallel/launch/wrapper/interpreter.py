@@ -3,13 +3,14 @@
 import atexit
 import contextlib
 import ctypes
+import functools
 import io
 import json
 import os
 import shlex
 import socket
 import sys
-from typing import Any, NoReturn, Optional
+from typing import Any, List, NoReturn, Optional
 
 import wrapt
 
@@ -17,14 +18,17 @@ from din_parallel.compat import tf1_names
 from din_parallel.config import Job
 from din_parallel.errors import ToolkitError, UsageError, exit_with
 from din_parallel.launch import joining, private_socket
-from din_parallel.launch.attachment import Attachment, offer_gpus
+from din_parallel.launch.attachment import Attachment
 from din_parallel.launch.hosts import Host
+from din_parallel.launch.job_end import JobEnd
 from din_parallel.launch.script import tell_missing_names
 from din_parallel.launch.wrapper import protocol
 from din_parallel.launch.wrapper.protocol import Result, Settings, failure_of
 from din_parallel.modes.mode import Ending
+from din_parallel.modes.split.mode import SplitMode
 from din_parallel.native import build
 from din_parallel.profiler.step_profiler import StepProfiler
+from din_parallel.runtime import devices
 from din_parallel.runtime.world import World
 
 
@@ -37,7 +41,7 @@ def attach() -> None:
             _attach_plainly(job, runner)
             return
         _require_no_launcher(job)
-        offer_gpus(settings.visible)
+        devices.offer_gpus(settings.visible)
         trainer = _Trainer(job, settings, runner)
     except ToolkitError as error:
         runner.give_up(error)
@@ -99,9 +103,9 @@ class _Trainer(Attachment):
     def __init__(self, job: Job, settings: Settings, runner: _Runner) -> None:
         self._runner = runner
         hosts = [Host(*host) for host in settings.hosts]
-        super().__init__(
-            job, hosts, settings.launcher_variables, runner.output() if job.measure else 1
-        )
+        output = runner.output() if job.measure else 1
+        make_end = functools.partial(_TrainerEnd, runner)
+        super().__init__(job, hosts, settings.launcher_variables, output, make_end)
 
     def start_ranks(self, loss_line: Optional[int] = None) -> None:
         try:
@@ -109,28 +113,46 @@ class _Trainer(Attachment):
         except ToolkitError as error:
             self._runner.give_up(error)
 
-    def publish(self, ending: Ending, stops: bool) -> None:
-        mode, report = self.mode, self.mode.report
-        if (
-            self.job.explains
-            and (ending.status or stops or mode.explanation)
-            and not ending.refusal
-        ):
+
+class _TrainerEnd(JobEnd):
+    """Tells the runner in place of the user, since the wrapper may send this output anywhere."""
+
+    mode: SplitMode
+
+    def __init__(self, runner: _Runner, mode: SplitMode, profiler: Optional[StepProfiler]) -> None:
+        super().__init__(mode, profiler)
+        self._runner = runner
+
+    def _publish(self, endings: List[Ending]) -> int:
+        # First, since the runner may answer a result by ending every process.
+        self._leave_ranks()
+        (ending,), mode = endings, self.mode
+        is_explained = mode.job.explains and (ending.status or self.has_answer or mode.explanation)
+        if is_explained and not ending.refusal:
             # Python has removed `__file__` by the time of the exit handlers.
             tell_missing_names(getattr(sys.modules["__main__"].__loader__, "path", None))
-        if not (mode.coordinator or any(report.train_steps.values()) or ending.refusal):
-            return
-        if self.profiler:
-            self.profiler.close()
-        failure = None if ending.refusal else ending.failure or failure_of(ending.status)
-        result = Result(self._runner.command, failure, ending.refusal, stops)
-        if not ending.status and any(report.train_steps.values()):
-            result = result._replace(**self._verdict())
-        result = result._replace(report=report.to_json(), operations=report.operations)
-        self._runner.tell(result._replace(summary=report.summary()))
+        if mode.coordinator or any(mode.report.train_steps.values()) or ending.refusal:
+            if self.profiler:
+                self.profiler.close()
+            self._runner.tell(self._result(ending))
+        return ending.status
+
+    def _result(self, ending: Ending) -> Result:
+        report = self.mode.report
+        result = Result(
+            self._runner.command,
+            failure=None if ending.refusal else ending.failure or failure_of(ending.status),
+            refusal=ending.refusal,
+            has_answer=self.has_answer,
+            summary=report.summary(),
+            report=report.to_json(),
+            operations=report.operations,
+        )
+        if ending.status or not any(report.train_steps.values()):
+            return result
+        return result._replace(**self._verdict())
 
     def _verdict(self) -> Any:
-        """It is for the runner to print, since the wrapper may send this output anywhere."""
         text, streams = io.StringIO(), vars(sys)
         own, streams["__stdout__"] = streams["__stdout__"], text
         try:

@@ -12,7 +12,7 @@ from typing import Callable, Dict, List, Mapping, Optional, Sequence
 
 from din_parallel import config
 from din_parallel.config import Job
-from din_parallel.errors import UsageError, show
+from din_parallel.errors import show
 from din_parallel.launch import private_socket, restarts
 from din_parallel.launch.faults.failure_file import FailureFile
 from din_parallel.launch.hosts import Host
@@ -21,6 +21,7 @@ from din_parallel.launch.wrapper import protocol
 from din_parallel.launch.wrapper.program import Program, find
 from din_parallel.launch.wrapper.protocol import Result, Settings
 from din_parallel.launch.wrapper.tally import Tally
+from din_parallel.modes.mode import require_enough_ranks
 from din_parallel.native import build
 from din_parallel.profiler import protocol as profile
 from din_parallel.runtime import gpus, world
@@ -50,8 +51,7 @@ class Runner:
         self._failure_file.clear(job.script)
         self._words = [find(job.script), *job.arguments]
         config.weights_of(job.shares, ranks)
-        if job.steps_to_verify and ranks == 1:
-            raise UsageError("verify compares several ranks with one. Pass -np 2 or more.")
+        require_enough_ranks(job, ranks)
         if ranks > 1:
             world.require_packages()
         self._report_file = None if job.report is None else ReportFile(job.report, job.script)
