@@ -359,17 +359,21 @@ class Session:
     def _try(self, ranks, subgraph, feeds, state):
         """Apply the step test to the plan's probes, as a real run does before it trains."""
         plan = ranks.plan
-        originals = [tensor for probe in plan.probes for tensor in probe.originals]
+        probes = [*plan.probes, *plan.sensitive]
+        program = plan.trial._replace(fetches=[f for probe in probes for f in probe.fetches])
+        originals = [tensor for probe in probes for tensor in probe.originals]
         whole = planner.make_whole_plan(next(_plan_names), subgraph.part(originals))
         with contextlib.closing(Ranks(whole, 1)) as one:
             expected, _ = one.run(whole.step, deal(1, 1), feeds, state)
         shares = deal(plan.batch.rows(feeds), len(self._weights))
-        actual, after = ranks.run(plan.trial, shares, feeds, state)
+        actual, after = ranks.run(program, shares, feeds, state)
         changed = {name for name in after if not np.array_equal(after[name], state[name])}
         assert changed <= set(plan.trial_writes)
-        expected, actual = (_by_probe(plan, found) for found in (expected, actual))
-        everything = np.linalg.norm([np.linalg.norm(right) for right in expected])
-        for probe, ours, right in zip(plan.probes, actual, expected):
+        expected, actual = (_by_probe(probes, found) for found in (expected, actual))
+        everything = np.linalg.norm(
+            [np.linalg.norm(right) for right in expected[: len(plan.probes)]]
+        )
+        for probe, ours, right in zip(probes, actual, expected):
             assert ours.shape == right.shape, probe
             scale = np.linalg.norm(right) + 1e-3 * everything
             assert np.linalg.norm(ours - right) <= 1e-3 * scale, probe
@@ -381,10 +385,10 @@ def plan_of(targets, feed_dict, wishes):
     return planner.make_plan(next(_plan_names), step, Effects(step), feeds, wishes=wishes)
 
 
-def _by_probe(plan, fetched):
+def _by_probe(probes, fetched):
     """One array for each probe. For indices and rows, the table that they add up to."""
     rest, arrays = iter(fetched), []
-    for probe in plan.probes:
+    for probe in probes:
         *indices, array = (np.asarray(next(rest)) for _ in probe.originals)
         if indices:
             shape = array.shape[indices[0].ndim :]

@@ -1,6 +1,6 @@
 """Runs a part of the script's own graph on one rank, without making its large tables whole."""
 
-from typing import Any, Callable, ContextManager, List, Mapping, Set
+from typing import Any, Callable, Collection, ContextManager, List, Mapping, Set
 
 import numpy as np
 
@@ -19,12 +19,19 @@ class Reference:
     No op of a plan has a part in that.
     """
 
-    def __init__(self, part: Subgraph, tables: Set[str], replica: Replica, store: Shards) -> None:
+    def __init__(
+        self,
+        part: Subgraph,
+        tables: Set[str],
+        replica: Replica,
+        store: Shards,
+        sensitive: Collection[str] = (),
+    ) -> None:
         self._shards, self._replica = store, replica
         self._lookups = lookups_in(part, tables - part.derived(Effects).writes)
         rest = with_lookups_fed(part, self._lookups)
         self._needs = Route(rest).values
-        self._runner = SubgraphRunner(rest, replica)
+        self._runner = SubgraphRunner(rest, replica, sensitive)
         self._stages: List[Any] = []
         given: List[str] = []
         for nodes in in_rounds(part, self._lookups):

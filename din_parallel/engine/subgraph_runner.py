@@ -1,7 +1,7 @@
 """Runs part of a step on one rank alone, and nothing beyond that part."""
 
 import itertools
-from typing import Any, List, Mapping, Optional
+from typing import Any, Collection, List, Mapping, Optional
 
 import tensorflow.compat.v1 as tf
 
@@ -18,16 +18,18 @@ class SubgraphRunner:
     """Uses the script's own ops where it can, and else a copy of them.
 
     A copy can keep from printing, draws what a plan draws, and has the subgraph's control edges
-    rather than the script's.
+    rather than the script's. Its sensitive ops can also be fed the tensors `sensitive`.
     """
 
-    def __init__(self, subgraph: Subgraph, replica: Replica) -> None:
+    def __init__(
+        self, subgraph: Subgraph, replica: Replica, sensitive: Collection[str] = ()
+    ) -> None:
         self._subgraph = subgraph
         self._replica = replica
         self._copy: Optional[Plan] = None
         shows = any(node.rule.prints or node.rule.rng_op for node in subgraph)
-        if shows or not subgraph.is_as_written:
-            plan = make_whole_plan(f"din_parallel_whole_{next(_numbers)}", subgraph)
+        if shows or sensitive or not subgraph.is_as_written:
+            plan = make_whole_plan(f"din_parallel_whole_{next(_numbers)}", subgraph, sensitive)
             replica.load(replica.placed(plan))
             self._copy = plan.without_graphs()
 

@@ -45,7 +45,7 @@ class Verification:
         self._wanted = steps
         self._rows: Dict[Tuple[str, str], _Row] = {}
         self._failed: List[bool] = []
-        self._really_split = 0
+        self._really_split = self._steered = 0
         self._fault: Optional[str] = None
         # For replicate mode: what became of each comparison with the script's own stream.
         self._input_checks: List[Optional[bool]] = []
@@ -54,7 +54,10 @@ class Verification:
     def is_over(self) -> bool:
         return len(self._failed) >= self._wanted or self._fault is not None
 
-    def record(self, findings: Sequence[Finding], really_split: bool) -> None:
+    def record(
+        self, findings: Sequence[Finding], really_split: bool, is_steered: bool = False
+    ) -> None:
+        """`is_steered` if one process has had to follow the ranks at ops that amplify rounding."""
         # Each replica has its own finding about a tensor. The worst stands for the step.
         by_size = sorted(findings, key=lambda finding: (finding.fails, finding.difference.relative))
         worst_of = {finding[:2]: finding for finding in (*findings, *by_size)}
@@ -70,6 +73,7 @@ class Verification:
         failures = [finding for finding in findings if finding.fails]
         self._failed.append(bool(failures))
         self._really_split += really_split
+        self._steered += is_steered and not failures
         for finding in findings:
             if finding.kind in ("gradient", "variable") and not finding.difference.is_number:
                 self.fail(f"{finding.name} becomes NaN on one device, so nothing can be proved")
@@ -117,6 +121,11 @@ class Verification:
                 if all(self._input_checks)
                 else "Their batches could not all be compared with the script's own input, which "
                 "is random, made in Python or sharded by the script."
+            )
+        if self._steered:
+            lines.append(
+                f"In {self._steered} of them an op such as a ReLU's gradient amplified rounding, "
+                "so both sides were given the same input for it."
             )
         if failed:
             lines.append("So few differ as when rounding flips a ReLU or a maximum.")

@@ -102,6 +102,7 @@ class Placement:
             if lookup and not self.on_host(lookup):
                 del node.input[-1]
         fetches = [f.tensor for program in (plan.step, plan.trial) for f in program.fetches]
+        fetches += [probe.fetches[0].tensor for probe in plan.sensitive]
         _HostWork(graph_def, variables.node, groups, plan.added).move(fetches)
         return plan._replace(
             graph_def=graph_def.SerializeToString(), variables=variables.SerializeToString()

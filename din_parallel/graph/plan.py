@@ -163,6 +163,8 @@ class Plan(NamedTuple):
     hands_over: bool = False
     # The script's ops that a trial runs although no probe needs them.
     trial_targets: Sequence[str] = ()
+    # The tensors that a trial computes anyway, and whose rounding some op may amplify.
+    sensitive: Sequence[Probe] = ()
     # The variables of which it reads and writes each rank's shard.
     shards: frozenset[str] = frozenset()
     # The nodes that are no copies of the script's.

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import Callable, Iterable, Iterator
+from typing import Callable, Collection, Iterable, Iterator
 
 from din_parallel.graph import cost
 from din_parallel.graph.batch import Batch, Feeds, candidate_batches, unsplit_batch
-from din_parallel.graph.copier import Copier
 from din_parallel.graph.effects import Effects, computes_gradient, varying_tensors
 from din_parallel.graph.exchange import Exchange, MakeExchange
 from din_parallel.graph.flow import Flow
@@ -16,6 +15,7 @@ from din_parallel.graph.layouts import WHOLE, Rows
 from din_parallel.graph.partition import Partition
 from din_parallel.graph.plan import Plan, Work
 from din_parallel.graph.rewrite import rewrite
+from din_parallel.graph.sensitivity import Steered
 from din_parallel.graph.shapes import Shapes
 from din_parallel.graph.sharded import choice
 from din_parallel.graph.sharded.analysis import Base, Sharding
@@ -135,9 +135,9 @@ def make_plan(
     return plan._replace(work=work, divided_share=work.share)
 
 
-def make_whole_plan(name: str, subgraph: Subgraph) -> Plan:
+def make_whole_plan(name: str, subgraph: Subgraph, sensitive: Collection[str] = ()) -> Plan:
     """A plan that one rank runs by itself, whatever the feeds."""
-    return Copier(name, subgraph, subgraph.derived(Flow), Effects(subgraph)).plan()
+    return Steered(name, subgraph, sensitive).plan()
 
 
 def _tower_plans(subgraph: Subgraph) -> list[str]:

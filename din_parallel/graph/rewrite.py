@@ -7,7 +7,7 @@ from typing import Callable
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import cost, dims, ops, rng, sparse
+from din_parallel.graph import cost, dims, ops, rng, sensitivity, sparse
 from din_parallel.graph.builder import Output, set_attr
 from din_parallel.graph.convert import Converter, Sources
 from din_parallel.graph.copier import Copier
@@ -64,6 +64,8 @@ class _Rewriter(Copier):
         self._repeated: set[str] = set()
         self._row_inputs: dict[str, str] = {}
         self._probes: dict[tuple[str, ...], Probe] = {}
+        # Each with the op that is sensitive to it.
+        self._sensitive: list[tuple[str, Probe]] = []
 
     def plan(self, may_hand_over: bool = False) -> Plan:
         subgraph = self._subgraph
@@ -93,6 +95,9 @@ class _Rewriter(Copier):
         tried = subgraph.producers(tensor for probe in probes for tensor in probe.originals)
         sent = needed_by(self._builder.graph_def, collectives) if self._effects.writers else set()
         tried += [node.name for node in self._effects.writers if self._copy_name(node.name) in sent]
+        needed = subgraph.ancestors(tried)
+        names = {node.name for node in needed}
+        sensitive = {probe.originals: probe for name, probe in self._sensitive if name in names}
         plan, handed = self._plan(fetches), [handover.done] if handover else []
         return plan._replace(
             batch=self._partition.batch,
@@ -100,8 +105,9 @@ class _Rewriter(Copier):
             step=Program(fetches, [*plan.step.targets, *collectives, *handed]),
             trial=Program([fetch for probe in probes for fetch in probe.fetches], collectives),
             probes=probes,
+            sensitive=list(sensitive.values()),
             trial_writes=sorted(
-                self._effects.written_by(subgraph.ancestors(tried))
+                self._effects.written_by(needed)
                 | {rng.stream_name(node.name) for node in self._effects.random_ops}
             ),
             has_collectives=bool(collectives),
@@ -136,6 +142,7 @@ class _Rewriter(Copier):
             return
         decision = self._partition.decisions[node.name]
         inputs = [self._get(tensor, want) for tensor, want in zip(node.inputs, decision.inputs)]
+        self._note_sensitive(node, inputs)
         definition = self._adapted(node)
         is_divided = any(layout != WHOLE for layout in (*decision.inputs, *decision.outputs))
         if self._sharding and node.name in self._sharding.nodes:
@@ -306,6 +313,18 @@ class _Rewriter(Copier):
             originals = [node.inputs[i] for i in given]
             self._probe(originals, [inputs[i] for i in given], variable, in_turns)
 
+    def _note_sensitive(self, node: Node, inputs: list[Output]) -> None:
+        """Only those count that rank 0 can put together without another collective."""
+        for index in sensitivity.sensitive_inputs(self._subgraph, node):
+            tensor, layout = node.inputs[index], self._partition.decisions[node.name].inputs[index]
+            is_plain = layout in (WHOLE, self._partition.fetched_layout(tensor))
+            if is_plain and self._is_fetchable(tensor):
+                fetch = Fetch(inputs[index].name, getattr(layout, "axis", None))
+                self._sensitive.append((node.name, Probe((tensor,), (fetch,))))
+
+    def _is_fetchable(self, tensor: str) -> bool:
+        return not (self._flow.guard(tensor) or self._flow.frame(tensor))
+
     def _probe(
         self,
         originals: list[str],
@@ -313,7 +332,7 @@ class _Rewriter(Copier):
         variable: str | None = None,
         in_turns: bool | None = None,
     ) -> None:
-        if originals and not any(self._flow.guard(t) or self._flow.frame(t) for t in originals):
+        if originals and all(map(self._is_fetchable, originals)):
             fetches = (Fetch(x.name, None if in_turns is None else 0, in_turns) for x in ours)
             probe = Probe(tuple(originals), tuple(fetches), variable)
             self._probes.setdefault(probe.originals, probe)

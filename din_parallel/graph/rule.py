@@ -29,6 +29,7 @@ class Rule(NamedTuple):
     infer: Callable[..., Any] | None = None  # `shapes`: its results, if neither of those tells.
     spans: Callable[..., Any] | None = None  # `cuts`: the part of an axis that each result is.
     layout: Callable[..., Any] | None = None  # `propagation`: layouts that no signature gives.
+    pick: Callable[..., Any] | None = None  # `picking`: as `layout`, for rows picked by a mask.
     adapt: Callable[..., Any] | None = None  # `rewrite`: changes to the attributes of its copy.
     emit: Callable[..., Any] | None = None  # `rewrite`: what stands for it, if not a plain copy.
     shard: Callable[..., Any] | None = None  # `sharded.rules`: layouts by owner, as `layout`.
@@ -57,7 +58,7 @@ class Rule(NamedTuple):
     extreme: str | None = None  # It is the elementwise form of that reduction.
     squared_norm: bool = False
     batch_norm: bool = False  # Its results after the first are statistics of the batch.
-    jumps_with: tuple[int, ...] = ()  # Its result may jump at the least change in these inputs.
+    sensitive_to: tuple[int, ...] = ()  # It may amplify the rounding of these inputs vastly.
     ignores_duplicates: bool = False  # Rows of one index may be added up before it gets them.
 
     # Moving data.

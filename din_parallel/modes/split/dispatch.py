@@ -15,7 +15,7 @@ from din_parallel.engine.shard_store import IN_A_FORK, Line, Order, perform
 from din_parallel.engine.step import Outcome, execute, first_error
 from din_parallel.errors import ToolkitError
 from din_parallel.graph.batch import Feeds
-from din_parallel.graph.plan import Plan, Program, Share, deal
+from din_parallel.graph.plan import Fetch, Plan, Program, Share, deal
 from din_parallel.graph.planner import POOR_SHARE
 from din_parallel.modes.split import early_return
 from din_parallel.modes.split.balance import Balance
@@ -127,13 +127,14 @@ class Dispatcher(Line):
     def has_run(self, plan: Plan) -> bool:
         return plan.name in self._warm
 
-    def run_trial(self, plan: Plan, feeds: Feeds) -> Result:
+    def run_trial(self, plan: Plan, feeds: Feeds, also: Sequence[Fetch] = ()) -> Result:
+        program = plan.trial._replace(fetches=[*plan.trial.fetches, *also])
         # A trial needs several rows on every rank.
         shares = deal(plan.batch.rows(feeds) or 0, self.size)
         parts = [{**plan.feeds_for(s, feeds), **plan.describe(s, False)} for s in shares]
-        self._send(plan, parts, True)
+        self._send(plan, parts, program)
         request = Request(feeds, None, None, self.size)
-        return self._execute(plan, plan.trial, shares, parts[0], request)
+        return self._execute(plan, program, shares, parts[0], request)
 
     def run(self, plan: Plan, request: Request, answer: Optional[Answer] = None) -> Result:
         """An `answer` is called as soon as the fetches exist, unless the step fails before."""
@@ -155,7 +156,7 @@ class Dispatcher(Line):
             early_return.of_process().receiver = lambda values: answer(values, rows)
             # The script may fill the same arrays again, while the backward pass reads them.
             parts[0] = {name: value.copy() for name, value in parts[0].items()}
-        self._send(plan, parts, False, records)
+        self._send(plan, parts, None, records)
         # Noted now, since the call may have returned by the time that the step is over.
         sent = time.monotonic()
         self._report.add_seconds("dealing", sent - started)
@@ -165,7 +166,11 @@ class Dispatcher(Line):
         return result
 
     def _send(
-        self, plan: Plan, parts: Sequence[Feeds], trial: bool, records: Sequence[Records] = ()
+        self,
+        plan: Plan,
+        parts: Sequence[Feeds],
+        trial: Optional[Program],
+        records: Sequence[Records] = (),
     ) -> None:
         """Start the workers. `_execute` must follow, which takes their replies."""
         coordinator, replica, ranks = self._coordinator, self._state.replica, len(parts)

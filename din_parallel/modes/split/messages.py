@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Dict, Mapping, NamedTuple, Optional, Sequ
 if TYPE_CHECKING:
     from din_parallel.engine.reconciliation import Request
     from din_parallel.engine.shard_store import Order
-    from din_parallel.graph.plan import Plan
+    from din_parallel.graph.plan import Plan, Program
     from din_parallel.input.records import Recipe
 
 
@@ -50,7 +50,8 @@ class RunStep(NamedTuple):
     plan: str
     # The worker's own, by the plan's placeholders.
     feeds: Mapping[str, Any]
-    trial: bool
+    # What to run instead of the step, in a trial.
+    trial: Optional["Program"]
     # How many take part, counted from rank 0.
     ranks: int
     records: Optional[Records] = None

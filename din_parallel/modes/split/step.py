@@ -30,8 +30,8 @@ from din_parallel.modes.split.verified_step import VerifiedStep
 
 # Beside a longer step, handing it to another thread and back costs nothing.
 _BRIEF_SECONDS = 0.002
-# What it counts for among a plan's failures. Behind a batch norm, rounding flips some ReLU in
-# about one step of three. A plan must still pass a trial before it trains.
+# What it counts for among a plan's failures, since rounding may flip a ReLU in a loop or branch,
+# where one device cannot be steered. A plan must still pass a trial before it trains.
 _NEAR_MISS = 0.25
 
 

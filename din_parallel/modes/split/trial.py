@@ -1,40 +1,28 @@
 """Tries a new plan against the script's own graph, and leaves no trace."""
 
-import contextlib
-import functools
 import itertools
-from typing import (
-    Any,
-    Collection,
-    Dict,
-    FrozenSet,
-    Iterator,
-    List,
-    Mapping,
-    NamedTuple,
-    Optional,
-    Sequence,
-    Tuple,
-)
+from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from din_parallel.engine.comparison import TOLERANCE, Difference, worst_of
+from din_parallel.engine.comparison import TOLERANCE, Difference, differences, worst_of
 from din_parallel.engine.lookups import lookups_in, with_lookups_fed
 from din_parallel.engine.race_order import RaceOrder
-from din_parallel.engine.reference import Reference
 from din_parallel.engine.replica import Replica
 from din_parallel.engine.route import Route
 from din_parallel.engine.shards import Shards
 from din_parallel.engine.step import raise_unless_of_the_plan
 from din_parallel.graph import declared
 from din_parallel.graph.batch import Feeds
-from din_parallel.graph.plan import Plan
+from din_parallel.graph.effects import computes_gradient
+from din_parallel.graph.plan import Fetch, Plan
+from din_parallel.graph.sensitivity import UNSTEERED, Steering
 from din_parallel.graph.shards import shape_of
 from din_parallel.graph.subgraph import Unsplittable, producer_name
 from din_parallel.modes.declarations import judge, refuse_if_false
-from din_parallel.modes.split.dispatch import Dispatcher
+from din_parallel.modes.split.dispatch import Dispatcher, Result
+from din_parallel.modes.split.one_device import OneDevice
 from din_parallel.runtime import tf32
 from din_parallel.runtime.devices import Device
 
@@ -44,6 +32,8 @@ _ADVICE = (
 # Where TF32 stays on, a plan may differ by so many times what its rounding does to the script's own
 # graph, but never by as much as a rank's lost share or a doubled gradient would make.
 _TIMES_THE_ROUNDING, _MOST_FOR_ROUNDING = 4, 0.2
+# One device follows an activation of the ranks only if it agrees within this part of the tolerance.
+_FINER = 0.1
 
 
 class Attempt(NamedTuple):
@@ -61,6 +51,8 @@ class TrialResult(NamedTuple):
     plan_error: Optional[tf.errors.OpError] = None
     # What the plan has computed for the script's tensors, in the form that they have there.
     computed: Mapping[str, Any] = {}
+    # What one device's sensitive ops were given, if they have had to follow the ranks.
+    steering: Steering = UNSTEERED
 
     @property
     def is_near_miss(self) -> bool:
@@ -97,7 +89,7 @@ class Trial:
         fetched = (route.effects.variable_read_by(probe.originals[-1]) for probe in plan.probes)
         self._are_late = [variable in route.effects.writes for variable in fetched]
         self._for_claims = [declared.has_added(probe, route.subgraph) for probe in plan.probes]
-        self._references: Dict[Tuple[bool, FrozenSet[str]], Reference] = {}
+        self._one_device = OneDevice(plan, route, races, replica, shards)
 
     def run_briefly(self, feeds: Feeds) -> TrialResult:
         """Try the plan on the first few rows, if the graph allows that."""
@@ -137,43 +129,98 @@ class Trial:
         """Return how far the script's results move when its weights do by TF32's precision."""
         random, variables = np.random.RandomState(0), self._replica.variables
         names = self._route.values - self._shards.policy.large(self._route.values)
-        right = self._by_probe(self._on_one_device(feeds, True))
-        with self._undoing_writes(names):
+        right = self._by_probe(self._one_device.compute(self._originals, feeds, True))
+        with self._one_device.undoing_writes(names):
             shaken = {
                 name: np.float32(x + x * tf32.PRECISION * random.uniform(-1, 1, x.shape))
                 for name, x in variables.read(sorted(n for n in names if n in variables)).items()
                 if np.ndim(x) and x.dtype == np.float32
             }
             variables.restore(shaken)
-            moved = self._by_probe(self._on_one_device(feeds, True))
+            moved = self._by_probe(self._one_device.compute(self._originals, feeds, True))
         found = judge(right, moved, self._for_claims, TOLERANCE)
         return max((d.relative for d in found if np.isfinite(d.relative)), default=0.0)
 
     def _compare(self, feeds: Feeds, rtol: float) -> TrialResult:
         try:
             with self._races.as_one_device():
-                references = [self._on_one_device(feeds, False)]
+                expected = self._one_device.compute(self._originals, feeds, False)
         except tf.errors.OpError as error:
             return TrialResult(reference_error=first_line(error))
-        with self._undoing_writes(self._plan.trial_writes):
-            self._shards.prepare(self._route, self._plan, self._dispatcher.size)
-            actual = self._dispatcher.run_trial(self._plan, feeds)
+        actual = self._on_the_ranks(feeds)
         if actual.error:
             return TrialResult(plan_error=raise_unless_of_the_plan(actual.error))
+        result = self._judge(feeds, rtol, actual.values, [expected], UNSTEERED)
+        return (worst_of(result.differences) and self.run_steered(feeds, rtol)) or result
 
+    def run_steered(
+        self, feeds: Feeds, rtol: float, earlier: Optional[Mapping[str, Any]] = None
+    ) -> Optional[TrialResult]:
+        """Compare with one device's sensitive ops following the ranks, if there are any.
+
+        `earlier` has the values of the variables that have been written since these feeds' step.
+        """
+        if not self._plan.sensitive:
+            return None
+        try:
+            with self._one_device.rewound(earlier or {}):
+                return self._compare_steered(feeds, rtol)
+        except tf.errors.OpError:
+            # The many activations may not fit in memory, and then the miss stands.
+            return None
+
+    def _compare_steered(self, feeds: Feeds, rtol: float) -> TrialResult:
+        """One device's sensitive ops get the ranks' inputs, where those differ only by rounding."""
+        tensors = [probe.originals[0] for probe in self._plan.sensitive]
+        actual = self._on_the_ranks(feeds, [probe.fetches[0] for probe in self._plan.sensitive])
+        if actual.error:
+            raise actual.error
+        ours, steering = dict(zip(tensors, actual.values[-len(tensors) :])), UNSTEERED
+        # The forward pass agrees in the first round, and with that the backward pass in the second.
+        for _ in range(2):
+            with self._races.as_one_device():
+                own = self._one_device.compute(tensors, feeds, False, steering)
+            close = {
+                tensor
+                for tensor, right in zip(tensors, own)
+                if differences([[right]], [[ours[tensor]]], rtol * self._strictness(tensor))[
+                    0
+                ].agrees
+            }
+            steering = Steering(ours, close)
+        return self._judge(feeds, rtol, actual.values, [], steering)
+
+    def _strictness(self, tensor: str) -> float:
+        """A small error in an activation makes a much larger one in the gradient."""
+        return (
+            1.0 if computes_gradient(self._route.subgraph.nodes[producer_name(tensor)]) else _FINER
+        )
+
+    def _on_the_ranks(self, feeds: Feeds, also: Sequence[Fetch] = ()) -> Result:
+        with self._one_device.undoing_writes(self._plan.trial_writes):
+            self._shards.prepare(self._route, self._plan, self._dispatcher.size)
+            return self._dispatcher.run_trial(self._plan, feeds, also)
+
+    def _judge(
+        self,
+        feeds: Feeds,
+        rtol: float,
+        actual: Sequence[Any],
+        known: List[List[Any]],
+        steering: Steering,
+    ) -> TrialResult:
+        """`known` has one device's values, if it has computed them already."""
         computed: Dict[str, Any] = {}
 
         def compare(in_chosen_order: bool) -> List[Difference]:
-            expected = (
-                references.pop() if references else self._on_one_device(feeds, in_chosen_order)
-            )
-            right, ours = self._by_probe(expected), self._by_probe(actual.values)
+            how = self._originals, feeds, in_chosen_order, steering
+            right = self._by_probe(known.pop() if known else self._one_device.compute(*how))
+            ours = self._by_probe(actual)
             computed.update(self._as_written(right, ours))
             return judge(right, ours, self._for_claims, rtol)
 
-        return TrialResult(
-            self._races.judge(compare, lambda found: not worst_of(found)), computed=computed
-        )
+        found = self._races.judge(compare, lambda found: not worst_of(found))
+        return TrialResult(found, computed=computed, steering=steering)
 
     def objection(self, result: TrialResult) -> Optional[Unsplittable]:
         """Return how the plan has gone wrong, if it has."""
@@ -195,39 +242,6 @@ class Trial:
         refuse_if_false(subgraph, found)
         suspects = declared.suspects(subgraph, {t: d.agrees for t, d in found.items()})
         return Unsplittable(producer_name(tensor), problem, declared.advice(suspects) or _ADVICE)
-
-    def _on_one_device(self, feeds: Feeds, in_chosen_order: bool) -> List[Any]:
-        """A gradient that does not wait for an update may still see it, so then all must run."""
-        races, originals = self._races, self._originals
-        shards, route = self._shards, self._route
-        is_whole = (races.matter or in_chosen_order) and shards.can_hold(route.values)
-        writes = route.writes if is_whole else self._plan.trial_writes
-        tables = (
-            set() if is_whole else shards.policy.large(shards.away(route.values)).difference(writes)
-        )
-        key = in_chosen_order, frozenset(tables)
-        if key not in self._references:
-            step, targets = self._route.subgraph, self._plan.trial_targets
-            part = races.as_written(originals) if is_whole else step.part(originals, targets)
-            if in_chosen_order:
-                races.impose_on(part)
-            self._references[key] = Reference(part, tables, self._replica, shards)
-        undoing = functools.partial(self._undoing_writes, writes)
-        return self._references[key].run(feeds, undoing)[-len(originals) :]
-
-    @contextlib.contextmanager
-    def _undoing_writes(self, names: Collection[str]) -> Iterator[None]:
-        """A gradient may wait for updates, such as those of moving averages."""
-        self._shards.collect(names)
-        values = self._replica.variables.snapshot(
-            self._replica.reach(self._route.subgraph.graph, list(names))
-        )
-        try:
-            yield
-        finally:
-            self._replica.variables.restore(values)
-            self._shards.forget(names)
-            self._shards.sync.written(names)
 
     def _as_written(self, right: Sequence[Any], ours: Sequence[Any]) -> Iterator[Tuple[str, Any]]:
         """The rows of a sparse update are put in the script's order, if each id has only one."""
@@ -260,7 +274,10 @@ def _within_memory(plan: Plan, route: Route, shards: Shards) -> Plan:
         or any((rest.static_shape(t) or [0])[0] in lengths for t in node.outputs)
     ]
     beyond = rest.descendants(large)
-    probes = [p for p in plan.probes if beyond.isdisjoint(step.producers(p.originals))]
+    probes, sensitive = (
+        [probe for probe in some if beyond.isdisjoint(step.producers(probe.originals))]
+        for some in (plan.probes, plan.sensitive)
+    )
     trial = plan.trial._replace(fetches=[fetch for probe in probes for fetch in probe.fetches])
     targets = [name for name in plan.trial_targets if name not in beyond]
-    return plan._replace(probes=probes, trial=trial, trial_targets=targets)
+    return plan._replace(probes=probes, sensitive=sensitive, trial=trial, trial_targets=targets)

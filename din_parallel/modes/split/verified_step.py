@@ -1,6 +1,7 @@
 """Takes a step twice under `verify`, from the same variables and random streams."""
 
 import copy
+import functools
 from typing import Any, Callable, Dict, FrozenSet, List, Mapping, Set, Tuple
 
 import tensorflow.compat.v1 as tf
@@ -15,9 +16,10 @@ from din_parallel.engine.verification import Finding, Verification
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.effects import is_data
 from din_parallel.graph.plan import Plan
+from din_parallel.graph.sensitivity import Steering
 from din_parallel.modes.split.dispatch import Result
 from din_parallel.modes.split.planning import Planning
-from din_parallel.modes.split.trial import Attempt, Trial, first_line
+from din_parallel.modes.split.trial import Attempt, Trial, TrialResult, first_line
 
 
 class VerifiedStep:
@@ -43,6 +45,21 @@ class VerifiedStep:
         self._test = StepTest(planning.body, self._sums, verification.rtol)
         self._as_written_step = planning.races.as_written()
         self._as_written = SubgraphRunner(self._as_written_step, state.replica)
+        self._steered: Dict[bool, SubgraphRunner] = {}
+
+    def _unsplit(self, feeds: Feeds, in_chosen_order: bool, steering: Steering) -> List[Any]:
+        """Take the step on one device, whose sensitive ops get what they got in the trial."""
+        if steering.values:
+            if in_chosen_order not in self._steered:
+                step = self._body.subgraph if in_chosen_order else self._as_written_step
+                self._steered[in_chosen_order] = SubgraphRunner(
+                    step, self._state.replica, steering.values
+                )
+            steered = self._steered[in_chosen_order]
+            return steered.run(steering.added_to(feeds), prints=False)
+        if in_chosen_order:
+            return self._state.run_stage(self._body, feeds, prints=False)
+        return self._as_written.run(feeds, prints=False)
 
     def _updated_alike(self, before: Values, feeds: Feeds, computed: Mapping[str, Any]) -> Values:
         """Return the sharded variables after the script's own update, by the plan's gradients."""
@@ -77,13 +94,10 @@ class VerifiedStep:
         verification, body, races, plan = self._verification, self._body, self._races, self._plan
         variables, fetches = self._state.replica.variables, body.subgraph.fetches
 
-        def on_one_device(in_chosen_order: bool) -> Tuple[Values, Values]:
+        def on_one_device(in_chosen_order: bool, steering: Steering) -> Tuple[Values, Values]:
             variables.restore(before)
             try:
-                if in_chosen_order:
-                    values = self._state.run_stage(body, feeds, prints=False)
-                else:
-                    values = self._as_written.run(feeds, prints=False)
+                values = self._unsplit(feeds, in_chosen_order, steering)
                 return dict(zip(fetches, copy.deepcopy(values))), variables.snapshot(body.writes)
             finally:
                 variables.restore(before)
@@ -96,7 +110,7 @@ class VerifiedStep:
             before = variables.snapshot(body.writes)
             try:
                 with races.as_one_device():
-                    references = [on_one_device(False)]
+                    references = [on_one_device(False, tried.steering)]
             except tf.errors.OpError as error:
                 return Attempt(reference_error=first_line(error))
         result = Result([], tried.plan_error)
@@ -107,25 +121,42 @@ class VerifiedStep:
             verification.fail(f"a step fails only when split ({cause})")
             return Attempt()
 
-        def compare(in_chosen_order: bool) -> List[Finding]:
-            expected, updated = references.pop() if references else on_one_device(in_chosen_order)
+        def compare(steering: Steering, in_chosen_order: bool) -> List[Finding]:
+            how = in_chosen_order, steering
+            expected, updated = references.pop() if references else on_one_device(*how)
             of_fetches = self._test.fetches(expected, fetched)
             return of_fetches + self._test.variables(before, updated, after, exact)
 
-        with self._report.timing("verifying"):
-            findings = [
+        def findings_after(tried: TrialResult) -> List[Finding]:
+            of_trial = [
                 Finding("gradient", probe.variable, difference)
                 if probe.variable
                 else Finding("exchanged", probe.originals[-1], difference)
                 for probe, difference in zip(plan.probes, tried.differences)
                 if probe.variable or probe.originals[-1] not in fetches
             ]
+            of_step = races.judge(functools.partial(compare, tried.steering), _all_pass)
+            variables.restore(after)
+            return of_trial + of_step
+
+        with self._report.timing("verifying"):
             # A fetched variable may be the very memory that another reference run writes.
             values = copy.deepcopy(result.values)
             self._shards.collect(body.values, body.writes)
             fetched, after = dict(zip(fetches, values)), variables.snapshot(body.writes)
             exact = self._updated_alike(before, feeds, tried.computed)
-            findings += races.judge(compare, lambda found: not any(f.fails for f in found))
-            variables.restore(after)
-        verification.record(findings, sum(result.rows_by_rank) > 1 and plan.divided_share > 0)
+            findings = findings_after(tried)
+            # A slot that holds a gradient of mere rounding may differ, though the trial has passed.
+            if not (_all_pass(findings) or tried.steering.values):
+                steered = self._trial.run_steered(feeds, verification.rtol, before)
+                if steered:
+                    tried = steered
+                    self._shards.collect(body.values, body.writes)
+                    findings = findings_after(tried)
+        really_split = sum(result.rows_by_rank) > 1 and plan.divided_share > 0
+        verification.record(findings, really_split, is_steered=bool(tried.steering.values))
         return Attempt(values)
+
+
+def _all_pass(findings: List[Finding]) -> bool:
+    return not any(finding.fails for finding in findings)

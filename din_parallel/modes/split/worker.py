@@ -102,7 +102,7 @@ class _Worker:
         from din_parallel.engine.step import execute
 
         replica, plan = self._replicas[step.session], self._plans[step.session][step.plan]
-        program = plan.trial if step.trial else plan.step
+        program = step.trial or plan.step
         collectives = self._link.collectives[plan.is_shared]
         options = replica.threads.for_step(None)
         records, decoders = step.records, self._decoders[step.session]

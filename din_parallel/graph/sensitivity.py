@@ -1,0 +1,95 @@
+"""Ops that amplify rounding, and a copy of a run in which they are fed their inputs.
+
+Where rounding moves an activation across zero, a ReLU's gradient jumps. Where the terms of a sum
+cancel, as for a bias before a batch norm, their rounding is all that is left. Two correct runs then
+differ by far more than rounding, but they agree again once such ops get the same inputs.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Collection, Mapping, NamedTuple
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from din_parallel.graph import ops
+from din_parallel.graph.batch import Feeds
+from din_parallel.graph.builder import Output
+from din_parallel.graph.copier import Copier
+from din_parallel.graph.effects import Effects
+from din_parallel.graph.flow import Flow
+from din_parallel.graph.subgraph import Node, Subgraph, producer_name
+
+# No tensor of a graph has a name that ends so.
+_VALUE, _FLAG = ":value", ":is_followed"
+
+ops.register("LeakyReluGrad Relu6Grad ReluGrad SeluGrad", sensitive_to=(1,))
+ops.register("ArgMax ArgMin Ceil Floor InTopK InTopKV2 Rint Round Sign TopKV2", sensitive_to=(0,))
+ops.register("MaxPoolWithArgmax", sensitive_to=(0,))
+ops.register("Equal Greater GreaterEqual Less LessEqual NotEqual", sensitive_to=(0, 1))
+ops.register_family("^MaxPool(3D)?(Grad)+(V2)?$", sensitive_to=(0, 1))
+ops.register("BiasAddGrad Sum", sensitive_to=(0,))
+
+
+def sensitive_inputs(subgraph: Subgraph, node: Node) -> list[int]:
+    """The positions of the inputs that the run computes, and whose rounding it may amplify."""
+    return [
+        index
+        for index in node.rule.sensitive_to
+        if subgraph.dtype(node.inputs[index]).is_floating
+        and producer_name(node.inputs[index]) in subgraph.derived(_after_arithmetic)
+        and node.inputs[index] not in subgraph.feeds
+    ]
+
+
+class Steering(NamedTuple):
+    """Another run's values of the sensitive tensors, and those of them that are to be used."""
+
+    values: Mapping[str, Any] = {}
+    followed: Collection[str] = ()
+
+    def added_to(self, feeds: Feeds) -> Feeds:
+        """The feeds of a `Steered` copy."""
+        values = {tensor + _VALUE: value for tensor, value in self.values.items()}
+        flags = {tensor + _FLAG: np.array(tensor in self.followed) for tensor in self.values}
+        return {**feeds, **values, **flags}
+
+
+UNSTEERED = Steering()
+
+
+class Steered(Copier):
+    """Its sensitive ops can be fed the `sensitive` tensors. Other ops get the computed ones."""
+
+    def __init__(self, name: str, subgraph: Subgraph, sensitive: Collection[str]) -> None:
+        super().__init__(name, subgraph, subgraph.derived(Flow), Effects(subgraph))
+        self._sensitive = frozenset(sensitive) - subgraph.feeds
+
+    def _copy(self, node: Node) -> None:
+        inputs = [
+            self._chosen(tensor)
+            if index in node.rule.sensitive_to and tensor in self._sensitive
+            else self._whole(tensor)
+            for index, tensor in enumerate(node.inputs)
+        ]
+        self._add(node, self._definition(node), inputs)
+
+    def _chosen(self, tensor: str) -> Output:
+        build, computed = self._builder, self._whole(tensor)
+        fed = self._input(tensor + _VALUE, computed.dtype)
+        is_followed = self._input(tensor + _FLAG, tf.bool)
+        # The op keeps its place in the order of the run, and all that it waited for still runs.
+        followed = build.op("Switch", fed, is_followed, after=[producer_name(computed.name)])
+        return build.op(
+            "Merge", build.op("Switch", computed, is_followed), followed.sibling(1), N=2
+        )
+
+    def _input(self, name: str, dtype: tf.DType) -> Output:
+        if name not in self._whole_inputs:
+            self._whole_inputs[name] = self._builder.placeholder(dtype, None).name
+        return Output(self._whole_inputs[name], dtype)
+
+
+def _after_arithmetic(subgraph: Subgraph) -> set[str]:
+    sums = (n.name for n in subgraph if n.rule.heavy or n.rule.reduces or n.rule.batch_norm)
+    return subgraph.descendants(sums, by_controls=False)

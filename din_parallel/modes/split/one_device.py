@@ -1,0 +1,73 @@
+"""One device's side of a trial: it computes tensors of the script's graph, and leaves no trace."""
+
+import contextlib
+import copy
+import functools
+from typing import Any, Collection, Dict, Iterator, List, Mapping, Sequence, Tuple
+
+from din_parallel.engine.race_order import RaceOrder
+from din_parallel.engine.reference import Reference
+from din_parallel.engine.replica import Replica
+from din_parallel.engine.route import Route
+from din_parallel.engine.shards import Shards
+from din_parallel.graph.batch import Feeds
+from din_parallel.graph.plan import Plan
+from din_parallel.graph.sensitivity import UNSTEERED, Steering
+
+
+class OneDevice:
+    def __init__(
+        self, plan: Plan, route: Route, races: RaceOrder, replica: Replica, shards: Shards
+    ) -> None:
+        self._plan, self._route, self._races = plan, route, races
+        self._replica, self._shards = replica, shards
+        self._references: Dict[Tuple[Any, ...], Reference] = {}
+
+    def compute(
+        self,
+        tensors: Sequence[str],
+        feeds: Feeds,
+        in_chosen_order: bool,
+        steering: Steering = UNSTEERED,
+    ) -> List[Any]:
+        races, shards, route = self._races, self._shards, self._route
+        sensitive = frozenset(steering.values)
+        # A gradient that does not wait for an update may still see it, so then all must run.
+        is_whole = (races.matter or in_chosen_order) and shards.can_hold(route.values)
+        writes = route.writes if is_whole else self._plan.trial_writes
+        tables = (
+            set() if is_whole else shards.policy.large(shards.away(route.values)).difference(writes)
+        )
+        key = tuple(tensors), in_chosen_order, frozenset(tables), sensitive
+        if key not in self._references:
+            step, targets = route.subgraph, self._plan.trial_targets
+            part = races.as_written(tensors) if is_whole else step.part(tensors, targets)
+            if in_chosen_order:
+                races.impose_on(part)
+            self._references[key] = Reference(part, tables, self._replica, shards, sensitive)
+        undoing = functools.partial(self.undoing_writes, writes)
+        return self._references[key].run(steering.added_to(feeds), undoing)[-len(tensors) :]
+
+    @contextlib.contextmanager
+    def undoing_writes(self, names: Collection[str]) -> Iterator[None]:
+        """A gradient may wait for updates, such as those of moving averages."""
+        self._shards.collect(names)
+        values = self._replica.variables.snapshot(
+            self._replica.reach(self._route.subgraph.graph, list(names))
+        )
+        try:
+            yield
+        finally:
+            self._write(names, values)
+
+    @contextlib.contextmanager
+    def rewound(self, earlier: Mapping[str, Any]) -> Iterator[None]:
+        """Give some variables their earlier values for a while."""
+        with self.undoing_writes(list(earlier)):
+            self._write(list(earlier), copy.deepcopy(earlier))
+            yield
+
+    def _write(self, names: Collection[str], values: Mapping[str, Any]) -> None:
+        self._replica.variables.restore(dict(values))
+        self._shards.forget(names)
+        self._shards.sync.written(names)

@@ -1,0 +1,67 @@
+"""Steps in which an op amplifies rounding, so that two correct runs differ by much more."""
+
+import launching
+import pytest
+
+# Half of the units have one value in every row, so all that centring leaves of them is rounding.
+FLIPS = """
+    h = tf.matmul(x, weights - tf.stop_gradient(weights) * np.float32([0, 1] * 32)) + bias
+    h = {activation}(h - tf.reduce_mean(h, 0))
+    loss = tf.reduce_mean(tf.square(tf.matmul(h, tf.get_variable("out", [64, 1])) - y))
+"""
+# The bias has no gradient but for the rounding of the mean, which the offset makes coarse.
+CANCELS = """
+    h = tf.nn.bias_add(tf.matmul(x, weights), bias) + 300
+    loss = tf.reduce_mean(tf.square(h - tf.stop_gradient(tf.reduce_mean(h, 0))))
+"""
+SCRIPT = """
+    import sys
+    import numpy as np
+    import tensorflow as tf
+
+    exec(sys.argv[1])
+    tf.set_random_seed(0)
+    random = np.random.RandomState(0)
+    x, y = tf.placeholder(tf.float32, [None, 16]), tf.placeholder(tf.float32, [None, 1])
+    weights, bias = tf.get_variable("weights", [16, 64]), tf.get_variable("bias", [64])
+    steps = []
+    {models}
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        for step in steps * 2:
+            session.run(step, {{x: random.randn(23, 16), y: random.randn(23, 1)}})
+"""
+STEP = "    steps.append(tf.train.MomentumOptimizer(0.01, 0.9).minimize(loss))"
+ACTIVATIONS = ["tf.nn.relu", "tf.nn.leaky_relu", "tf.abs", "(lambda h: tf.maximum(0.2 * h, h))"]
+MODELS = [*(FLIPS.format(activation=activation) for activation in ACTIVATIONS), CANCELS]
+
+
+def script(directory, models):
+    text = "".join(m.replace('"out"', f'"out{n}"') + STEP for n, m in enumerate(models))
+    return launching.write(directory / "train.py", SCRIPT.format(models=text))
+
+
+@pytest.mark.every_stack
+def test_verify_passes_and_says_how(forked, tmp_path):
+    outcome = forked("verify", "--steps", 10, script(tmp_path, MODELS), "", ranks=2).succeeded()
+
+    assert "PASSED: 10 of 10" in outcome.stdout
+    assert "In 10 of them an op such as a ReLU's gradient amplified rounding" in outcome.stdout
+
+
+def test_every_step_is_split(forked, tmp_path):
+    outcome = launching.run_forked(forked, script(tmp_path, MODELS), "", ranks=3).succeeded()
+
+    assert outcome.report["train_steps"] == {"split": 10, "single": 0}
+
+
+@pytest.mark.parametrize(
+    "model, fault",
+    [(MODELS[0], launching.wrong_sums(1.003)), (CANCELS, launching.wrong_sums(1.003))],
+    ids=["flips", "cancels"],
+)
+def test_a_small_fault_is_still_found(forked, tmp_path, model, fault):
+    outcome = forked("verify", "--steps", 2, script(tmp_path, [model]), fault, ranks=2)
+
+    assert outcome.status == 1
+    assert "DIFFERS" in outcome.stdout
