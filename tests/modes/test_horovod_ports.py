@@ -81,6 +81,10 @@ def test_replicas_give_it_too(replicas, plain, name):
         assert replica.cases[name]["single" if name.endswith("over_mpi") else "split"] > 0
 
 
+def test_the_report_counts_the_work_before_a_reduction_as_divided(replicas):
+    assert 0.7 < replicas[0].cases["wrapped_optimizer"]["share"] < 1
+
+
 def test_the_world_that_the_script_sees(split, replicas):
     assert split.value("place") == [1, 1, 1, 1, 0, 0, 1, 0]
     for rank, replica in enumerate(replicas):

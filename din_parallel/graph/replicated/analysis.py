@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from din_parallel.compat import marks
@@ -55,6 +56,23 @@ def derivations_in(subgraph: Subgraph) -> list[Derivation]:
 
 def fetches_gradients(subgraph: Subgraph) -> bool:
     """Return whether it fetches a variable's gradient, as it is or after clipping or the like."""
+    gradients, shapes = _gradients_and_fetched_shapes(subgraph)
+    # A scalar is more likely a norm, fetched for a log.
+    wanted = filter(None, (variable_shape(subgraph, g.variable) for g in gradients))
+    is_plain = any(t in subgraph.fetches for g in gradients for t in (g.values, g.indices))
+    return is_plain or any(shape in shapes for shape in wanted)
+
+
+def fetches_flat_gradient(subgraph: Subgraph) -> bool:
+    """Return whether a fetch is made of variables' gradients, and is large enough to hold each."""
+    gradients, shapes = _gradients_and_fetched_shapes(subgraph)
+    sizes = (np.prod(variable_shape(subgraph, g.variable) or []) for g in gradients)
+    least = max(sizes, default=0)
+    return any(s is None or None in s or (s and np.prod(s) >= least) for s in shapes)
+
+
+def _gradients_and_fetched_shapes(subgraph: Subgraph) -> tuple[list[Gradient], list[Any]]:
+    """Return the variables' gradients, and the static shapes of the fetches made of them."""
     gradients = [
         gradient
         for derivation in derivations_in(subgraph)
@@ -62,11 +80,8 @@ def fetches_gradients(subgraph: Subgraph) -> bool:
         if gradient.variable and producer_name(gradient.values) in subgraph.nodes
     ]
     later = subgraph.descendants(subgraph.producers(g.values for g in gradients), by_controls=False)
-    shapes = [subgraph.static_shape(t) for t in subgraph.fetches if producer_name(t) in later]
-    # A scalar is more likely a norm, fetched for a log.
-    wanted = filter(None, (variable_shape(subgraph, g.variable) for g in gradients))
-    is_plain = any(t in subgraph.fetches for g in gradients for t in (g.values, g.indices))
-    return is_plain or any(shape in shapes for shape in wanted)
+    fetches = (tensor for tensor in subgraph.fetches if producer_name(tensor) in later)
+    return gradients, [subgraph.static_shape(tensor) for tensor in fetches]
 
 
 class Analysis:

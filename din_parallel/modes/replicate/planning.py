@@ -2,17 +2,17 @@
 
 from typing import List, NamedTuple, Optional, Set, Tuple
 
-import numpy as np
-
 from din_parallel.config import Options
 from din_parallel.engine.route import Route
 from din_parallel.engine.starts import find_starts
-from din_parallel.graph.replicated.analysis import Analysis, derivations_in, fetches_gradients
+from din_parallel.graph.replicated.analysis import (
+    Analysis,
+    fetches_flat_gradient,
+    fetches_gradients,
+)
 from din_parallel.graph.replicated.merging import Roles
 from din_parallel.graph.replicated.rewrite import ReplicaPlan
 from din_parallel.graph.replicated.rows import RowCounter
-from din_parallel.graph.replicated.stores import variable_shape
-from din_parallel.graph.subgraph import producer_name
 from din_parallel.input.reads import Reads
 from din_parallel.modes.replicate import fetches
 from din_parallel.modes.replicate.step_test import ReplicaStepTest
@@ -54,7 +54,9 @@ class Planning:
         self.reads = Reads(subgraph)
         self.trains = route.trains or any(node.rule.optimizer for node in effects.writers)
         # The script may apply these in Python.
-        self.fetches_gradients = fetches_gradients(subgraph) or _fetches_flat_gradient(route)
+        self.fetches_gradients = fetches_gradients(subgraph) or (
+            route.gives_gradients and fetches_flat_gradient(subgraph)
+        )
         self.calls_python = any(node.rule.calls_python for node in subgraph)
         # The script's own, of Horovod.
         self.has_collectives = any(node.rule.collective for node in subgraph)
@@ -74,21 +76,3 @@ class Planning:
         """All of the run but the reading of its batch. Raises `Unsplittable`."""
         self._body = self._body or Route(self.reads.cut()[1])
         return self._body
-
-
-def _fetches_flat_gradient(route: Route) -> bool:
-    """Return whether a fetch is made of variables' gradients, and is large enough to hold each."""
-    step = route.subgraph
-    if not route.gives_gradients:
-        return False
-    gradients = [
-        gradient
-        for derivation in derivations_in(step)
-        for gradient in derivation.gradients
-        if gradient.variable and producer_name(gradient.values) in step.nodes
-    ]
-    later = step.descendants(step.producers(g.values for g in gradients), by_controls=False)
-    sizes = (np.prod(variable_shape(step, g.variable) or []) for g in gradients)
-    least = max(sizes, default=0)
-    shapes = (step.static_shape(t) for t in step.fetches if producer_name(t) in later)
-    return any(s is None or None in s or (s and np.prod(s) >= least) for s in shapes)

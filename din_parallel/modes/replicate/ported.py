@@ -24,9 +24,9 @@ from din_parallel.modes.replicate.gathering import TELLING_SIZE, TELLING_STEPS
 from din_parallel.modes.replicate.mode import ReplicateMode
 from din_parallel.modes.replicate.planner import Planner
 from din_parallel.modes.replicate.planning import Planning
+from din_parallel.modes.replicate.script_ranks import WAY_OUT
 
 _TOPIC = "a training step"
-_WAY_OUT = "Use split mode, the default, or start it with horovodrun."
 
 
 class PortedRuns:
@@ -121,29 +121,27 @@ class PortedRuns:
                     iterators.check_stream(reads, run.feeds, batches)
                 )
         if planning not in self._analyses:
-            self._study(planning, feeds)
+            if reads.nodes:
+                _require_matching_names(planning.route)
+            self._analyse(planning, feeds)
         analysis = self._analyses[planning]
         rows = (analysis.counter.rows(feeds) or 0) if analysis else likely_rows(feeds)
-        everyones, marks = zip(*group.allgather(_TOPIC, (rows, self._mark(planning, feeds))))
-        self._refuse_identical(planning, list(marks))
+        own = rows, self._digest(planning, feeds)
+        rows_by_rank, digests = zip(*group.allgather(_TOPIC, own))
+        self._refuse_identical(planning, list(digests))
         if not is_replayed:
-            self._report.count_split(True, list(everyones))
+            self._report.count_split(True, list(rows_by_rank))
             self._report.count_operations(*self._operations.get(planning, (0.0, 0.0)))
         return feeds
 
-    def _study(self, planning: Planning, feeds: Feeds) -> None:
-        for node in planning.route.subgraph if planning.reads.nodes else ():
-            # Horovod matches ops by name, and each rank's copy has a scope of its own.
-            if node.rule.collective and not node.attr("ignore_name_scope", False):
-                problem = "is a collective that the ranks cannot match within a step"
-                raise Unsplittable(node.name, problem, f"Run it apart from the step. {_WAY_OUT}")
+    def _analyse(self, planning: Planning, feeds: Feeds) -> None:
         self._analyses[planning] = None
         with self._report.timing("planning"), contextlib.suppress(Unsplittable):
             # An analysis orders the ops of the subgraph that it is given.
             analysis = self._planner.analyse(Planning(planning.route), feeds, set())
             self._analyses[planning], self._operations[planning] = analysis, analysis.operations()
 
-    def _mark(self, planning: Planning, feeds: Feeds) -> Optional[Tuple[str, int]]:
+    def _digest(self, planning: Planning, feeds: Feeds) -> Optional[Tuple[str, int]]:
         """Return a digest of the batch and its size, while all steps have had identical ones."""
         arrays = [x for x in feeds.values() if x.ndim]
         is_due = planning.identical_steps == planning.steps and planning.route.trains
@@ -151,10 +149,10 @@ class PortedRuns:
             return None
         return " ".join(sorted(map(digest, arrays))), sum(x.size for x in arrays)
 
-    def _refuse_identical(self, planning: Planning, marks: List[Any]) -> None:
-        if marks[0] and len(set(marks)) == 1:
+    def _refuse_identical(self, planning: Planning, digests: List[Any]) -> None:
+        if digests[0] and len(set(digests)) == 1:
             planning.identical_steps += 1
-            if marks[0][1] >= TELLING_SIZE or planning.identical_steps >= TELLING_STEPS:
+            if digests[0][1] >= TELLING_SIZE or planning.identical_steps >= TELLING_STEPS:
                 self._mode.notices.refuse(
                     "all ranks train on identical batches, so all but one of them would be "
                     "wasted.\n  Shard the data by rank, or use split mode."
@@ -179,3 +177,11 @@ class PortedRuns:
                 found = differences(ours, theirs, verification.rtol, [starts[n] for n in names])
                 findings += [Finding("variable", *pair) for pair in zip(names, found)]
         verification.record(findings, really_split=True)
+
+
+def _require_matching_names(route: Route) -> None:
+    """Horovod matches ops by name, and each rank's copy of a step has a scope of its own."""
+    for node in route.subgraph:
+        if node.rule.collective and not node.attr("ignore_name_scope", False):
+            problem = "is a collective that the ranks cannot match within a step"
+            raise Unsplittable(node.name, problem, f"Run it apart from the step. {WAY_OUT}")

@@ -10,6 +10,8 @@ from din_parallel.runtime.script_world import Place, Ranks
 if TYPE_CHECKING:
     from din_parallel.modes.replicate.mode import ReplicateMode
 
+WAY_OUT = "Use split mode, the default, or start it with horovodrun."
+
 # With these a plain script may label its output, or wait for a file.
 _HARMLESS = re.compile("_.*|rank|Get_rank|Abort|[Bb]arrier")
 _COLLECTIVE = re.compile("barrier|bcast|scatter|gather|reduce|alltoall|scan|dup|clone|split", re.I)
@@ -26,11 +28,14 @@ _NEVER_JOINED = (
 class ScriptRanks(Ranks):
     def __init__(self, mode: "ReplicateMode") -> None:
         self._mode = mode
+        # The states of Python's generators before the script, and before the ranks' own draws.
         self._unseeded = python_rng.state()
         self._shared: Any = None
         self._have_all_ported = False
-        # Whether anything has been reduced or gathered, and the updates that were not.
-        self.has_combined, self._steps_apart = False, 0
+        # Whether anything has been reduced or gathered.
+        self.has_combined = False
+        # The updates that have had no collective.
+        self._steps_apart = 0
         world, hosts = mode.world, mode.group.hosts
         counts = Counter(hosts)
         across = [host for host, count in counts.items() if count > world.local_rank]
@@ -46,18 +51,18 @@ class ScriptRanks(Ranks):
 
     def use_world(self, attribute: str) -> None:
         mode = self._mode
-        self.has_combined |= not (_HARMLESS.fullmatch(attribute) or _ONE_WAY.fullmatch(attribute))
+        is_harmless = bool(_HARMLESS.fullmatch(attribute))
+        self.has_combined |= not (is_harmless or _ONE_WAY.fullmatch(attribute))
         if self._have_all_ported or mode.group.is_alone:
             return
         if not (mode.sharding.automatic or mode.sharding.is_ported):
             return  # It uses the adapter API.
-        is_harmless = _HARMLESS.fullmatch(attribute)
         if _COLLECTIVE.search(attribute):
             # Rank 0 may be waiting to see whether the others come to its save. It may also be
             # the only one that has asked for the size.
             own = mode.sharding.is_ported or not is_harmless
             self._have_all_ported = any(mode.group.allgather("a collective of COMM_WORLD", own))
-            is_harmless = None if self._have_all_ported else is_harmless
+            is_harmless &= not self._have_all_ported
         is_late_question = attribute in ("size", "Get_size") and mode.report.train_steps["split"]
         if not (is_harmless or is_late_question):
             self._port(f"uses COMM_WORLD.{attribute}")
@@ -72,9 +77,7 @@ class ScriptRanks(Ranks):
             self.refuse(_NEVER_JOINED)
 
     def refuse(self, reason: str) -> NoReturn:
-        self._mode.notices.refuse(
-            f"the script {reason}.\n  Use split mode, the default, or start it with horovodrun."
-        )
+        self._mode.notices.refuse(f"the script {reason}.\n  {WAY_OUT}")
 
     def _port(self, sign: str) -> None:
         mode = self._mode
