@@ -13,16 +13,13 @@ from din_parallel.compat import seam
 from din_parallel.config import Job
 from din_parallel.errors import ToolkitError, UsageError, say
 from din_parallel.launch import hosts as placement
-from din_parallel.launch import joining, launcher
+from din_parallel.launch import joining, launcher, options
 from din_parallel.launch.attachment import Attachment
 from din_parallel.launch.hosts import Host
 from din_parallel.runtime import signals, world
 
 _RESTART = "Restart the kernel"
-_CHOICES = {
-    "unsplittable": ("refuse", "single"),
-    "shard": (config.AUTO, config.ALWAYS, config.NEVER),
-}
+_CHOICES = {"unsplittable": options.UNSPLITTABLE, "shard": options.SHARD}
 
 
 class Ranks:
@@ -119,10 +116,17 @@ def _require_a_fresh_process() -> None:
     world.require_tensorflow()
     if "mpi4py.MPI" in sys.modules or "horovod.tensorflow" in sys.modules:
         raise UsageError(f"attach must come before mpi4py and Horovod are imported. {_RESTART}.")
-    session = getattr(sys.modules.get("tensorflow.python.client.session"), "BaseSession", None)
-    found = (found for found in gc.get_objects() if session and issubclass(type(found), session))
-    if any(not vars(earlier).get("_closed", True) for earlier in found):
+    if _has_an_open_session():
         say("warning: a session that was opened before attach stays on one device. Open it again.")
+
+
+def _has_an_open_session() -> bool:
+    module = sys.modules.get("tensorflow.python.client.session")
+    if module is None:
+        return False
+    # `isinstance` would ask each proxy for its class, and so load every lazy module.
+    sessions = (found for found in gc.get_objects() if issubclass(type(found), module.BaseSession))
+    return any(not vars(session).get("_closed", True) for session in sessions)
 
 
 class _Uninterrupted(wrapt.ObjectProxy):

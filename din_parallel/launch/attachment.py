@@ -23,7 +23,7 @@ from din_parallel.runtime.tuning import before_mpi
 T = TypeVar("T")
 
 
-class _Foreseen(world.World):
+class _PlannedWorld(world.World):
     """This host's ranks before they exist. Each would say what this one says."""
 
     def allgather(self, value: T) -> List[T]:
@@ -50,10 +50,10 @@ class Attachment:
         self._granted = os.sched_getaffinity(0), os.environ.get(gpus.VISIBLE)
         ranks = sum(host.slots for host in hosts)
         here = sum(host.slots for host in hosts if host.name == hosts[0].name)
-        foreseen = _Foreseen(size=ranks, local_size=here)
-        device = devices.claim(foreseen)
+        planned = _PlannedWorld(size=ranks, local_size=here)
+        device = devices.claim(planned)
         before_mpi()
-        profiler, tuning = rank.tune(job, foreseen, device, output)
+        profiler, tuning = rank.tune(job, planned, device, output)
         rank.prepare_python(tuning)
         from din_parallel.modes.split.late import LateSplitMode
 

@@ -61,6 +61,11 @@ def skip_destructors() -> None:
     libc.on_exit(libc["_exit"], None)
 
 
+def end_like(returncode: int) -> int:
+    """Return a child's status for this process to exit with, or die of the same signal."""
+    return returncode if returncode >= 0 else processes.die_of(-returncode)
+
+
 def exit_with_children(status: int) -> NoReturn:
     abandon_script()
     os._exit(status)

@@ -11,6 +11,7 @@ from din_parallel.config import WRAPPER, Job
 from din_parallel.errors import ToolkitError, UsageError
 from din_parallel.launch import entry, environment, local, rank, remote, restarts
 from din_parallel.launch.hosts import Host
+from din_parallel.launch.joining import end_like
 from din_parallel.launch.main_module import MainModule
 from din_parallel.launch.wrapper import program
 from din_parallel.runtime import world
@@ -57,8 +58,7 @@ def _start(job: Job, hosts: Optional[Sequence[Host]], loss_line: Optional[int]) 
     if job.form == WRAPPER:
         from din_parallel.launch.wrapper.runner import Runner
 
-        status = Runner(job, hosts).run(loss_line)
-        return status if status >= 0 else processes.die_of(-status)
+        return end_like(Runner(job, hosts).run(loss_line))
     if sum(host.slots for host in hosts) == 1:
         return rank.run(job, dict(os.environ))
     world.require_packages()
@@ -83,7 +83,10 @@ def run_alone(job: Job, subject: str = "the command") -> int:
 def require_script(job: Job) -> None:
     """Raise the `UsageError` that a job would meet if its script is not on this machine."""
     entry.python_variables(job)
-    program.find(job.script) if job.form == WRAPPER else MainModule(job)
+    if job.form == WRAPPER:
+        program.find(job.script)
+    else:
+        MainModule(job)
 
 
 def outer_launcher() -> Optional[world.SizeVariable]:

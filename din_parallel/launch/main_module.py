@@ -40,6 +40,7 @@ class MainModule:
     def run(self) -> None:
         job, main = self._job, ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={})
+        # It is still running, so it must not be collected.
         self._toolkits_own = sys.modules["__main__"]
         sys.modules["__main__"] = main
         sys.argv = [job.script if job.form == PATH else job.form, *job.arguments]
@@ -62,11 +63,8 @@ def file_of_module(name: str, home: str) -> Optional[str]:
     None if they must be imported to tell, since a package may add to its own path.
     """
     top, *below = name.split(".")
-    if (
-        not top
-        or "/" in name
-        or (name.endswith(".py") and os.path.isfile(os.path.join(home, name)))
-    ):
+    is_file = name.endswith(".py") and os.path.isfile(os.path.join(home, name))
+    if not top or "/" in name or is_file:
         raise UsageError(f"-m takes a name such as package.module. For the file {name}, drop -m.")
     spec = _find_top(top, home)
     if spec is None:
@@ -101,8 +99,10 @@ def _read(path: str) -> bytes:
         with open(path, "rb") as file:
             source = file.read()
     except OSError as error:
-        advice = f" For a shell command, put {WRAPPER} before it." * (path.encode() in _SHELLS)
-        raise UsageError(f"cannot open the script {path}: {error.strerror}.{advice}") from None
+        message = f"cannot open the script {path}: {error.strerror}."
+        if os.fsencode(path) in _SHELLS:
+            message += f" For a shell command, put {WRAPPER} before it."
+        raise UsageError(message) from None
     first = source.partition(b"\n")[0]
     names_shell = any(os.path.basename(word) in _SHELLS for word in first.split())
     if path.endswith(".sh") or (first.startswith(b"#!") and names_shell and path[-3:] != ".py"):

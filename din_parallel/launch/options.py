@@ -10,6 +10,10 @@ from din_parallel.config import ALWAYS, AUTO, MODULE, NEVER, ROWWISE_FORM, WRAPP
 from din_parallel.errors import UsageError
 from din_parallel.launch import entry, hosts
 
+# The values of the options of these names, which `attach` takes too.
+SHARD = (AUTO, ALWAYS, NEVER)
+UNSPLITTABLE = ("refuse", "single")
+
 
 def add_command(
     commands: "argparse._SubParsersAction[argparse.ArgumentParser]", name: str, module: ModuleType
@@ -62,7 +66,7 @@ def add_mode(parser: argparse.ArgumentParser) -> None:
 def add_shard(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shard",
-        choices=[AUTO, ALWAYS, NEVER],
+        choices=SHARD,
         help="which variables are divided among the ranks: those for which it saves time or much "
         "memory (default), all that can be, or none",
     )

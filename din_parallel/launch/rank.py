@@ -12,7 +12,6 @@ from typing import Callable, Mapping, NoReturn, Optional, Tuple
 
 import wrapt
 
-from din_parallel import processes
 from din_parallel.checkpoints.sharing import Sharing
 from din_parallel.compat import tf1_names
 from din_parallel.config import WRAPPER, Job
@@ -21,7 +20,7 @@ from din_parallel.launch import lifecycle
 from din_parallel.launch.faults import versions
 from din_parallel.launch.faults.client import WatchdogClient
 from din_parallel.launch.faults.failure_file import FailureFile
-from din_parallel.launch.joining import claim_process, exit_with_children, join_world
+from din_parallel.launch.joining import claim_process, end_like, exit_with_children, join_world
 from din_parallel.launch.safeguards import RankSafeguards
 from din_parallel.launch.script import Script
 from din_parallel.modes.mode import Mode
@@ -62,7 +61,7 @@ def run(
 
                 status = relay.run(job, world, launched_with)
                 leave()
-                return status if status >= 0 else processes.die_of(-status)
+                return end_like(status)
         except ToolkitError:
             leave()
             if world.rank == 0:

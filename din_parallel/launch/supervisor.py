@@ -32,11 +32,11 @@ def start(
     """
     ours, theirs = socket.socketpair()
     ours.settimeout(None)  # A script may have set a default.
-    lines = [theirs.fileno(), *([] if loss_line is None else [loss_line])]
+    lines = [line for line in (theirs.fileno(), loss_line) if line is not None]
     with theirs:
         # Not a mere fork, which would keep the memory and the ports of a notebook's kernel.
         subprocess.run(
-            processes.python_command(__name__, json.dumps([command, *lines])),
+            processes.python_command(__name__, json.dumps([command, theirs.fileno(), loss_line])),
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -47,7 +47,7 @@ def start(
 
 
 def main(order: str) -> int:
-    command, line, loss_line = [*json.loads(order), None][:3]
+    command, line, loss_line = json.loads(order)
     # A scheduler signals every process, and rank 0 needs this one until it has stopped.
     signal.signal(signal.SIGTERM, lambda *_: None)
     if os.fork():  # An orphan, since a script may wait for all its children.

@@ -19,7 +19,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     options.add_mode(parser)
     parser.add_argument(
         "--unsplittable",
-        choices=["refuse", "single"],
+        choices=options.UNSPLITTABLE,
         help="stop at a training step that cannot be split (default), or run it on rank 0",
     )
     parser.add_argument(
@@ -40,10 +40,11 @@ def job(arguments: argparse.Namespace, script: Job) -> Job:
     mode = getattr(arguments, "mode", None) or "split"
     if mode == "replicate" and arguments.unsplittable:
         raise UsageError("--unsplittable is for split mode.")
-    for name in _given(arguments, _OF_REPLICATE_MODE) if mode == "split" else ():
+    misplaced = list(_given(arguments, _OF_REPLICATE_MODE))
+    if mode == "split" and misplaced:
         raise UsageError(
-            f"{_flag(name)} needs --mode replicate. Split mode keeps the script's own batch and "
-            "its result."
+            f"{_flag(misplaced[0])} needs --mode replicate. Split mode keeps the script's own "
+            "batch and its result."
         )
     replicating = Options(**_given(arguments, Options._fields)).checked()
     return script._replace(

@@ -171,7 +171,8 @@ def _expand(
 
 
 def _is_made(workdir: str, env: Variables, known: Iterable[str]) -> bool:
-    kept = {key: f"{{{key}}}" for key in known}
+    """Return whether it lies in the job's own directory, which the queue makes."""
+    kept = _unfilled(known)
     place = os.path.normpath(WITH_VARIABLES.filled(workdir, kept, env.resolved(kept)))
     return place.split(os.sep)[0] == "{dir}"
 
@@ -179,12 +180,18 @@ def _is_made(workdir: str, env: Variables, known: Iterable[str]) -> bool:
 def _signature(
     command: Sequence[str], workdir: str, env: Variables, values: Mapping[str, str]
 ) -> List[str]:
-    kept = {**{key: f"{{{key}}}" for key in (*_BUILT_IN, _HERE)}, **values}
+    kept = {**_unfilled([*_BUILT_IN, _HERE]), **values}
     own = env.resolved(kept)
     place = os.path.normpath(WITH_VARIABLES.filled(workdir, kept, own))
-    settings = [f"--chdir={place}"] * (place != ".")
+    settings = [] if place == "." else [f"--chdir={place}"]
     settings += [f"{name}={own[name]}" for name in sorted(own)]
-    return ["env"] * bool(settings) + settings + [PLAIN.filled(word, kept) for word in command]
+    words = [PLAIN.filled(word, kept) for word in command]
+    return ["env", *settings, *words] if settings else words
+
+
+def _unfilled(keys: Iterable[str]) -> Dict[str, str]:
+    """Return values that leave the placeholders of these keys as they are."""
+    return {key: f"{{{key}}}" for key in keys}
 
 
 def _grid(grid: Value) -> Dict[str, List[str]]:

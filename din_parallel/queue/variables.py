@@ -9,8 +9,9 @@ from din_parallel.launch.report_file import STEPS_FILE
 from din_parallel.queue.document import Value
 from din_parallel.queue.loading import MOST_CHARACTERS
 from din_parallel.queue.templates import VARIABLE, WITH_VARIABLES
+from din_parallel.runtime.gpus import VISIBLE
 
-_SET_BY_THE_QUEUE = ("CUDA_VISIBLE_DEVICES", SLICE, STEPS_FILE)
+_SET_BY_THE_QUEUE = (VISIBLE, SLICE, STEPS_FILE)
 _SHELLS = ("sh", "ash", "bash", "csh", "dash", "fish", "ksh", "tcsh", "zsh")
 
 
@@ -86,6 +87,7 @@ class Variables:
         if name in _SET_BY_THE_QUEUE:
             value.fail(f"the queue itself sets {name}, for each slice. Leave it out.")
         text = WITH_VARIABLES.read(value, f"`{name}`", self._known)
+        # As in a shell, `~` is the home at the start of the value, and after a colon.
         text = re.sub(r"(?<![^:])~(?![^/:])", "${HOME}", text)
         # A list that gets one more item, as PYTHONPATH does, may have been empty.
         items = re.split(r"[:;,\s]", text)

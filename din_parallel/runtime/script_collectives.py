@@ -48,7 +48,7 @@ class _Ops:
 
 class _OneRank(_Ops):
     def _collective(self, op: str) -> Callable[..., Any]:
-        getattr(self._real, op)
+        getattr(self._real, op)  # Raises for an op that this Horovod lacks.
         return _unchanged
 
     def horovod_alltoall(self, tensor: Any, name: Any = None, **_: Any) -> Any:

@@ -142,3 +142,16 @@ def test_a_restart_leaves_no_rank_behind(kernel, now):
     kernel.manager.restart_kernel(now=now)
     kernel.client.wait_for_ready(launching.TIMEOUT)
     kernel.assert_gone(before)
+
+
+def test_a_plain_python_says_why_it_was_refused(tmp_path):
+    refused = (
+        "with tf.control_dependencies([step]): after = tf.identity(x)\n"
+        "session.partial_run(session.partial_run_setup([after], [x]), after, {x: rows})"
+    )
+    source = "\n".join([ATTACH, textwrap.dedent(MODEL), refused])
+
+    outcome = launching.python(launching.write(tmp_path / "train.py", source))
+
+    assert outcome.status == 3
+    assert outcome.stderr.count("is run by partial_run") == 1

@@ -35,7 +35,7 @@ from din_parallel.runtime.world import World
 def attach() -> None:
     """Call it just before the script imports TensorFlow, Keras, Horovod or mpi4py."""
     settings = Settings(*json.loads(os.environ[protocol.SETTINGS]))
-    job, runner = Job.decode(settings.job), _Runner(settings.address)
+    job, runner = Job.decode(settings.job), _RunnerClient(settings.address)
     try:
         if job.mode == "plain":
             _attach_plainly(job, runner)
@@ -49,8 +49,8 @@ def attach() -> None:
     wrapt.register_post_import_hook(lambda _: trainer.mode.require_workers(), "mpi4py")
 
 
-class _Runner:
-    """The process that has started the wrapper. It may be gone, if this one runs on after it."""
+class _RunnerClient:
+    """Talks to the process that has started the wrapper. A Python may outlive that."""
 
     def __init__(self, address: str) -> None:
         self._address = address
@@ -100,7 +100,7 @@ class _Runner:
 
 
 class _Trainer(Attachment):
-    def __init__(self, job: Job, settings: Settings, runner: _Runner) -> None:
+    def __init__(self, job: Job, settings: Settings, runner: _RunnerClient) -> None:
         self._runner = runner
         hosts = [Host(*host) for host in settings.hosts]
         output = runner.output() if job.measure else 1
@@ -119,7 +119,9 @@ class _TrainerEnd(JobEnd):
 
     mode: SplitMode
 
-    def __init__(self, runner: _Runner, mode: SplitMode, profiler: Optional[StepProfiler]) -> None:
+    def __init__(
+        self, runner: _RunnerClient, mode: SplitMode, profiler: Optional[StepProfiler]
+    ) -> None:
         super().__init__(mode, profiler)
         self._runner = runner
 
@@ -171,7 +173,7 @@ def _require_no_launcher(job: Job) -> None:
         )
 
 
-def _attach_plainly(job: Job, runner: _Runner) -> None:
+def _attach_plainly(job: Job, runner: _RunnerClient) -> None:
     tf1_names.install()
     joining.claim_process()
     if not job.measure:

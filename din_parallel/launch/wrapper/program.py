@@ -22,14 +22,17 @@ _BUSY_SHARE, _BUSY_SECONDS = 0.05, 1.0
 def find(name: str) -> str:
     """Return the name by which to start a program. Raises `UsageError`."""
     for candidate in (name, os.path.join(os.curdir, name)):
-        if shutil.which(candidate):
-            _require_unix_lines(shutil.which(candidate) or "")
+        path = shutil.which(candidate)
+        if path:
+            _require_unix_lines(path)
             return candidate
     if os.path.isfile(name):
         raise UsageError(
             f"{name} may not be executed. Run chmod +x on it, or use --exec bash {name}."
         )
-    advice = " --exec takes a program and its arguments, not one quoted line." * (" " in name)
+    advice = (
+        " --exec takes a program and its arguments, not one quoted line." if " " in name else ""
+    )
     raise UsageError(f"cannot find the program {name}.{advice}")
 
 
@@ -106,7 +109,8 @@ class Program:
         members = []
         for process in filter(processes.is_alive, processes.descendants()):
             with contextlib.suppress(OSError):
-                members += [process] * (os.getsid(process.pid) == os.getsid(0))
+                if os.getsid(process.pid) == os.getsid(0):
+                    members.append(process)
         return members
 
     def _forward(self, number: int, _: object) -> None:

@@ -6,6 +6,7 @@ first outer rank of each host start its daemon.
 """
 
 import collections
+import itertools
 import os
 import re
 import shlex
@@ -14,7 +15,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from typing import Dict, List, Mapping, Optional
+from typing import TYPE_CHECKING, Dict, List, Mapping, Optional
 
 from din_parallel import processes
 from din_parallel.config import Job
@@ -24,6 +25,9 @@ from din_parallel.launch.hosts import Host
 from din_parallel.launch.wrapper import protocol
 from din_parallel.launch.wrapper.runner import Runner
 from din_parallel.runtime.world import World
+
+if TYPE_CHECKING:
+    from din_parallel.runtime.channel import Channel
 
 _POLL_SECONDS = 0.05
 # The outer launcher's choice of a network holds for the inner one too.
@@ -44,16 +48,8 @@ def run(job: Job, world: World, launched_with: Mapping[str, str]) -> int:
 
     channel = Channel(world.comm)
     if world.rank:
-        # Rank 0 gets these too, and says when the job has ended.
-        for number in (signal.SIGINT, *STOP_SIGNALS):
-            signal.signal(number, lambda *_: None)
-        while True:
-            while not channel.has_message(0):
-                time.sleep(_POLL_SECONDS)
-            command = channel.receive(0)
-            if command is None:
-                return 0
-            _log_in(command)
+        _serve(channel)
+        return 0
 
     def log_in(host: str, command: str) -> None:
         # mpirun may have dropped the domain.
@@ -81,6 +77,22 @@ def main(address: str, *words: str) -> int:
     return 0
 
 
+def _serve(channel: "Channel") -> None:
+    """Start the daemons that rank 0 asks for, until it says that the job has ended."""
+    # Rank 0 gets these too.
+    for number in (signal.SIGINT, *STOP_SIGNALS):
+        signal.signal(number, lambda *_: None)
+    daemons: List[subprocess.Popen[bytes]] = []
+    while True:
+        while not channel.has_message(0):
+            time.sleep(_POLL_SECONDS)
+        command = channel.receive(0)
+        if command is None:
+            return
+        daemons = [daemon for daemon in daemons if daemon.poll() is None]
+        daemons.append(_start_daemon(command))
+
+
 def _launcher_variables(agent: str, launched_with: Mapping[str, str]) -> Dict[str, Optional[str]]:
     return {
         **dict.fromkeys(filter(_OF_OTHER_LAUNCHERS.fullmatch, launched_with)),
@@ -93,12 +105,7 @@ def _launcher_variables(agent: str, launched_with: Mapping[str, str]) -> Dict[st
     }
 
 
-_daemons: List["subprocess.Popen[bytes]"] = []
-
-
-def _log_in(command: str) -> None:
-    variables = {
-        n: value for n, value in os.environ.items() if not _OF_OTHER_LAUNCHERS.fullmatch(n)
-    }
-    _daemons[:] = [daemon for daemon in _daemons if daemon.poll() is None]
-    _daemons.append(processes.start(["sh", "-c", command], env=variables, stdin=subprocess.DEVNULL))
+def _start_daemon(command: str) -> "subprocess.Popen[bytes]":
+    names = itertools.filterfalse(_OF_OTHER_LAUNCHERS.fullmatch, os.environ)
+    variables = {name: os.environ[name] for name in names}
+    return processes.start(["sh", "-c", command], env=variables, stdin=subprocess.DEVNULL)

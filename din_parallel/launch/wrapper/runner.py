@@ -62,6 +62,7 @@ class Runner:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._callers: List[_Caller] = []
+        self._program: Program
         # Runs a command on a host, for mpirun.
         self.log_in: Callable[[str, str], None] = lambda *_: None
 

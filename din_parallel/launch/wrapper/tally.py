@@ -23,12 +23,12 @@ class Tally:
 
     def add(self, result: Result) -> None:
         self._results.append(result)
-        if result.refusal or not result.report:
-            cause = result.refusal or result.failure
-            if cause:
-                say(f"error: {result.command}: {cause}")
-            if not result.report:
-                return
+        if result.refusal:
+            say(f"error: {result.command}: {result.refusal}")
+        elif result.failure and not result.report:  # The toolkit's own, which nobody has shown.
+            say(f"error: {result.command}: {result.failure}")
+        if not result.report:
+            return
         self._whole.count_operations(*result.operations)
         for kind, count in result.report["train_steps"].items():
             self._whole.train_steps[kind] += count
@@ -71,12 +71,12 @@ class Tally:
                 return result.status, result.failure or f"{result.command} has failed the check."
         if self.has_lost_a_rank:
             return EXIT_FAILED, "a rank was lost."
-        failures = [*((r.command, r.failure) for r in trainers if r.failure)]
+        failures = [(result.command, result.failure) for result in trainers if result.failure]
         failures += [(command, f"{command} has died.") for command in self.vanished]
         if status and not self.is_stopped:
-            return status, failures[-1][
-                1
-            ] if failures else f"{job.script} ended with status {status}."
+            if failures:
+                return status, failures[-1][1]
+            return status, f"{job.script} ended with status {status}."
         # A check must not pass on the strength of a wrapper that ignores errors.
         is_checked = job.steps_to_verify or job.explains
         for command, cause in failures:
