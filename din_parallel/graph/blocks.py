@@ -37,7 +37,11 @@ def _reshape(site: Site) -> Decision | None:
         # Whatever came before the rows in memory must come before them still.
         leading_after = dims.product(after[:axis])
         each_row: Dim | None = 1
-        if leading_after == leading and size == length:
+        # It does so too if as much follows them, though the sizes before them have other symbols.
+        is_in_place = leading_after == leading or (
+            dims.product(after[axis + 1 :]) == dims.product(before[rows.axis + 1 :])
+        )
+        if is_in_place and size == length:
             result = rows.on(axis)
         else:
             order = site.settled(rows, length).order

@@ -114,6 +114,18 @@ def time_major_rows_against_a_whole_tensor():
 
 
 @case
+def time_major_rows_cut_from_behind_a_memory():
+    def encode(x):
+        new = tf.transpose(x, [1, 0, 2])
+        steps, rows = tf.shape(new)[0], tf.shape(new)[1]
+        queries = dense(tf.concat([tf.ones([2, rows, 4]), new], 0), 256)[-steps:]
+        heads = dense(tf.reshape(queries, [steps, rows, 64, 4]), 2)
+        return tf.transpose(tf.reshape(heads[:, :, :4], [steps, rows, 8]), [1, 0, 2])
+
+    return on_sequences(encode)
+
+
+@case
 def positions_gathered_from_flattened_rows():
     x, positions = floats(4, 3, 2), integers(4, 2)
     flat = tf.reshape(dense(x, 8), [12, 8])
