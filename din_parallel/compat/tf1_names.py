@@ -20,7 +20,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable, List, Mapping, Optional, Sequence, Tuple
 
-from din_parallel.compat import horovod_names, last_estimator, old_python, quick_import
+from din_parallel.compat import (
+    horovod_names,
+    last_estimator,
+    old_python,
+    private_keras,
+    quick_import,
+)
 from din_parallel.compat.contrib import keras_cells, missing, private_names
 from din_parallel.compat.contrib import modules as contrib
 from din_parallel.compat.patching import KERAS_3, Target, patch, tensorflow_version, when_imported
@@ -70,7 +76,9 @@ class _TensorFlow1(ModuleType):
             return contrib.load(contrib.ROOT)
         if name == "estimator" or hasattr(real.compat.v1, name):
             return getattr(real.compat.v1, name)
-        if f"tensorflow.{name}" in sys.modules:  # Such as `python` and `core`.
+        if name == "python":
+            return private_keras.PYTHON
+        if f"tensorflow.{name}" in sys.modules:  # Such as `core`.
             return sys.modules[f"tensorflow.{name}"]
         raise AttributeError(f"module 'tensorflow' has no attribute {name!r}")
 
@@ -182,6 +190,8 @@ def _find(name: str, fromlist: Sequence[str]) -> ModuleType:
     parts = name.split(".")[1:]
     if parts[:1] == ["contrib"]:
         return contrib.load(name, fromlist)
+    if private_keras.is_inside(name):
+        return private_keras.load(name, fromlist)
     for wanted in (name, *(f"{name}.{item}" for item in fromlist)):
         if _ESTIMATOR.match(wanted) and not missing.has_estimator():
             raise ModuleNotFoundError(missing.estimator(wanted), name=name)
@@ -197,7 +207,8 @@ def _find(name: str, fromlist: Sequence[str]) -> ModuleType:
                 _real_import(name, fromlist=unloaded)
             return public
     _real_import(name, fromlist=fromlist)
-    return sys.modules[name]
+    has_keras = parts == ["python"] and "keras" in fromlist
+    return private_keras.PYTHON if has_keras else sys.modules[name]
 
 
 def _drop_own_frame(error: BaseException) -> None:

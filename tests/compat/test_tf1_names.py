@@ -48,6 +48,53 @@ CASES = {
     "private_nest": "from tensorflow.python.util import nest; ok = nest.is_sequence([])",
     "private_kernels": "from tensorflow.python.training.training_ops import apply_adam as ok",
     "private_norm": "from tensorflow.python.layers.normalization import BatchNormalization as ok",
+    "private_keras_phase": """
+        import tensorflow as tf
+        from tensorflow.python.keras import backend as K
+        dropped = tf.keras.layers.Dropout(0.5)(tf.ones([1, 64]))
+        ok = tf.Session().run(dropped, {K.learning_phase(): 1}).max() == 2
+    """,
+    "private_keras_forms": """
+        import tensorflow as tf
+        import tensorflow.python.keras.backend as K
+        from tensorflow.python import keras, ops
+        from tensorflow.python.keras.engine.training import Model
+        same = K.get_session is keras.backend.get_session is tf.keras.backend.get_session
+        ok = same and Model is keras.Model is tf.keras.Model
+    """,
+    "private_keras_layers": """
+        import tensorflow as tf
+        from tensorflow.python.keras.layers import *
+        from tensorflow.python.keras.layers.recurrent import LSTM as Old
+        from tensorflow.python.keras.layers.recurrent_v2 import LSTM as New
+        gates = [kind(1).recurrent_activation.__name__ for kind in (LSTM, Old, New)]
+        ok = gates == ['hard_sigmoid', 'hard_sigmoid', 'sigmoid'] and tf.Session
+        ok = ok and BatchNormalization is tf.keras.layers.BatchNormalization
+    """,
+    "private_keras_optimizers": """
+        import tensorflow as tf
+        from tensorflow.python.keras import backend as K, optimizers
+        from tensorflow.python.keras.optimizer_v2.adam import Adam
+        ok = K.get_value(optimizers.adadelta().lr) == 1 and Adam is tf.keras.optimizers.Adam
+    """,
+    "private_keras_dropped": """
+        from tensorflow.python.keras.datasets import mnist
+        from tensorflow.python.keras.models import Input
+        from tensorflow.python.keras.preprocessing.sequence import pad_sequences
+        from tensorflow.python.keras.utils import to_categorical
+        ok = to_categorical(pad_sequences([[1]], 2)).tolist() == [[[1, 0], [0, 1]]]
+    """,
+    "private_keras_added": """
+        from tensorflow.python.keras import losses
+        losses.own = abs
+        ok = losses.get('own') is abs
+    """,
+    "private_keras_absent": """
+        try:
+            from tensorflow.python.keras.layers import Absent
+        except ImportError:
+            ok = True
+    """,
     "estimator": "import tensorflow as tf; ok = tf.estimator.inputs.numpy_input_fn",
     "estimator_v1": "import tensorflow.compat.v1 as tf; ok = tf.estimator.tpu.TPUEstimator",
     "estimator_top": "from tensorflow import estimator; ok = estimator.inputs",
