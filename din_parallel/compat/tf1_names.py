@@ -207,7 +207,7 @@ def _find(name: str, fromlist: Sequence[str]) -> ModuleType:
                 _real_import(name, fromlist=unloaded)
             return public
     _real_import(name, fromlist=fromlist)
-    has_keras = parts == ["python"] and "keras" in fromlist
+    has_keras = parts == ["python"] and "*" not in fromlist
     return private_keras.PYTHON if has_keras else sys.modules[name]
 
 

@@ -88,6 +88,8 @@ FILES = {
         import os.path, tensorflow as tf
         from tensorflow.examples.tutorials.mnist import input_data
         input_data.read_data_sets, tf.contrib.learn.ModeKeys.TRAIN, tf.contrib.opt.AdamWOptimizer
+        from tensorflow.python import keras
+        keras.layers.BatchNormalization, keras.preprocessing.sequence.pad_sequences
     """,
     "contrib.py": "import tensorflow as tf; tf.contrib.kfac, tf.contrib.tensor_forest.client",
 }
