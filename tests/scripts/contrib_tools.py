@@ -140,11 +140,31 @@ def tpu_estimator(directory):
         return float(estimator.get_variable_value("weight"))
 
 
+def parallel_estimators(directory):
+    towers, distribute = tf.contrib.estimator, tf.contrib.distribute
+
+    def model(features, labels, mode, params):
+        loss = halving_loss() * params["scale"]
+        optimizer = towers.TowerOptimizer(halving_optimizer)
+        step = optimizer.minimize(loss, tf.train.get_global_step())
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step)
+
+    def train(model, strategy=None):
+        with tempfile.TemporaryDirectory() as logs:
+            config = tf.estimator.RunConfig(logs, train_distribute=strategy)
+            estimator = tf.estimator.Estimator(model, config=config, params={"scale": 0.5})
+            estimator.train(lambda: tf.data.Dataset.range(6).batch(2), max_steps=3)
+            return float(estimator.get_variable_value("weight"))
+
+    one_device = distribute.OneDeviceStrategy("device:CPU:0")
+    return [train(towers.replicate_model_fn(model)), train(model, one_device)]
+
+
 def survey(directory):
     cases = [tables, datasets, vocabulary, hyperparameters, viterbi, metrics_and_losses, stateless]
     cases += [summaries, slim_training, keras_training, *contrib_inputs.CASES]
     if hasattr(tf, "estimator"):
-        cases.append(tpu_estimator)
+        cases += [tpu_estimator, parallel_estimators]
     results = {}
     for case in cases:
         with tf.Graph().as_default():

@@ -121,7 +121,10 @@ MODULES: Dict[str, List[Source]] = {
     ],
     "data.python.ops.batching": _BATCHING,
     "data.python.ops.interleave_ops": [_INTERLEAVING],
-    "distribute": [some(f"{OWN}.distribute", "MirroredStrategy")],
+    "distribute": [
+        some(f"{OWN}.distribute", "MirroredStrategy"),
+        some("tf.distribute", "OneDeviceStrategy get_replica_context get_strategy has_strategy"),
+    ],
     "distributions": [
         some(f"{OWN}.distributions", "MultivariateNormalDiag"),
         some(
@@ -135,7 +138,8 @@ MODULES: Dict[str, List[Source]] = {
         some(
             "tf.estimator.experimental",
             "build_raw_supervised_input_receiver_fn dnn_logit_fn_builder linear_logit_fn_builder",
-        )
+        ),
+        some(f"{OWN}.towers", "TowerOptimizer replicate_model_fn"),
     ],
     "framework": [
         _ARG_SCOPE,
