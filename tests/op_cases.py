@@ -175,6 +175,15 @@ def variable_readers(x):
     )
 
 
+def picked_in_a_loop(x):
+    def body(turn, y):
+        places = tf.where(y[:, 0, 0, 0] > 0.5)
+        shape = tf.shape(y, out_type=tf.int64)
+        return turn + 1, x - tf.scatter_nd(places, tf.sin(tf.gather_nd(y, places)), shape) / 4
+
+    return tf.while_loop(lambda turn, _: turn < 2, body, [0, x])[1]
+
+
 def variable_of_the_oldest_kind(x):
     old = raw.Variable(shape=[2], dtype=tf.float32)
     value, start = tf.identity(old), tf.assign(old, normal(2))
@@ -272,6 +281,7 @@ ON_ROWS = {
     "Max Min": along_each_axis(lambda x, a: [tf.reduce_max(x, a), tf.reduce_min(x, a)]),
     "MaxPool3D": lambda x: tf.nn.max_pool3d(x[..., None], **WINDOW_3D),
     "MaxPoolGradGrad": second_derivative_of_max_pool,
+    "MaxPoolWithArgmax": lambda x: tuple(tf.nn.max_pool_with_argmax(x, **WINDOW)),
     "MirrorPad": padded(mode="SYMMETRIC"),
     "PadV2": padded(constant_values=2),
     "PartitionedCall": elementwise_function,
@@ -293,6 +303,7 @@ ON_ROWS = {
     "TruncatedNormal": lambda x: x * tf.truncated_normal(tf.shape(x)),
     "UnsortedSegmentSum": lambda x: tf.unsorted_segment_sum(x, ids(x[..., 0]), 4),
     "Variable": variable_of_the_oldest_kind,
+    "Where": picked_in_a_loop,
 }
 
 

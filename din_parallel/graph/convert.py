@@ -17,6 +17,8 @@ from din_parallel.graph.layouts import (
     Layout,
     Owned,
     Partial,
+    Pick,
+    Places,
     Rows,
     Sizes,
     is_interleaved,
@@ -109,6 +111,14 @@ class Converter:
         if isinstance(have, Partial):
             payload = self.payload(tensor)
             whole = self._exchange.reduce(own, have.reduction, guard, payload, have.of_all)
+        elif isinstance(have, Appended) and appending.needs_marks(have):
+            assert shape is not None
+            rows, turns = appending.unmarked(self._builder, own, shape)
+            rows, turns = (
+                self._exchange.join(x, 0, 1, guard, self.payload(tensor, sizes))
+                for x, sizes in ((rows, shape), (turns, shape[:1]))
+            )
+            whole = appending.in_turns(self._builder, self.get(have.start, WHOLE), rows, turns)
         elif isinstance(have, Appended):
             assert shape is not None
             build, start = self._builder, self.get(have.start, WHOLE)
@@ -139,6 +149,15 @@ class Converter:
             return self._local.own_sizes(whole, want, self._rank(tensor))
         if isinstance(want, Rows):
             return self.own_rows(whole, tensor, want)
+        build = self._builder
+        if isinstance(want, Pick):
+            start, stop = self._local.bounds(build.length(whole))
+            bounds = (
+                (0, build.op("Sub", stop, start)) if isinstance(want, Places) else (start, stop)
+            )
+            return build.cut(whole, 0, *bounds)
+        if appending.needs_marks(want):
+            return build.cut(appending.marked(build, whole, self._shapes[tensor].shape), 0, 0, 0)
         return whole if isinstance(want, Appended) else self._local.own_term(whole)
 
     def _make_owned(self, tensor: str, want: Owned) -> Output:

@@ -7,7 +7,7 @@ from typing import Callable, Iterable, Iterator
 from din_parallel.graph import dims, functions, ops
 from din_parallel.graph.effects import Effects
 from din_parallel.graph.flow import Flow
-from din_parallel.graph.layouts import WHOLE, Owned, Rows, follows_batch
+from din_parallel.graph.layouts import WHOLE, Owned, Picked, Rows, follows_batch
 from din_parallel.graph.partition import Partition
 from din_parallel.graph.plan import Work
 from din_parallel.graph.rule import Cost
@@ -38,7 +38,7 @@ def work_of(partition: Partition) -> Work:
         layouts = (*decision.inputs, *decision.outputs)
         # A lookup that every rank makes in full is no less work for asking the owners.
         layouts = layouts[1:] if node.rule.reads_rows else layouts
-        has_rows = any(isinstance(layout, (Rows, Owned)) for layout in layouts)
+        has_rows = any(isinstance(layout, (Rows, Picked, Owned)) for layout in layouts)
         by_owners += count * any(
             isinstance(x, Owned) and not follows_batch(x.owners) for x in layouts
         )

@@ -28,12 +28,38 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class Pick:
+    """Of the rows that a mask picks in one turn of a loop, each rank knows only its own."""
+
+    # The tensor that lists them.
+    by: str
+    # After a branch that picks nothing, the length of what stands for them. A rank has its share.
+    otherwise: Dim | None = None
+    axis: int = 0
+
+
+@dataclass(frozen=True)
+class Picked(Pick):
+    """Each rank has the part of one axis that belongs to its picked rows."""
+
+
+@dataclass(frozen=True)
+class Places(Pick):
+    """Each rank has the positions of its picked rows, counted from its own first row."""
+
+
+@dataclass(frozen=True)
+class PickedSizes(Pick):
+    """A shape, or one size, that counts only this rank's picked rows."""
+
+
+@dataclass(frozen=True)
 class Appended:
     """Each rank has all of the tensor `start`, and then its own rows of each turn of a loop."""
 
     start: str
     # What a turn adds, and how long all of that is.
-    rows: Rows
+    rows: Rows | Picked
     length: Dim
 
 
@@ -98,7 +124,7 @@ class Sizes:
     local: tuple[Scale | None, ...]
 
 
-Layout = Union[Whole, Rows, Appended, Owned, Partial, Sizes]
+Layout = Union[Whole, Rows, Pick, Appended, Owned, Partial, Sizes]
 WHOLE = Whole()
 SUMMED = Partial()
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Iterator
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import appending, dims, propagation
+from din_parallel.graph import appending, dims, picking, propagation
 from din_parallel.graph.batch import Batch
 from din_parallel.graph.effects import varying_tensors
 from din_parallel.graph.flow import Block, Flow
@@ -21,6 +21,7 @@ from din_parallel.graph.layouts import (
     Appended,
     Layout,
     Partial,
+    Pick,
     Rows,
     is_interleaved,
     serves_as,
@@ -58,7 +59,7 @@ class Partition:
         }.difference(subgraph.fetches)
         while True:
             self._assign()
-            blamed = set(self._blame())
+            blamed = set(self._blame_picks()) or set(self._blame())
             if not blamed:
                 break
             if blamed <= self._pinned:
@@ -173,7 +174,7 @@ class Partition:
     def _by_rule(self, site: Site) -> Decision:
         may_append = site.in_loop and site.node.rule.concatenates
         decision = appending.decide(self.subgraph, self.flow, site) if may_append else None
-        return decision or propagation.decide(site)
+        return decision or picking.decide(self.subgraph, site) or propagation.decide(site)
 
     def _offered(self, node: Node, tensor: str) -> Layout:
         """Rows that a loop has appended are gathered for any op that does not just pass them on."""
@@ -285,6 +286,15 @@ class Partition:
         assert isinstance(layout, Rows)
         shape, element = self.shapes[tensor].shape, self.shapes.content(cell).shape
         return bool(shape and element and shape[layout.axis + stacked] == element[layout.axis])
+
+    def _blame_picks(self) -> Iterator[str]:
+        """These go first, since all else may be well once their rows are picked whole."""
+        for node in self.subgraph:
+            for tensor, want in zip(node.inputs, self.decisions[node.name].inputs):
+                have = self.layouts[tensor]
+                is_cut = have == WHOLE and node.rule.merges
+                if have != want and not is_cut:
+                    yield from (producer_name(x.by) for x in (have, want) if isinstance(x, Pick))
 
     def _blame(self) -> Iterator[str]:
         yield from self._unsettled

@@ -7,7 +7,7 @@ from typing import Callable
 
 import tensorflow.compat.v1 as tf
 
-from din_parallel.graph import cost, dims, ops, rng, sensitivity, sparse
+from din_parallel.graph import appending, cost, dims, ops, rng, sensitivity, sparse
 from din_parallel.graph.builder import Output, set_attr
 from din_parallel.graph.convert import Converter, Sources
 from din_parallel.graph.copier import Copier
@@ -209,6 +209,13 @@ class _Rewriter(Copier):
             name, definition.name = definition.name, self._builder.fresh_name(node.op)
             to_term(inputs[0]._replace(name=f"{definition.name}:0"), name)
         self._add(node, definition, inputs)
+
+    @ops.handles("emit", "ConcatV2")
+    def _emit_concat(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:
+        if appending.needs_marks(self._partition.layouts[node.outputs[0]]):
+            shape = self._shapes[node.inputs[1]].shape
+            inputs[1] = appending.marked(self._builder, inputs[1], shape)
+        self._emit_copy(node, definition, inputs)
 
     @ops.handles("emit", ops.SCATTERS)
     def _emit_scatter(self, node: Node, definition: tf.NodeDef, inputs: list[Output]) -> None:

@@ -220,6 +220,11 @@ class Shapes:
             return []
         return self._computed(node, inputs) or [Info(inputs[1].value)]
 
+    @ops.handles("infer", "ScatterNd")
+    def _scatter(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
+        """Only in a loop does `picking` make rows of it."""
+        return [Info(inputs[2].value)] if self._flow.frame(node.name) else []
+
     def _pool(self, node: Node, inputs: Sequence[Info]) -> list[Info]:
         if ragged.segment_ids(node) not in self._batch.segments or not inputs[0].shape:
             return []

@@ -154,6 +154,11 @@ def _gather(node: Node, x: Info, indices: Info, axis: Info) -> list[Any]:
     return [np.take(array(x), positions, constants(axis)[0])]
 
 
+def _reshape(node: Node, x: Info, shape: Info) -> list[Any]:
+    # A vector can have only one length, however the graph works that out.
+    return [array(x).reshape(-1 if shape.shape == (1,) else constants(shape))]
+
+
 def _prod(node: Node, x: Info, axes: Info) -> list[Any]:
     if len(shape_of(x)) != 1 or len(constants(axes)) != 1:
         raise Unknown
@@ -183,7 +188,7 @@ _VALUES: dict[str, Callable[..., Sequence[Any]]] = {
     "Prod": _prod,
     "Range": _range,
     "Rank": lambda node, x: [len(shape_of(x))],
-    "Reshape": lambda node, x, shape: [array(x).reshape(constants(shape))],
+    "Reshape": _reshape,
     "Shape ShapeN": lambda node, *xs: [shape_of(x) for x in xs],
     "Size": lambda node, x: [dims.product(shape_of(x))],
     "Slice": _slice,

@@ -62,10 +62,10 @@ def test_decoders_and_whole_sequence_layers_are_divided(forked):
     script = SCRIPTS / "recurrent_training.py"
     # On TensorFlow 1.15 a cuDNN layer needs a GPU.
     expected = {
-        **on_tf1(script, "translation", "fused"),
+        **on_tf1(script, "translation", "scheduled", "fused"),
         **forked("run", "--plain", script, "cudnn").json(),
     }
     outcome = launching.run_forked(forked, script, *expected)
     assert_same(outcome.json(), expected)
-    assert outcome.report["train_steps"] == {"split": 18, "single": 0}
+    assert outcome.report["train_steps"] == {"split": 24, "single": 0}
     assert outcome.report["divided_share"] > 0.95

@@ -28,10 +28,11 @@ def trained(turn):
             state.set_shape(x.shape)
             return count + 1, state
 
-        last = tf.while_loop(lambda count, _: count < 3, body, [0, x])[1]
+        # Otherwise one device may take the turns' random numbers in any order.
+        _, last = tf.while_loop(lambda count, _: count < 4, body, [0, x], parallel_iterations=1)
         loss = squared(last - x)
         optimizer = tf.train.MomentumOptimizer(0.1, 0.9)
-        gradients = optimizer.compute_gradients(loss)
+        gradients = [pair for pair in optimizer.compute_gradients(loss) if pair[0] is not None]
         update = optimizer.apply_gradients(gradients)
         # A sparse gradient's entries must come in the order that one device has.
         fetches = [getattr(gradient, "values", gradient) for gradient, _ in gradients]
@@ -57,9 +58,61 @@ def inner_scan(state, w):
     return tf.transpose(columns)
 
 
-DIVIDED = {turn.__name__: turn for turn in (normalised_weights, clipped_weights, inner_scan)}
+def replacing(make, choose=lambda state: state[:, 0] > 0, chance=0.7):
+    """A turn that puts `make(rows, weights, places)` in place of the rows that it picks."""
+
+    def turn(state, w):
+        mask = choose(state)
+
+        def mixed():
+            places, others = (tf.cast(tf.where(x), tf.int32) for x in (mask, ~mask))
+            made = make(tf.gather_nd(state, places), w, places)
+            pairs = (places, made), (others, tf.gather_nd(tf.sin(state), others))
+            return tf.add_n([tf.scatter_nd(*pair, tf.shape(state)) for pair in pairs])
+
+        # Turns take either branch, and the gradient of the one not taken lists all rows.
+        return tf.cond(tf.random.uniform([], seed=5) < chance, mixed, lambda: state)
+
+    return turn
 
 
-@pytest.mark.parametrize("name", marked(DIVIDED, ["normalised_weights", "inner_scan"]))
+def layer(rows, w, places):
+    return tf.nn.relu(tf.matmul(tf.concat([rows[:, 1:], rows[:, :1]], 1), w) + w[0])
+
+
+def lookup(rows, w, places):
+    return tf.gather(w, tf.argmax(rows, 1, output_type=tf.int32))
+
+
+def column(x):
+    return tf.reshape(tf.cast(x, tf.float32), [-1, 1])
+
+
+DIVIDED = {
+    **{turn.__name__: turn for turn in (normalised_weights, clipped_weights, inner_scan)},
+    "picked_by_value": replacing(layer),
+    "picked_by_chance": replacing(layer, lambda x: tf.random.uniform(tf.shape(x)[:1]) < 0.4),
+    "picked_lookups": replacing(lookup),
+    "no_row_picked": replacing(lookup, lambda state: state[:, 0] > 99, chance=1),
+}
+# Each needs the other ranks' picked rows, their number or their places.
+ACROSS_PICKED_ROWS = {
+    "count": lambda rows, w, places: rows * tf.cast(tf.shape(rows)[0], tf.float32) / 9,
+    "dropout": lambda rows, w, places: tf.nn.dropout(rows, rate=0.3, seed=2),
+    "mean": lambda rows, w, places: rows - tf.reduce_mean(rows, 0),
+    "places": lambda rows, w, places: rows + column(places) / 9,
+    "reversal": lambda rows, w, places: rows[::-1],
+    "sum": lambda rows, w, places: rows - tf.reduce_sum(rows, 0) / 9,
+}
+
+
+@pytest.mark.parametrize(
+    "name", marked(DIVIDED, ["normalised_weights", "picked_by_value", "picked_lookups"])
+)
 def test_a_loop_is_divided(name):
     assert trained(DIVIDED[name]) >= 0.8
+
+
+@pytest.mark.parametrize("name", ACROSS_PICKED_ROWS)
+def test_a_loop_that_mixes_picked_rows_runs_whole(name):
+    assert trained(replacing(ACROSS_PICKED_ROWS[name])) < 0.5

@@ -1,5 +1,7 @@
 """Recurrent models of `tf.contrib`: decoders with attention, and the fused cells."""
 
+import functools
+
 import harness
 import numpy as np
 import tensorflow as tensorflow_1
@@ -107,6 +109,17 @@ def lookups_inside_the_loop():
         lambda time, outputs, state, sample_ids: (*given(time + 1), state),
     )
     return model.train(model.decode(*model.attending(), helper)[0].rnn_output)
+
+
+@case
+def normalised_attention_with_scheduled_outputs():
+    model = Translation()
+    kind = functools.partial(seq2seq.BahdanauAttention, normalize=True)
+    helper = seq2seq.ScheduledOutputTrainingHelper(
+        model.words, model.lengths, 0.4, next_inputs_fn=tf.layers.Dense(UNITS, tf.nn.relu)
+    )
+    outputs, *_ = model.decode(*model.attending(kind), helper, parallel_iterations=1)
+    return model.train(outputs.rnn_output, outputs.sample_id)
 
 
 def tagging(cell):

@@ -36,6 +36,14 @@ def translation(words, lengths, table):
     return logits, guesses
 
 
+def scheduled(words, lengths, table):
+    given, cell = tf.gather(table, words), rnn.GRUCell(UNITS)
+    helper = seq2seq.ScheduledEmbeddingTrainingHelper(given, lengths, table, 0.4, False, 1, 2)
+    start = cell.zero_state(tf.size(lengths), tf.float32)
+    decoder = seq2seq.BasicDecoder(cell, helper, start, tf.layers.Dense(WORDS))
+    return seq2seq.dynamic_decode(decoder, parallel_iterations=1)[0]
+
+
 def _tagged(by_time, final):
     logits = tf.layers.dense(tf.transpose(by_time + final, [1, 0, 2]), WORDS)
     return logits, tf.argmax(logits, 2)

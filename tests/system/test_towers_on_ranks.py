@@ -15,7 +15,12 @@ CASES = [
     *case_names("decoders.py"),
 ]
 # TensorFlow 1 has contrib's own graphs.
-ON_EVERY_STACK = ["gru_block_cell", "luong_attention_with_time_first", "slices_as_in_keras"]
+ON_EVERY_STACK = [
+    "gru_block_cell",
+    "luong_attention_with_time_first",
+    "normalised_attention_with_scheduled_outputs",
+    "slices_as_in_keras",
+]
 
 
 @pytest.fixture(scope="module")

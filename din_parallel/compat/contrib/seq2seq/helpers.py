@@ -148,7 +148,7 @@ class ScheduledEmbeddingTrainingHelper(TrainingHelper):
             chosen = sampling.bernoulli_sample(
                 self._sampling_probability, None, tf.bool, self.batch_size, self._scheduling_seed
             )
-            drawn = sampling.categorical_sample(outputs, seed=self._seed)
+            drawn = sampling.one_of_each_row(outputs, self._seed)
             return tf.where(chosen, drawn, -tf.ones_like(drawn))
 
     def next_inputs(  # type: ignore[override]

@@ -2,7 +2,11 @@
 
 from typing import Any, Optional
 
+import numpy as np
 import tensorflow.compat.v1 as tf
+
+# TensorFlow's `Multinomial` moves its stream on by this many numbers, though it uses one.
+_RESERVED_FOR_A_ROW = 8
 
 
 def bernoulli_sample(
@@ -25,6 +29,21 @@ def categorical_sample(
     count = tf.reduce_prod(tf.convert_to_tensor(sample_shape, tf.int32))
     drawn = tf.random.categorical(tf.reshape(logits, [-1, shape[-1]]), count, seed=seed)
     return tf.cast(tf.reshape(tf.transpose(drawn), _in_front(sample_shape, shape[:-1])), dtype)
+
+
+def one_of_each_row(logits: Any, seed: Optional[int]) -> Any:
+    """What `categorical_sample` draws on one thread, from ops that ranks can divide.
+
+    On several threads that op draws other numbers, which depend on how they share the rows.
+    """
+    logits = tf.cast(tf.stop_gradient(logits), tf.float64)
+    logits = tf.where_v2(tf.is_finite(logits), logits, tf.constant(-np.inf, tf.float64))
+    sums = tf.cumsum(tf.exp(logits - tf.reduce_max(logits, -1, keepdims=True)), -1)
+    shape = _in_front(_RESERVED_FOR_A_ROW, tf.shape(logits)[:-1])
+    # Or a loop's turns could run ahead of their logits, and draw in any order.
+    with tf.control_dependencies([logits]):
+        drawn = tf.random.uniform(shape, dtype=tf.float64, seed=seed)[0]
+    return tf.reduce_sum(tf.cast(sums <= drawn[..., None] * sums[..., -1:], tf.int32), -1)
 
 
 def _in_front(sample_shape: Any, shape: Any) -> Any:
