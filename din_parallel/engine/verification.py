@@ -125,7 +125,7 @@ class Verification:
         if self._steered:
             lines.append(
                 f"In {self._steered} of them an op such as a ReLU's gradient amplified rounding, "
-                "so both sides were given the same input for it."
+                "so they were compared layer by layer."
             )
         if failed:
             lines.append("So few differ as when rounding flips a ReLU or a maximum.")

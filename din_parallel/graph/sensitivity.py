@@ -1,12 +1,14 @@
 """Ops that amplify rounding, and a copy of a run in which they are fed their inputs.
 
 Where rounding moves an activation across zero, a ReLU's gradient jumps. Where the terms of a sum
-cancel, as for a bias before a batch norm, their rounding is all that is left. Two correct runs then
-differ by far more than rounding, but they agree again once such ops get the same inputs.
+cancel, as for a bias before a batch norm, their rounding is all that is left. A deep network also
+multiplies the rounding of each layer. Two correct runs then differ by far more than rounding, but
+they agree layer by layer, once such ops get the same inputs.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Collection, Mapping, NamedTuple
 
 import numpy as np
@@ -16,7 +18,7 @@ from din_parallel.graph import ops
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.builder import Output
 from din_parallel.graph.copier import Copier
-from din_parallel.graph.effects import Effects
+from din_parallel.graph.effects import Effects, computes_gradient, is_data
 from din_parallel.graph.flow import Flow
 from din_parallel.graph.subgraph import Node, Subgraph, producer_name
 
@@ -37,9 +39,14 @@ def sensitive_inputs(subgraph: Subgraph, node: Node) -> list[int]:
         index
         for index in node.rule.sensitive_to
         if subgraph.dtype(node.inputs[index]).is_floating
+        and is_data(subgraph.dtype(node.inputs[index]))
         and producer_name(node.inputs[index]) in subgraph.derived(_after_arithmetic)
         and node.inputs[index] not in subgraph.feeds
     ]
+
+
+def is_activation(subgraph: Subgraph, tensor: str) -> bool:
+    return not computes_gradient(subgraph.nodes[producer_name(tensor)])
 
 
 class Steering(NamedTuple):
@@ -59,22 +66,28 @@ UNSTEERED = Steering()
 
 
 class Steered(Copier):
-    """Its sensitive ops can be fed the `sensitive` tensors. Other ops get the computed ones."""
+    """It can be fed the `sensitive` tensors, though a fetch still gives what it has computed.
+
+    All ops get a fed activation, so that its rounding ends there. A gradient's rounding does not
+    grow, so only the sensitive ops get that, and a small fault still adds up through the layers.
+    """
 
     def __init__(self, name: str, subgraph: Subgraph, sensitive: Collection[str]) -> None:
         super().__init__(name, subgraph, subgraph.derived(Flow), Effects(subgraph))
         self._sensitive = frozenset(sensitive) - subgraph.feeds
+        self._chosen = functools.lru_cache(maxsize=None)(self._choose)
 
     def _copy(self, node: Node) -> None:
         inputs = [
             self._chosen(tensor)
-            if index in node.rule.sensitive_to and tensor in self._sensitive
+            if tensor in self._sensitive
+            and (index in node.rule.sensitive_to or is_activation(self._subgraph, tensor))
             else self._whole(tensor)
             for index, tensor in enumerate(node.inputs)
         ]
         self._add(node, self._definition(node), inputs)
 
-    def _chosen(self, tensor: str) -> Output:
+    def _choose(self, tensor: str) -> Output:
         build, computed = self._builder, self._whole(tensor)
         fed = self._input(tensor + _VALUE, computed.dtype)
         is_followed = self._input(tensor + _FLAG, tf.bool)
@@ -85,9 +98,9 @@ class Steered(Copier):
         )
 
     def _input(self, name: str, dtype: tf.DType) -> Output:
-        if name not in self._whole_inputs:
-            self._whole_inputs[name] = self._builder.placeholder(dtype, None).name
-        return Output(self._whole_inputs[name], dtype)
+        placeholder = self._builder.placeholder(dtype, None)
+        self._whole_inputs[name] = placeholder.name
+        return placeholder
 
 
 def _after_arithmetic(subgraph: Subgraph) -> set[str]:

@@ -15,9 +15,8 @@ from din_parallel.engine.shards import Shards
 from din_parallel.engine.step import raise_unless_of_the_plan
 from din_parallel.graph import declared
 from din_parallel.graph.batch import Feeds
-from din_parallel.graph.effects import computes_gradient
 from din_parallel.graph.plan import Fetch, Plan
-from din_parallel.graph.sensitivity import UNSTEERED, Steering
+from din_parallel.graph.sensitivity import UNSTEERED, Steering, is_activation
 from din_parallel.graph.shards import shape_of
 from din_parallel.graph.subgraph import Unsplittable, producer_name
 from din_parallel.modes.declarations import judge, refuse_if_false
@@ -34,6 +33,7 @@ _ADVICE = (
 _TIMES_THE_ROUNDING, _MOST_FOR_ROUNDING = 4, 0.2
 # One device follows an activation of the ranks only if it agrees within this part of the tolerance.
 _FINER = 0.1
+_ROUNDS_OF_STEERING = 3
 
 
 class Attempt(NamedTuple):
@@ -169,32 +169,29 @@ class Trial:
             # The many activations may not fit in memory, and then the miss stands.
             return None
 
-    def _compare_steered(self, feeds: Feeds, rtol: float) -> TrialResult:
-        """One device's sensitive ops get the ranks' inputs, where those differ only by rounding."""
+    def _compare_steered(self, feeds: Feeds, rtol: float) -> Optional[TrialResult]:
+        """One device follows only tensors that it computes alike, given the others it follows."""
         tensors = [probe.originals[0] for probe in self._plan.sensitive]
         actual = self._on_the_ranks(feeds, [probe.fetches[0] for probe in self._plan.sensitive])
         if actual.error:
             raise actual.error
-        ours, steering = dict(zip(tensors, actual.values[-len(tensors) :])), UNSTEERED
-        # The forward pass agrees in the first round, and with that the backward pass in the second.
-        for _ in range(2):
-            with self._races.as_one_device():
-                own = self._one_device.compute(tensors, feeds, False, steering)
-            close = {
-                tensor
-                for tensor, right in zip(tensors, own)
-                if differences([[right]], [[ours[tensor]]], rtol * self._strictness(tensor))[
-                    0
-                ].agrees
-            }
-            steering = Steering(ours, close)
-        return self._judge(feeds, rtol, actual.values, [], steering)
+        ours = dict(zip(tensors, actual.values[-len(tensors) :]))
 
-    def _strictness(self, tensor: str) -> float:
-        """A small error in an activation makes a much larger one in the gradient."""
-        return (
-            1.0 if computes_gradient(self._route.subgraph.nodes[producer_name(tensor)]) else _FINER
-        )
+        def agrees(tensor: str, right: Any) -> bool:
+            is_finer = is_activation(self._route.subgraph, tensor)
+            tolerance = rtol * _FINER if is_finer else rtol
+            return differences([[right]], [[ours[tensor]]], tolerance)[0].agrees
+
+        steering = Steering(ours, set(tensors))
+        for _ in range(_ROUNDS_OF_STEERING):
+            with self._races.as_one_device():
+                own = dict(zip(tensors, self._one_device.compute(tensors, feeds, False, steering)))
+            close = {tensor for tensor in steering.followed if agrees(tensor, own[tensor])}
+            if close == steering.followed:
+                return self._judge(feeds, rtol, actual.values, [], steering)
+            # Such a tensor may be mere rounding itself. If it is wrong, the next ones will differ.
+            steering = Steering(ours, close)
+        return None
 
     def _on_the_ranks(self, feeds: Feeds, also: Sequence[Fetch] = ()) -> Result:
         with self._one_device.undoing_writes(self._plan.trial_writes):

@@ -14,6 +14,13 @@ CANCELS = """
     h = tf.nn.bias_add(tf.matmul(x, weights), bias) + 300
     loss = tf.reduce_mean(tf.square(h - tf.stop_gradient(tf.reduce_mean(h, 0))))
 """
+# Each layer multiplies the rounding of those before it, as the blocks of a ResNet do.
+GROWS = """
+    h = tf.matmul(x, weights) + bias
+    for _ in range(12):
+        h = tf.abs(tf.sin(8 * (h - tf.reduce_mean(h, 0))))
+    loss = 1e-9 * tf.reduce_mean(h * y)
+"""
 SCRIPT = """
     import sys
     import numpy as np
@@ -33,7 +40,16 @@ SCRIPT = """
 """
 STEP = "    steps.append(tf.train.MomentumOptimizer(0.01, 0.9).minimize(loss))"
 ACTIVATIONS = ["tf.nn.relu", "tf.nn.leaky_relu", "tf.abs", "(lambda h: tf.maximum(0.2 * h, h))"]
-MODELS = [*(FLIPS.format(activation=activation) for activation in ACTIVATIONS), CANCELS]
+MODELS = [*(FLIPS.format(activation=activation) for activation in ACTIVATIONS), CANCELS, GROWS]
+# It is within the step test's tolerance, and the layers behind it are right, given what it gives.
+WRONG_ACTIVATION = """
+import din_parallel.graph.rewrite as r
+def emit(self, node, definition, inputs, right=r._Rewriter._emit_copy):
+    if node.name == "Abs_4":
+        inputs = [self._builder.op("Mul", inputs[0], self._builder.constant(1.0005, tf.float32))]
+    right(self, node, definition, inputs)
+r._Rewriter._emit_copy = emit
+"""
 
 
 def script(directory, models):
@@ -43,22 +59,22 @@ def script(directory, models):
 
 @pytest.mark.every_stack
 def test_verify_passes_and_says_how(forked, tmp_path):
-    outcome = forked("verify", "--steps", 10, script(tmp_path, MODELS), "", ranks=2).succeeded()
+    outcome = forked("verify", "--steps", 12, script(tmp_path, MODELS), "", ranks=2).succeeded()
 
-    assert "PASSED: 10 of 10" in outcome.stdout
-    assert "In 10 of them an op such as a ReLU's gradient amplified rounding" in outcome.stdout
+    assert "PASSED: 12 of 12" in outcome.stdout
+    assert "In 12 of them an op such as a ReLU's gradient amplified rounding" in outcome.stdout
 
 
 def test_every_step_is_split(forked, tmp_path):
     outcome = launching.run_forked(forked, script(tmp_path, MODELS), "", ranks=3).succeeded()
 
-    assert outcome.report["train_steps"] == {"split": 10, "single": 0}
+    assert outcome.report["train_steps"] == {"split": 12, "single": 0}
 
 
 @pytest.mark.parametrize(
     "model, fault",
-    [(MODELS[0], launching.wrong_sums(1.003)), (CANCELS, launching.wrong_sums(1.003))],
-    ids=["flips", "cancels"],
+    [(MODELS[0], launching.wrong_sums(1.003)), (GROWS, WRONG_ACTIVATION)],
+    ids=["sum", "activation"],
 )
 def test_a_small_fault_is_still_found(forked, tmp_path, model, fault):
     outcome = forked("verify", "--steps", 2, script(tmp_path, [model]), fault, ranks=2)
