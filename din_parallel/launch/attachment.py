@@ -18,7 +18,7 @@ from din_parallel.launch.safeguards import RankSafeguards
 from din_parallel.launch.script import on_abrupt_exit, on_exec
 from din_parallel.modes.mode import Ending
 from din_parallel.runtime import devices, gpus, world
-from din_parallel.runtime.tuning import before_mpi
+from din_parallel.runtime.tuning import Tuning, before_mpi
 
 T = TypeVar("T")
 
@@ -92,8 +92,9 @@ class Attachment:
         safeguards = RankSafeguards(self.job.safeguards, ranks, watchdog, failure_file)
         # Again, to come before the watchdog's own hooks, and since this may be a forked child.
         self._conclude_at_abrupt_exit()
-        # The sessions have their profiler already, but the workers wait for this.
-        self.mode.take_workers(ranks, rank.tune(self.job, ranks, device)[1])
+        if self._end.profiler:
+            self._end.profiler.confine(ranks)
+        self.mode.take_workers(ranks, Tuning(ranks, device))
         self._end.take_ranks(leave, safeguards)
         safeguards.stop_with(lambda: self._end.finish(Ending(was_signalled=True)))
 

@@ -4,7 +4,7 @@ from typing import Callable, Optional
 
 from din_parallel.checkpoints.sharing import Sharing
 from din_parallel.config import Job
-from din_parallel.errors import DIVERGED, EXIT_REFUSED, ToolkitError, say
+from din_parallel.errors import DIVERGED, EXIT_REFUSED, ToolkitError, say, show
 from din_parallel.launch.job_end import JobEnd
 from din_parallel.launch.joining import exit_at_once
 from din_parallel.launch.report_file import ReportFile
@@ -30,7 +30,10 @@ def run(
     is_chief = mode.world.rank == 0
 
     def verdict(status: int = 0) -> int:
-        status = status or mode.show_verdict()
+        if not status:
+            text, status = mode.verdict()
+            if text:
+                show(text)
         if mode.job.explains:
             script.tell_missing_names()
         return status

@@ -10,7 +10,7 @@ import wrapt
 
 from din_parallel.compat import seam
 from din_parallel.config import Rowwise
-from din_parallel.errors import UsageError, show
+from din_parallel.errors import UsageError
 from din_parallel.notices import Notices
 
 if TYPE_CHECKING:
@@ -58,13 +58,14 @@ class Declarations:
                     self.add(claim)
                     self.waiting.remove(claim)
 
-    def show_as_suspects(self) -> None:
-        """For a `verify` that has failed."""
-        if self._accepted:
-            show(
-                f"These ops were declared row-wise: {', '.join(map(str, self._accepted))}. If "
-                "verify passes without that, a declaration is at fault, not din-parallel."
-            )
+    def as_suspects(self) -> Optional[str]:
+        """Return what to add to the verdict of a `verify` that has failed."""
+        if not self._accepted:
+            return None
+        return (
+            f"These ops were declared row-wise: {', '.join(map(str, self._accepted))}. If "
+            "verify passes without that, a declaration is at fault, not din-parallel."
+        )
 
 
 class Retrials:

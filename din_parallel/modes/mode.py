@@ -9,15 +9,7 @@ from din_parallel.compat.servers import Servers
 from din_parallel.config import Job
 from din_parallel.engine.report import Report
 from din_parallel.engine.verification import Verification
-from din_parallel.errors import (
-    DIVERGED,
-    EXIT_FAILED,
-    EXIT_REFUSED,
-    ToolkitError,
-    UsageError,
-    say,
-    show,
-)
+from din_parallel.errors import DIVERGED, EXIT_FAILED, EXIT_REFUSED, ToolkitError, UsageError, say
 from din_parallel.modes.declarations import Declarations
 from din_parallel.notices import Notices
 from din_parallel.runtime import script_world, tf32
@@ -37,6 +29,13 @@ class Ending(NamedTuple):
     refusal: Optional[str] = None
     # Only rank 0 gets the user's Ctrl-C, so it is no fault if that rank then stops alone.
     was_signalled: bool = False
+
+
+class Verdict(NamedTuple):
+    """What `verify` or `explain` prints, and the exit status that goes with it."""
+
+    text: str = ""
+    status: int = 0
 
 
 def require_enough_ranks(job: Job, ranks: int) -> None:
@@ -111,20 +110,17 @@ class Mode:
         with self._stopping:
             self.stop_script()
 
-    def show_verdict(self) -> int:
-        """Print the result of `verify` or `explain`, and return the status that goes with it."""
+    def verdict(self) -> Verdict:
         if self.verification:
-            show(self.verification.text(self.world.size, self.report.divided_share))
+            text = self.verification.text(self.world.size, self.report.divided_share)
             if not self.verification.objection():
-                return 0
-            self.declarations.show_as_suspects()
-            return EXIT_FAILED
-        if self.explanation:
-            show(self.explanation)
-        elif self.job.explains:
+                return Verdict(text)
+            suspects = self.declarations.as_suspects()
+            return Verdict(f"{text}\n{suspects}" if suspects else text, EXIT_FAILED)
+        if self.job.explains and not self.explanation:
             say("error: the script ended without a training step in a Session of its process.")
-            return EXIT_FAILED
-        return 0
+            return Verdict(status=EXIT_FAILED)
+        return Verdict(self.explanation or "")
 
     def _open_session(self, target: Any, graph: Any, config: Any) -> seam.StandIn:
         from din_parallel.engine.server_session import ServerSession

@@ -38,7 +38,7 @@ class StepProfiler:
         self._devices = measure.devices
         self._world = world
         self._machine = machine.hardware(measure.devices)
-        self._oversubscribed = any(world.allgather(not _confine(measure.devices, world)))
+        self.confine(world)
         with contextlib.suppress(OSError):
             os.makedirs(measure.directory, exist_ok=True)  # Another host may not have it.
         # Scripts redirect their output.
@@ -60,6 +60,10 @@ class StepProfiler:
         self._turn: ContextManager[Any] = contextlib.nullcontext()
         if world.size > 1:
             self._turn = threading.RLock()
+
+    def confine(self, world: World) -> None:
+        """Collective. A rank 0 whose workers come later calls it again, as they make theirs."""
+        self._oversubscribed = any(world.allgather(not _confine(self._devices, world)))
 
     def install(self, report: Optional["Report"], stop: Callable[[], Any]) -> None:
         """Call it before the script starts. With no `report`, sessions stay as they are."""

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import ctypes
 import functools
-import io
 import json
 import os
 import shlex
@@ -152,15 +151,8 @@ class _TrainerEnd(JobEnd):
         )
         if ending.status or not any(report.train_steps.values()):
             return result
-        return result._replace(**self._verdict())
-
-    def _verdict(self) -> Any:
-        text, streams = io.StringIO(), vars(sys)
-        own, streams["__stdout__"] = streams["__stdout__"], text
-        try:
-            return {"status": self.mode.show_verdict(), "verdict": text.getvalue()}
-        finally:
-            streams["__stdout__"] = own
+        text, status = self.mode.verdict()
+        return result._replace(verdict=text, status=status)
 
 
 def _require_no_launcher(job: Job) -> None:
