@@ -25,6 +25,15 @@ def _keras(*places: str, in_keras_too: Sequence[str] = ()) -> List[Target]:
     ]
 
 
+def _keras_of_tf2(place: str) -> List[Target]:
+    """It is looked for once the package that holds its module has been imported."""
+    package = place.partition(":")[0].rpartition(".")[0]
+    return [
+        Target((f"{keras}.{place}",), before=before, package=f"{keras}.{package}")
+        for keras, before in [("keras", KERAS_3), ("tf_keras", NEWEST)]
+    ]
+
+
 def _standalone_keras(*places: str) -> List[Target]:
     """On TensorFlow 1 it is the package `keras`, and on 2 the toolkit's copy of that."""
     return [
@@ -67,6 +76,8 @@ _HOOKS = ["training.basic_session_run_hooks"]
 _PROJECTORS = ["tensorboard.plugins.projector", "tensorflow.contrib.tensorboard.plugins.projector"]
 
 DEFAULT_CONFIG = _core(["eager.context"], "Context.config")
+# All of `tf.config` asks these, however early the script has imported it.
+GPU_LISTS = _core(["eager.context"], "Context.list_physical_devices", "Context.get_visible_devices")
 DEVICE_LISTING = _core(["client.device_lib"], "list_local_devices")
 GRADIENTS = _core(["ops.gradients_util"], "_GradientsHelper")
 APPLY_GRADIENTS = [
@@ -130,9 +141,11 @@ KERAS_STEP_COUNTER = _keras(
     "engine.training_utils_v1:infer_steps_for_dataset",
     "engine.training_utils:infer_steps_for_dataset",
 )
+KERAS_STATE_TUPLE = _keras_of_tf2("src.layers.rnn.legacy_cells:LSTMStateTuple")
+KERAS_COSINE_LOSS = _keras_of_tf2("src.losses:cosine_similarity")
+KERAS_UTILS = _keras_of_tf2("api._v1.keras.utils")
 # The modules that build a recurrent cell in a scope of its own.
 KERAS_CELL_BACKENDS = [
-    Target((f"{package}.{module}:backend",), (), before, package)
-    for package, before in [("keras.src.layers.rnn", KERAS_3), ("tf_keras.src.layers.rnn", NEWEST)]
-    for module in ("base_rnn", "stacked_rnn_cells")
+    *_keras_of_tf2("src.layers.rnn.base_rnn:backend"),
+    *_keras_of_tf2("src.layers.rnn.stacked_rnn_cells:backend"),
 ]

@@ -21,6 +21,7 @@ from types import ModuleType
 from typing import Any, Callable, List, Mapping, Optional, Sequence, Tuple
 
 from din_parallel.compat import (
+    changed_keras,
     horovod_names,
     last_estimator,
     old_python,
@@ -57,6 +58,7 @@ def install() -> None:
         os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
     old_python.install()
     horovod_names.install()
+    changed_keras.install()
     builtins.__import__ = _import
     importlib.import_module = _import_module
     when_imported(Target(("tensorflow",)), lambda tensorflow, _: _make_like_tf1(tensorflow))
@@ -238,6 +240,7 @@ def _make_like_tf1(tensorflow: Any) -> None:
     )
     private_names.restore(tensorflow.compat.v1)
     keras_cells.keep_variable_names()
+    keras_cells.share_state_tuple()
     if not missing.has_estimator():
         _explain_estimator(tensorflow.compat.v1)
     elif tensorflow_version() >= KERAS_3:

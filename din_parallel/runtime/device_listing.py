@@ -5,19 +5,13 @@ import functools
 from typing import Any, Callable, List
 
 from din_parallel.compat import patch_points
-from din_parallel.compat.patching import Target, in_core, patch
-
-# All of `tf.config` asks these, however early the script has imported it.
-_LISTS = [
-    Target(in_core(f"eager.context:Context.{method}"))
-    for method in ("list_physical_devices", "get_visible_devices")
-]
+from din_parallel.compat.patching import patch
 
 
 def install(offered: int) -> None:
     """`offered` is how many GPUs the script may expect to choose from."""
     patch(patch_points.DEFAULT_CONFIG, _without_a_count_of_none)
-    patch(_LISTS, functools.partial(_listing_own_gpu, offered))
+    patch(patch_points.GPU_LISTS, functools.partial(_listing_own_gpu, offered))
 
 
 def hide_peers() -> None:

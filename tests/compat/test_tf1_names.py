@@ -44,10 +44,35 @@ CASES = {
     "old_gcd": "from fractions import gcd; from time import clock; ok = gcd(6.0, -4) == -2",
     "old_numpy": "import numpy as np; ok = np.int is int and np.zeros(1, np.bool).dtype == bool",
     "private_cells": "from tensorflow.python.ops.rnn_cell import *; ok = RNNCell and GRUCell",
+    "private_state": """
+        import tensorflow as tf
+        from tensorflow.python.ops import rnn_cell
+        homes = rnn_cell, tf.nn.rnn_cell, tf.contrib.rnn
+        states = [home.LSTMCell(2).zero_state(1, tf.float32) for home in homes]
+        ok = all(isinstance(state, home.LSTMStateTuple) for state in states for home in homes)
+    """,
     "private_moved": "from tensorflow.python.ops.control_flow_ops import cond, while_loop as ok",
     "private_nest": "from tensorflow.python.util import nest; ok = nest.is_sequence([])",
     "private_kernels": "from tensorflow.python.training.training_ops import apply_adam as ok",
     "private_norm": "from tensorflow.python.layers.normalization import BatchNormalization as ok",
+    "keras_towers": """
+        from tensorflow.keras.utils import multi_gpu_model
+        try:
+            multi_gpu_model(None, gpus=2)
+        except ValueError:
+            ok = True
+    """,
+    "keras_cosine": """
+        import tensorflow as tf
+        losses, x = tf.keras.losses, tf.ones([1, 2])
+        def is_right(loss):
+            try:
+                return tf.Session().run(tf.reduce_sum(loss(x, x))) > 0.99
+            except Exception as error:
+                return 'its negative on TensorFlow 2' in str(error)
+        named = losses.get('cosine_similarity')
+        ok = all(map(is_right, [losses.cosine_proximity, losses.CosineSimilarity(), named]))
+    """,
     "private_keras_phase": """
         import tensorflow as tf
         from tensorflow.python.keras import backend as K

@@ -15,6 +15,13 @@ def keep_variable_names() -> None:
     patch_points.patch(patch_points.KERAS_CELL_BACKENDS, _WithoutScopes)
 
 
+def share_state_tuple() -> None:
+    """`tensorflow.python.ops.rnn_cell` has a class of its own, and scripts branch on the type."""
+    from tensorflow.python.ops.rnn_cell_impl import LSTMStateTuple
+
+    patch_points.patch(patch_points.KERAS_STATE_TUPLE, lambda _: LSTMStateTuple)
+
+
 class _WithoutScopes(wrapt.ObjectProxy):
     """Keras's `backend`, for modules in which the cell's scope is the only one."""
 
