@@ -163,4 +163,6 @@ class Report:
             elif single or not self.replayed_steps:
                 page = docs_page("split-mode.md")
                 steps += f".\n  No training was split. See 'What is split' in {page}"
+                if not single:
+                    steps += ".\n  A trainer that another program starts needs --exec PROGRAM"
         return steps

@@ -83,5 +83,6 @@ def test_exec_ends_the_job_with_a_warning_and_a_report(tmp_path):
     assert (outcome.status, outcome.stdout) == (6, "replaced\n")
     assert outcome.stderr.count("replaces its process") == 1
     assert "No training was split" in outcome.stderr
+    assert "needs --exec" in outcome.stderr
     assert "error:" not in outcome.stderr
     assert outcome.report["world_size"] == 2
