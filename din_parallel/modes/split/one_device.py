@@ -35,9 +35,10 @@ class OneDevice:
         # A gradient that does not wait for an update may still see it, so then all must run.
         is_whole = (races.matter or in_chosen_order) and shards.can_hold(route.values)
         writes = route.writes if is_whole else self._plan.trial_writes
-        tables = (
-            set() if is_whole else shards.policy.large(shards.away(route.values)).difference(writes)
-        )
+        tables = shards.policy.large(shards.away(route.values)).difference(writes)
+        # The ids of a lookup may depend on what is followed, so its rows cannot be fetched ahead.
+        if is_whole or sensitive:
+            tables = set()
         key = tuple(tensors), in_chosen_order, frozenset(tables), sensitive
         if key not in self._references:
             step, targets = route.subgraph, self._plan.trial_targets

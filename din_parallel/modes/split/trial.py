@@ -34,6 +34,8 @@ _TIMES_THE_ROUNDING, _MOST_FOR_ROUNDING = 4, 0.2
 # One device follows an activation of the ranks only if it agrees within this part of the tolerance.
 _FINER = 0.1
 _ROUNDS_OF_STEERING = 3
+# Scripts mask a logit by adding -1000, -1e9 or the like.
+_LEAST_MASK = 500
 
 
 class Attempt(NamedTuple):
@@ -160,7 +162,8 @@ class Trial:
 
         `earlier` has the values of the variables that have been written since these feeds' step.
         """
-        if not self._plan.sensitive:
+        # To follow the ranks, one device needs the tables whole.
+        if not (self._plan.sensitive and self._shards.can_hold(self._route.values)):
             return None
         try:
             with self._one_device.rewound(earlier or {}):
@@ -179,8 +182,7 @@ class Trial:
 
         def agrees(tensor: str, right: Any) -> bool:
             is_finer = is_activation(self._route.subgraph, tensor)
-            tolerance = rtol * _FINER if is_finer else rtol
-            return differences([[right]], [[ours[tensor]]], tolerance)[0].agrees
+            return _are_alike(right, ours[tensor], rtol * _FINER if is_finer else rtol)
 
         steering = Steering(ours, set(tensors))
         for _ in range(_ROUNDS_OF_STEERING):
@@ -259,6 +261,15 @@ class Trial:
         return [[0.0] if is_late else own for own, is_late in zip(found, self._are_late)]
 
 
+def _are_alike(right: Any, ours: Any, rtol: float) -> bool:
+    """Also without masked logits, beside which any fault in the others is a tiny part of all."""
+    right, ours = np.asarray(right), np.asarray(ours)
+    return all(
+        differences([[right[part]]], [[ours[part]]], rtol)[0].agrees
+        for part in (..., np.abs(right) < _LEAST_MASK)
+    )
+
+
 def _within_memory(plan: Plan, route: Route, shards: Shards) -> Plan:
     """Return it with only the probes that rank 0 can compute without a tensor of a table's size."""
     step, tables = route.subgraph, shards.policy.large(shards.away(route.values))
@@ -271,10 +282,8 @@ def _within_memory(plan: Plan, route: Route, shards: Shards) -> Plan:
         or any((rest.static_shape(t) or [0])[0] in lengths for t in node.outputs)
     ]
     beyond = rest.descendants(large)
-    probes, sensitive = (
-        [probe for probe in some if beyond.isdisjoint(step.producers(probe.originals))]
-        for some in (plan.probes, plan.sensitive)
-    )
+    probes = [probe for probe in plan.probes if beyond.isdisjoint(step.producers(probe.originals))]
     trial = plan.trial._replace(fetches=[fetch for probe in probes for fetch in probe.fetches])
     targets = [name for name in plan.trial_targets if name not in beyond]
-    return plan._replace(probes=probes, sensitive=sensitive, trial=trial, trial_targets=targets)
+    # Its sensitive tensors may lie beyond those probes.
+    return plan._replace(probes=probes, sensitive=(), trial=trial, trial_targets=targets)

@@ -21,6 +21,16 @@ GROWS = """
         h = tf.abs(tf.sin(8 * (h - tf.reduce_mean(h, 0))))
     loss = 1e-9 * tf.reduce_mean(h * y)
 """
+# Beside the masked logits, any fault in the others is a tiny part of the norm.
+MASKS = """
+    h = tf.abs(tf.matmul(x, weights) + bias, name="Abs_4") - np.float32([0, 1e9, 1e9, 1e9] * 16)
+    loss = tf.reduce_mean(tf.square(tf.reduce_max(h, 1, keepdims=True) - y))
+"""
+LOOKS_UP = FLIPS.format(activation="tf.nn.relu").replace(
+    "h = tf.nn.relu",
+    "h += tf.gather(tf.get_variable('table', [16, 64]), tf.argmax(x, 1)) * np.float32([1, 0] * 32)"
+    "\n    h = tf.nn.relu",
+)
 SCRIPT = """
     import sys
     import numpy as np
@@ -71,10 +81,21 @@ def test_every_step_is_split(forked, tmp_path):
     assert outcome.report["train_steps"] == {"split": 12, "single": 0}
 
 
+def test_a_step_with_a_sharded_table_is_compared_again(forked, tmp_path):
+    options = "--steps", 2, "--shard", "always"
+    outcome = forked("verify", *options, script(tmp_path, [LOOKS_UP]), "", ranks=2).succeeded()
+
+    assert "In 2 of them an op such as a ReLU's gradient amplified rounding" in outcome.stdout
+
+
 @pytest.mark.parametrize(
     "model, fault",
-    [(MODELS[0], launching.wrong_sums(1.003)), (GROWS, WRONG_ACTIVATION)],
-    ids=["sum", "activation"],
+    [
+        (MODELS[0], launching.wrong_sums(1.003)),
+        (GROWS, WRONG_ACTIVATION),
+        (MASKS, WRONG_ACTIVATION.replace("1.0005", "1.1")),
+    ],
+    ids=["sum", "activation", "beside_a_mask"],
 )
 def test_a_small_fault_is_still_found(forked, tmp_path, model, fault):
     outcome = forked("verify", "--steps", 2, script(tmp_path, [model]), fault, ranks=2)
