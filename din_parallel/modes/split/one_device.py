@@ -3,8 +3,11 @@
 import contextlib
 import copy
 import functools
-from typing import Any, Collection, Dict, Iterator, List, Mapping, Sequence, Tuple
+from typing import Any, Collection, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
 
+import numpy as np
+
+from din_parallel.engine.comparison import differences
 from din_parallel.engine.race_order import RaceOrder
 from din_parallel.engine.reference import Reference
 from din_parallel.engine.replica import Replica
@@ -12,7 +15,13 @@ from din_parallel.engine.route import Route
 from din_parallel.engine.shards import Shards
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Plan
-from din_parallel.graph.sensitivity import UNSTEERED, Steering
+from din_parallel.graph.sensitivity import UNSTEERED, Steering, is_activation
+
+# One device follows an activation of the ranks only if it agrees within this part of the tolerance.
+_FINER = 0.1
+_ROUNDS_OF_STEERING = 3
+# Scripts mask a logit by adding -1000, -1e9 or the like.
+_LEAST_MASK = 500
 
 
 class OneDevice:
@@ -49,6 +58,24 @@ class OneDevice:
         undoing = functools.partial(self.undoing_writes, writes)
         return self._references[key].run(steering.added_to(feeds), undoing)[-len(tensors) :]
 
+    def steering_by(self, ours: Mapping[str, Any], feeds: Feeds, rtol: float) -> Optional[Steering]:
+        """Follow only those of the ranks' tensors that it computes alike, given the others."""
+
+        def agrees(tensor: str, right: Any) -> bool:
+            is_finer = is_activation(self._route.subgraph, tensor)
+            return _are_alike(right, ours[tensor], rtol * _FINER if is_finer else rtol)
+
+        steering = Steering(ours, set(ours))
+        for _ in range(_ROUNDS_OF_STEERING):
+            with self._races.as_one_device():
+                own = dict(zip(ours, self.compute(list(ours), feeds, False, steering)))
+            close = {tensor for tensor in steering.followed if agrees(tensor, own[tensor])}
+            if close == steering.followed:
+                return steering
+            # Such a tensor may be mere rounding itself. If it is wrong, the next ones will differ.
+            steering = Steering(ours, close)
+        return None
+
     @contextlib.contextmanager
     def undoing_writes(self, names: Collection[str]) -> Iterator[None]:
         """A gradient may wait for updates, such as those of moving averages."""
@@ -72,3 +99,12 @@ class OneDevice:
         self._replica.variables.restore(dict(values))
         self._shards.forget(names)
         self._shards.sync.written(names)
+
+
+def _are_alike(right: Any, ours: Any, rtol: float) -> bool:
+    """Also without masked logits, beside which any fault in the others is a tiny part of all."""
+    right, ours = np.asarray(right), np.asarray(ours)
+    return all(
+        differences([[right[part]]], [[ours[part]]], rtol)[0].agrees
+        for part in (..., np.abs(right) < _LEAST_MASK)
+    )

@@ -1,12 +1,13 @@
 """Tries a new plan against the script's own graph, and leaves no trace."""
 
+import contextlib
 import itertools
 from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from din_parallel.engine.comparison import TOLERANCE, Difference, differences, worst_of
+from din_parallel.engine.comparison import TOLERANCE, Difference, worst_of
 from din_parallel.engine.lookups import lookups_in, with_lookups_fed
 from din_parallel.engine.race_order import RaceOrder
 from din_parallel.engine.replica import Replica
@@ -16,7 +17,7 @@ from din_parallel.engine.step import raise_unless_of_the_plan
 from din_parallel.graph import declared
 from din_parallel.graph.batch import Feeds
 from din_parallel.graph.plan import Fetch, Plan
-from din_parallel.graph.sensitivity import UNSTEERED, Steering, is_activation
+from din_parallel.graph.sensitivity import UNSTEERED, Steering
 from din_parallel.graph.shards import shape_of
 from din_parallel.graph.subgraph import Unsplittable, producer_name
 from din_parallel.modes.declarations import judge, refuse_if_false
@@ -31,11 +32,6 @@ _ADVICE = (
 # Where TF32 stays on, a plan may differ by so many times what its rounding does to the script's own
 # graph, but never by as much as a rank's lost share or a doubled gradient would make.
 _TIMES_THE_ROUNDING, _MOST_FOR_ROUNDING = 4, 0.2
-# One device follows an activation of the ranks only if it agrees within this part of the tolerance.
-_FINER = 0.1
-_ROUNDS_OF_STEERING = 3
-# Scripts mask a logit by adding -1000, -1e9 or the like.
-_LEAST_MASK = 500
 
 
 class Attempt(NamedTuple):
@@ -115,12 +111,12 @@ class Trial:
         if not self._originals:
             return TrialResult()
         if not self._device.uses_tf32:
-            return self._compare(feeds, rtol)
+            return self._compare_exactly(feeds, rtol)
         # What cuDNN chooses for a shape in a trial, it keeps for training, and the other way round.
         is_tuned = not has_own_shapes and any(n.rule.convolves for n in self._route.subgraph)
         if tf32.can_switch() and not is_tuned:
             with tf32.suspended():
-                return self._compare(feeds, rtol)
+                return self._compare_exactly(feeds, rtol)
         result = self._compare(feeds, rtol)
         if not worst_of(result.differences):
             return result
@@ -152,7 +148,11 @@ class Trial:
         actual = self._on_the_ranks(feeds)
         if actual.error:
             return TrialResult(plan_error=raise_unless_of_the_plan(actual.error))
-        result = self._judge(feeds, rtol, actual.values, [expected], UNSTEERED)
+        return self._judge(feeds, rtol, actual.values, [expected], UNSTEERED)
+
+    def _compare_exactly(self, feeds: Feeds, rtol: float) -> TrialResult:
+        """Without TF32, a miss gets a second look."""
+        result = self._compare(feeds, rtol)
         return (worst_of(result.differences) and self.run_steered(feeds, rtol)) or result
 
     def run_steered(
@@ -165,34 +165,17 @@ class Trial:
         # To follow the ranks, one device needs the tables whole.
         if not (self._plan.sensitive and self._shards.can_hold(self._route.values)):
             return None
-        try:
-            with self._one_device.rewound(earlier or {}):
-                return self._compare_steered(feeds, rtol)
-        except tf.errors.OpError:
-            # The many activations may not fit in memory, and then the miss stands.
-            return None
-
-    def _compare_steered(self, feeds: Feeds, rtol: float) -> Optional[TrialResult]:
-        """One device follows only tensors that it computes alike, given the others it follows."""
-        tensors = [probe.originals[0] for probe in self._plan.sensitive]
-        actual = self._on_the_ranks(feeds, [probe.fetches[0] for probe in self._plan.sensitive])
-        if actual.error:
-            raise actual.error
-        ours = dict(zip(tensors, actual.values[-len(tensors) :]))
-
-        def agrees(tensor: str, right: Any) -> bool:
-            is_finer = is_activation(self._route.subgraph, tensor)
-            return _are_alike(right, ours[tensor], rtol * _FINER if is_finer else rtol)
-
-        steering = Steering(ours, set(tensors))
-        for _ in range(_ROUNDS_OF_STEERING):
-            with self._races.as_one_device():
-                own = dict(zip(tensors, self._one_device.compute(tensors, feeds, False, steering)))
-            close = {tensor for tensor in steering.followed if agrees(tensor, own[tensor])}
-            if close == steering.followed:
+        sensitive = self._plan.sensitive
+        # The many activations may not fit in memory, and then the miss stands.
+        with contextlib.suppress(tf.errors.OpError), self._one_device.rewound(earlier or {}):
+            actual = self._on_the_ranks(feeds, [probe.fetches[0] for probe in sensitive])
+            if actual.error:
+                return None
+            values = actual.values[-len(sensitive) :]
+            ours = {probe.originals[0]: value for probe, value in zip(sensitive, values)}
+            steering = self._one_device.steering_by(ours, feeds, rtol)
+            if steering is not None:
                 return self._judge(feeds, rtol, actual.values, [], steering)
-            # Such a tensor may be mere rounding itself. If it is wrong, the next ones will differ.
-            steering = Steering(ours, close)
         return None
 
     def _on_the_ranks(self, feeds: Feeds, also: Sequence[Fetch] = ()) -> Result:
@@ -259,15 +242,6 @@ class Trial:
         rest = iter(values)
         found = [list(itertools.islice(rest, len(probe.originals))) for probe in self._plan.probes]
         return [[0.0] if is_late else own for own, is_late in zip(found, self._are_late)]
-
-
-def _are_alike(right: Any, ours: Any, rtol: float) -> bool:
-    """Also without masked logits, beside which any fault in the others is a tiny part of all."""
-    right, ours = np.asarray(right), np.asarray(ours)
-    return all(
-        differences([[right[part]]], [[ours[part]]], rtol)[0].agrees
-        for part in (..., np.abs(right) < _LEAST_MASK)
-    )
 
 
 def _within_memory(plan: Plan, route: Route, shards: Shards) -> Plan:
