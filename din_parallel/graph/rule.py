@@ -154,6 +154,7 @@ class Rule(NamedTuple):
     changes_table: bool = False
     collective: bool = False
     gives_all_the_same: bool = False  # Of a collective: every rank gets one result.
+    copies_from_one: bool = False  # Of a collective: it is a broadcast, and combines nothing.
     calls_python: bool = False
     pipeline: bool = False  # It is part of `tf.data`.
     dataset: bool = False

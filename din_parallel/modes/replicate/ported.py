@@ -50,8 +50,8 @@ class PortedRuns:
         if self._executor.shards.sharded():
             mode.ranks.refuse("first uses its ranks after its large variables have been sharded")
         if planning.has_collectives and not mode.ranks.has_combined:
-            kinds = (node.op for node in planning.route.subgraph if node.rule.collective)
-            mode.ranks.has_combined = any("Broadcast" not in kind for kind in kinds)
+            rules = (node.rule for node in planning.route.subgraph)
+            mode.ranks.has_combined = any(r.collective and not r.copies_from_one for r in rules)
         if planning.route.lacks_a_feed or not (planning.trains or planning.fetches_gradients):
             return False
         if mode.job.options != Options():
