@@ -24,6 +24,13 @@ def doctor(*options, launcher=(), env=None):
     return outcome, {part: verdict for verdict, part in verdicts}
 
 
+CONTEXT = """
+    class Context:
+        config = property()
+        list_physical_devices = get_visible_devices = lambda *_: []
+"""
+
+
 def shadow(directory, **sources):
     sources = {"tensorflow": TENSORFLOW, "horovod": HOROVOD, **sources}
     write(directory / "horovod/__init__.py", "__version__ = '0.28.1'")
@@ -31,7 +38,7 @@ def shadow(directory, **sources):
     write(directory / "tensorflow/__init__.py", sources.pop("tensorflow"))
     write(directory / "tensorflow/python/platform/build_info.py", "cuda_version_number = '10.1'")
     write(directory / "tensorflow/python/framework/versions.py", "VERSION = __version__ = '1.15.5'")
-    write(directory / "tensorflow/python/eager/context.py", "class Context: config = property()")
+    write(directory / "tensorflow/python/eager/context.py", CONTEXT)
     # As in TensorFlow 1, which needs no patches for its names. A mock would lack their targets.
     (directory / "tensorflow/contrib").mkdir()
     for name, source in sources.items():
