@@ -138,6 +138,9 @@ def _keras_name(name: str, importer: Mapping[str, Any]) -> str:
     if top == library.PACKAGE:  # As in a pickle.
         library.load()
         return name
+    # An import hook looks for the parts of the real one through `importlib`, which is no script.
+    if _is_half_built(sys.modules.get(top)):
+        return name
     # Horovod has this package for the standalone Keras, and another for tf.keras.
     follows_script = str(importer.get("__name__")).startswith("horovod.keras")
     if set(rest[:1]) & set(_KERAS_INTERNALS) or not (follows_script or _is_of_script(importer)):
@@ -184,7 +187,11 @@ def _is_of_script(importer: Mapping[str, Any]) -> bool:
     if package in _WRITTEN_FOR_TF2 or _is_installed(importer, *_INSTALLED_COMPANIONS):
         return False
     # A library that TensorFlow itself imports finds it half built.
-    return not getattr(_real_import("tensorflow").__spec__, "_initializing", False)
+    return not _is_half_built(_real_import("tensorflow"))
+
+
+def _is_half_built(module: Optional[ModuleType]) -> bool:
+    return module is not None and getattr(module.__spec__, "_initializing", False)
 
 
 def _find(name: str, fromlist: Sequence[str]) -> ModuleType:
