@@ -6,6 +6,7 @@ from typing import Any, Callable, Dict, FrozenSet, List, Mapping, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 
+from din_parallel.engine.comparison import worst_of
 from din_parallel.engine.executor import SessionState
 from din_parallel.engine.report import Report
 from din_parallel.engine.shards import Shards
@@ -147,7 +148,8 @@ class VerifiedStep:
             exact = self._updated_alike(before, feeds, tried.computed)
             findings = findings_after(tried)
             # A slot that holds a gradient of mere rounding may differ, though the trial has passed.
-            if not (_all_pass(findings) or tried.steering.values):
+            has_had_second_look = worst_of(tried.differences) or tried.steering.values
+            if not (_all_pass(findings) or has_had_second_look):
                 steered = self._trial.run_steered(feeds, verification.rtol, before)
                 if steered:
                     tried = steered
